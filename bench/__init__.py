@@ -1,0 +1,1 @@
+"""Benchmarks of this project against its peers. Run `python -m bench --help`."""

@@ -1,0 +1,1 @@
+"""Contenders that store and sample rows."""

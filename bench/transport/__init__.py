@@ -1,0 +1,1 @@
+"""Contenders that move messages between processes."""

@@ -1,0 +1,98 @@
+"""The kinds of message, each with its check. Both ends make the same ones from a seed."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+BATCHES = 3
+BATCH_BYTES = 64 * 1024
+BATCH_MESSAGES = 256
+
+
+class Payload(ABC):
+    """A cycle of distinct messages, cut into batches that are checked together.
+
+    Checking a batch at once keeps Python calls out of the loop over messages.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.batch_length = max(1, min(BATCH_MESSAGES, BATCH_BYTES // size))
+        random = np.random.default_rng(0)
+        self.batches = [
+            [self._make(random) for _ in range(self.batch_length)] for _ in range(BATCHES)
+        ]
+
+    @abstractmethod
+    def _make(self, random: np.random.Generator) -> Any: ...
+
+    @abstractmethod
+    def is_intact(self, received: list[Any], number: int) -> bool:
+        """Compare everything with batch `number`."""
+
+    def is_in_order(self, received: list[Any], number: int) -> bool:
+        """Compare enough of each message to tell which it is. This runs while the clock does."""
+        return self.is_intact(received, number)
+
+    def encoded(self, messages: list[Any]) -> Iterable[bytes]:
+        """Convert messages for a library that carries only bytes."""
+        return messages
+
+    def decoded(self, frames: list[bytes]) -> list[Any]:
+        return frames
+
+
+class Bytes(Payload):
+    def _make(self, random: np.random.Generator) -> bytes:
+        return random.bytes(self.size)
+
+    def is_intact(self, received: list[Any], number: int) -> bool:
+        return received == self.batches[number]
+
+
+class Transition(Payload):
+    """A dict of five small arrays."""
+
+    def __init__(self) -> None:
+        super().__init__(size=(17 + 6 + 1 + 17) * 4 + 1)
+        self._rewards = [self._rewards_of(batch) for batch in self.batches]
+
+    def _make(self, random: np.random.Generator) -> dict[str, Any]:
+        return {
+            "obs": random.random(17, np.float32),
+            "action": random.random(6, np.float32),
+            "reward": random.random(1, np.float32),
+            "next_obs": random.random(17, np.float32),
+            "done": random.random(1) < 0.5,
+        }
+
+    def is_intact(self, received: list[Any], number: int) -> bool:
+        return self._contents_of(received) == self._contents_of(self.batches[number])
+
+    def is_in_order(self, received: list[Any], number: int) -> bool:
+        return self._rewards_of(received) == self._rewards[number]
+
+    def encoded(self, messages: list[Any]) -> Iterable[bytes]:
+        return map(pickle.dumps, messages, repeat(pickle.HIGHEST_PROTOCOL))
+
+    def decoded(self, frames: list[bytes]) -> list[Any]:
+        return list(map(pickle.loads, frames))
+
+    @staticmethod
+    def _rewards_of(batch: list[Any]) -> list[float]:
+        return [message["reward"].item() for message in batch]
+
+    @staticmethod
+    def _contents_of(batch: list[Any]) -> list[dict[str, Any]]:
+        return [{k: (v.dtype, v.shape, v.tobytes()) for k, v in m.items()} for m in batch]
+
+
+KINDS: dict[str, Callable[..., Payload]] = {"bytes": Bytes, "transition": Transition}
+
+
+def make_payload(kind: str, **params: Any) -> Payload:
+    return KINDS[kind](**params)
