@@ -3,7 +3,6 @@
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,8 @@ class Transition(Payload):
         return self._rewards_of(received) == self._rewards[number]
 
     def encoded(self, messages: list[Any]) -> Iterable[bytes]:
-        return map(pickle.dumps, messages, repeat(pickle.HIGHEST_PROTOCOL))
+        # The default protocol, as in `send_pyobj`. Protocol 5 is no faster for small arrays.
+        return map(pickle.dumps, messages)
 
     def decoded(self, frames: list[bytes]) -> list[Any]:
         return list(map(pickle.loads, frames))

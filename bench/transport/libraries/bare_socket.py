@@ -1,28 +1,32 @@
-"""A blocking socket with no framing, as a yardstick: both ends know each message's size."""
+"""The limit: a blocking, buffered socket with no framing. Both ends know each message's size."""
 
 import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import cache
-from io import BufferedReader
+from io import BufferedReader, BufferedWriter
 from typing import Any
 
 from bench.transport.libraries import Receiving, Sending
 from bench.transport.payloads import Payload
 
+BUFFER_BYTES = 64 * 1024  # larger messages bypass the buffers
+
 
 @asynccontextmanager
 async def sender(address: str, payload: Payload) -> AsyncIterator[Sending]:
-    with socket.create_connection(("127.0.0.1", int(address))) as connection:
+    with (
+        socket.create_connection(("127.0.0.1", int(address))) as connection,
+        BufferedWriter(socket.SocketIO(connection, "wb"), BUFFER_BYTES) as writer,
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
         async def send_each(messages: list[Any]) -> None:
             for message in messages:
-                connection.sendall(message)
+                writer.write(message)
 
         async def flush() -> None:
-            # Nagle's algorithm joins small writes, but would delay a round's last one.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, False)
+            writer.flush()
 
         yield send_each, flush
 
@@ -33,8 +37,8 @@ async def receiver(payload: Payload) -> AsyncIterator[Receiving]:
 
         @cache
         def accepted() -> BufferedReader:
-            connection = stack.enter_context(listener.accept()[0])
-            return stack.enter_context(BufferedReader(socket.SocketIO(connection, "rb"), 1 << 16))
+            raw = socket.SocketIO(stack.enter_context(listener.accept()[0]), "rb")
+            return stack.enter_context(BufferedReader(raw, BUFFER_BYTES))
 
         async def receive_some(count: int) -> list[Any]:
             read, size = accepted().read, payload.size
