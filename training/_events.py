@@ -1,0 +1,57 @@
+"""What callbacks receive, and what a run returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Row = dict[str, Any]
+"""One row of `lc.csv`, by column. An empty cell is `None`."""
+
+Figures = dict[str, float | None]
+"""One loader's metrics over one epoch, by name. `None` means that nothing was counted."""
+
+
+@dataclass(slots=True)
+class StepEvent:
+    """A training step that has reached the model. Skipped steps have none."""
+
+    epoch: int
+    step: int
+    """The training steps of the whole run so far, this one included."""
+    batch: Any = field(repr=False)
+    outputs: Mapping[str, Any] = field(repr=False)
+    stop: Callable[[], None] = field(repr=False)
+    """Ends the run, as `EpochRunner.stop` does."""
+
+
+@dataclass(slots=True)
+class EpochEvent:
+    """An epoch whose loaders have all run, and whose checkpoint is about to be written."""
+
+    epoch: int
+    step: int
+    """The training steps of the whole run so far."""
+    row: Row
+    metrics: Mapping[str, Figures]
+    """The figures of `row`, by loader and then by metric."""
+    is_best: bool
+    seconds: float
+    stop: Callable[[], None] = field(repr=False)
+    """Ends the run, as `EpochRunner.stop` does."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    """How a run ended. It covers the epochs before a resume too."""
+
+    history: list[Row] = field(repr=False)
+    """One dict for each row of `lc.csv`."""
+    epoch: int
+    """The last completed epoch."""
+    steps: int
+    failures: int
+    """The steps that were skipped."""
+    best_epoch: int | None
+    best_value: float | None
+    stopped: bool
+    """Whether `stop` was called."""
