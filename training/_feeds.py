@@ -69,7 +69,8 @@ class Feed:
         self._takes_priorities = hasattr(loader, "_write_back")
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
+        batches: Iterator[Any] = iter(self._loader)
+        return batches
 
     def give_back(self, batch: Any, outputs: Outputs) -> None:
         """Return a step's priorities to the loader, with the batch that they belong to."""

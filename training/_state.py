@@ -87,6 +87,7 @@ class RunState:
             "config": self.config,
             "epoch": progress.epoch,
             "state": {name: part.state_dict() for name, part in self._registered.items()},
+            "classes": self._classes(),
             "rng": _rng_state(),
             "progress": {**vars(progress), "history": _history_as_table(progress)},
         }
@@ -126,6 +127,11 @@ class RunState:
             "scheduler": trainer.scheduler,
         }
 
+    def _classes(self) -> dict[str, str | None]:
+        # torch loads one optimizer's state into another without complaint, and fails steps later.
+        parts = {"optimizer": self._trainer.optimizer, "scheduler": self._trainer.scheduler}
+        return {name: None if part is None else type(part).__name__ for name, part in parts.items()}
+
     def _misfit(self, saved: dict[str, Any], fresh: Progress) -> str | None:
         """Say how the checkpoint differs from this run, before any of it is loaded."""
         if "progress" not in saved:
@@ -138,9 +144,9 @@ class RunState:
                 shapes = tuple(before[key].shape), tuple(value.shape)
                 if shapes[0] != shapes[1]:
                     return f"it holds a different model ({key!r} was {shapes[0]}, not {shapes[1]})"
-        for name, part in self._own_parts().items():
-            if (part is None) != (saved[f"{name}_state_dict"] is None):
-                return f"only one of the two runs has a {name}"
+        for name, kind in self._classes().items():
+            if saved["classes"][name] != kind:
+                return f"its {name} is {saved['classes'][name]}, not {kind}"
         if saved["state"].keys() != self._registered.keys():
             return f"its state is {list(saved['state'])}, not {list(self._registered)}"
         for field in ("columns", "best_column", "maximize"):

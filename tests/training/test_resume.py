@@ -58,6 +58,10 @@ def noisy_runner(folder, *, seed, epochs=5, **options):
     return make_runner(trainer, loaders, epochs=epochs, run_dir=folder, resume=True, **options)
 
 
+def with_sgd(model):
+    return training.Trainer(model, torch.optim.SGD(model.parameters()), step)
+
+
 def assert_same_run(folder, expected):
     assert contents(folder).keys() == contents(expected).keys()
     assert (folder / "lc.csv").read_bytes() == (expected / "lc.csv").read_bytes()
@@ -136,7 +140,8 @@ def test_checking_a_folder_creates_nothing_and_refuses_a_file(tmp_path):
     [
         (lambda: {"trainer": make_trainer(width=9)}, r"different model \('0.weight' was \(8, 3\)"),
         (lambda: {"trainer": training.Trainer(torch.nn.Linear(3, 1), None, step)}, "different mo"),
-        (lambda: {"trainer": make_trainer(schedule=lambda o: MultiStepLR(o, [1]))}, "a scheduler"),
+        (lambda: {"trainer": make_trainer(schedule=lambda o: MultiStepLR(o, [1]))}, "is None, n"),
+        (lambda: {"trainer": with_sgd(make_trainer().model)}, "its optimizer is Adam, not SGD"),
         (lambda: {"metrics": [training.Mean("Cost", "loss")]}, "it has columns"),
         (lambda: {"best": ("valid", "Loss")}, "it has best_column None"),
         (lambda: {"state": {"noise": Noise(0)}}, r"its state is \[\], not \['noise'\]"),
