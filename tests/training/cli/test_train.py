@@ -1,0 +1,149 @@
+"""Whole runs: how they end, and what they leave."""
+
+import csv
+import os
+import signal
+import time
+from statistics import fmean
+
+import gymnasium
+import pytest
+import torch
+
+import training
+from tests.training.cli.command import (
+    actors_of,
+    aionet,
+    epochs_in,
+    has_ended,
+    result_line,
+    sets,
+    started,
+    wait_until,
+)
+
+ENDLESS = ["train", "cartpole", "--run-dir", "run", *sets(goal=1000, max_env_steps=10**9)]
+
+
+def curve(run_dir, column):
+    with (run_dir / "lc.csv").open() as file:
+        return [float(row[column]) for row in csv.DictReader(file)]
+
+
+def interrupt(process, number=signal.SIGINT):
+    """Signal the whole group, as a terminal does, and check how the command ends."""
+    actors = process.children()
+    sent = time.monotonic()
+    os.killpg(process.pid, number)
+    assert process.wait(timeout=30) == 128 + number
+    assert time.monotonic() - sent < 2
+    assert all(map(has_ended, actors))
+    assert "Traceback" not in process.stderr.read()
+
+
+@pytest.fixture(scope="module")
+def solved(tmp_path_factory):
+    """A default run, in a folder with an earlier run and a user's own `training.py`."""
+    folder = tmp_path_factory.mktemp("solved")
+    (folder / "training.py").write_text("raise SystemExit('shadowed')")
+    (folder / "runs" / "cartpole-1").mkdir(parents=True)
+    run = aionet("train", "cartpole", cwd=folder)
+    assert run.returncode == 0, run.stderr
+    return folder / "runs" / "cartpole-2", run
+
+
+def test_the_defaults_solve_cartpole_in_a_fresh_folder(solved):
+    run_dir, run = solved
+    result = result_line(run.stdout)
+    assert result["eval_return"] >= result["goal"] == 475
+    assert result["run_dir"] == "runs/cartpole-2"
+    assert result["env_steps"] == result["rows_inserted"] == curve(run_dir, "replay_EnvSteps")[-1]
+    assert result["eval_return"] == curve(run_dir, "replay_EvalReturn")[-1]
+    assert curve(run_dir, "replay_EvalEpisodes")[-1] == 100
+    assert result["seconds"] > 0
+    assert "steps " in run.stderr
+    assert "warning" not in run.stderr
+
+
+def test_load_policy_balances_the_pole(solved):
+    policy = training.load_policy(solved[0])
+    env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+    for seed in range(20):
+        obs, _ = env.reset(seed=seed)
+        ended = ()
+        while not any(ended):
+            obs, _, *ended, _ = env.step(policy(obs))
+    assert fmean(env.return_queue) > 400
+
+
+def test_eval_scores_the_best_policy(solved):
+    run = aionet("eval", ".", "--episodes", 30, cwd=solved[0])
+    result = result_line(run.stdout)
+    assert (run.returncode, result["episodes"]) == (0, 30)
+    assert 400 < result["eval_return"] <= 500
+
+
+def test_resuming_a_solved_run_trains_no_further(solved):
+    run_dir, first = solved
+    epochs = epochs_in(run_dir)
+    again = aionet("train", "cartpole", "--run-dir", ".", "--resume", cwd=run_dir)
+    assert (again.returncode, epochs_in(run_dir)) == (0, epochs)
+    assert result_line(again.stdout)["eval_return"] == result_line(first.stdout)["eval_return"]
+
+
+def test_ctrl_c_leaves_a_checkpoint_that_resumes_until_the_budget_is_spent(tmp_path):
+    run_dir = tmp_path / "run"
+    with started(*ENDLESS, cwd=tmp_path) as process:
+        wait_until(lambda: epochs_in(run_dir) >= 2)
+        for actor in actors_of(process).values():
+            assert not any("libtorch" in region.path for region in actor.memory_maps())
+        interrupt(process)
+    assert training.load_policy(run_dir)([0, 0, 0, 0]) in (0, 1)
+
+    before = curve(run_dir, "replay_EnvSteps")
+    budget = before[-1] + 3000
+    changes = sets(max_env_steps=budget, learning_rate=0.001)
+    run = aionet("train", "cartpole", "--run-dir", "run", "--resume", *changes, cwd=tmp_path)
+    result = result_line(run.stdout)
+    assert (run.returncode, result["goal"], result["goal_reached"]) == (1, 1000, False)
+    assert budget <= result["env_steps"] < budget + 500
+    assert "empty replay buffer" in run.stderr
+    assert curve(run_dir, "replay_EnvSteps")[: len(before)] == before
+    assert curve(run_dir, "lr")[-1] == 0.001
+    returns = curve(run_dir, "replay_EvalReturn")
+    best = torch.load(run_dir / "checkpoint_best.pth", weights_only=True)
+    assert best["epoch"] == returns.index(max(returns)) + 1
+
+
+@pytest.mark.parametrize(
+    ("library", "number"),
+    [("numpy", signal.SIGINT), ("libtorch", signal.SIGINT), ("libtorch", signal.SIGTERM)],
+)
+def test_a_signal_during_the_imports_ends_everything(tmp_path, library, number):
+    with started(*ENDLESS, cwd=tmp_path) as process:
+        wait_until(lambda: any(library in region.path for region in process.memory_maps()))
+        interrupt(process, number)
+
+
+def test_the_run_outlives_one_actor_but_not_both(tmp_path):
+    run_dir = tmp_path / "run"
+    with started(*ENDLESS, cwd=tmp_path) as process:
+        actors = actors_of(process)
+        wait_until(lambda: epochs_in(run_dir) >= 1)
+        actors["actor-1"].kill()
+        assert any("actor-1 died" in line for line in process.stderr)
+        epochs = epochs_in(run_dir)
+        wait_until(lambda: epochs_in(run_dir) >= epochs + 3)
+        actors["actor-0"].kill()
+        assert process.wait(timeout=20) == 1
+        rest = process.stderr.read()
+    assert "actor-0 died" in rest.splitlines()[-1]
+    assert "Traceback" not in rest
+
+
+def test_actors_end_when_the_learner_is_killed(tmp_path):
+    with started(*ENDLESS, cwd=tmp_path) as process:
+        actors = actors_of(process).values()
+        wait_until(lambda: all(actor.net_connections() for actor in actors))
+        process.kill()
+        wait_until(lambda: all(map(has_ended, actors)), timeout=10)

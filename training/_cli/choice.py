@@ -1,0 +1,80 @@
+"""Turns a recipe's name or file, `--set` and a run's stored settings into one choice."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from training._recipes import RECIPES, load_recipe
+from training._recipes.errors import InputError, nearest
+from training._recipes.recipe import Recipe
+from training._recipes.settings import apply, apply_assignments, check_resumable, read_toml
+
+CONFIG_FILE = "config.toml"
+_DEFAULT_RECIPE = "cartpole"
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    recipe: Recipe[Any]
+    settings: Any
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe", metavar="RECIPE", help=f"{', '.join(RECIPES)}, or a TOML file of settings"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="assignments",
+        metavar="KEY=VALUE",
+        help="override a setting; may be repeated (`aionet config RECIPE` lists them all)",
+    )
+
+
+def choose(recipe: str, assignments: list[str], stored: Choice | None = None) -> Choice:
+    """Layer a file's settings and then `--set` over the stored ones, or over the defaults."""
+    name, values = (recipe, {}) if recipe in RECIPES else _read_file(_settings_path(recipe))
+    if stored and stored.name != name:
+        raise InputError(f"cannot resume a {stored.name!r} run with the recipe {name!r}.")
+    chosen = load_recipe(name)
+    settings = apply(stored.settings if stored else chosen.defaults, values, recipe)
+    settings = apply_assignments(settings, assignments)
+    if stored:
+        check_resumable(stored.settings, settings)
+    return Choice(name, chosen, settings)
+
+
+def stored_choice(run_dir: Path) -> Choice:
+    """Return what the run in `run_dir` was last started with."""
+    path = run_dir / CONFIG_FILE
+    if "recipe" not in read_toml(path):
+        raise InputError(f"{str(run_dir)!r} holds a run that `aionet train` did not make.")
+    return choose(str(path), [])
+
+
+def _settings_path(recipe: str) -> Path:
+    path = Path(recipe)
+    if path.suffix or len(path.parts) > 1 or path.is_file():
+        return path
+    raise InputError(f"unknown recipe {recipe!r}. {_recipes_hint(recipe)}")
+
+
+def _read_file(path: Path) -> tuple[str, dict[str, Any]]:
+    values = read_toml(path)
+    if not values:
+        raise InputError(f"{str(path)!r} holds no settings. `aionet config RECIPE` prints them.")
+    name = str(values.pop("recipe", _DEFAULT_RECIPE))
+    if name not in RECIPES:
+        raise InputError(f"{path}: unknown recipe {name!r}. {_recipes_hint(name)}")
+    return name, values
+
+
+def _recipes_hint(name: str) -> str:
+    guess = nearest(name, RECIPES)
+    if guess:
+        return f"Did you mean {guess!r}?"
+    return f"Give {', '.join(RECIPES)}, or a TOML file of settings."

@@ -1,0 +1,34 @@
+"""`aionet eval`"""
+
+import argparse
+from pathlib import Path
+
+from training._cli.choice import CONFIG_FILE, stored_choice
+from training._cli.output import print_result
+from training._recipes.errors import InputError
+
+
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "score the best policy of a run on fresh episodes"
+    parser = commands.add_parser("eval", help=summary, description=summary)
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="made by `aionet train`")
+    parser.add_argument(
+        "--episodes", type=int, default=100, metavar="N", help="how many to play (default: 100)"
+    )
+    parser.add_argument(
+        "--seed", type=int, metavar="N", help="play the same episodes each time (default: random)"
+    )
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    run_dir, episodes, seed = arguments.run_dir, arguments.episodes, arguments.seed
+    if episodes < 1:
+        raise InputError(f"--episodes must be at least 1, not {episodes}.")
+    if seed is not None and seed < 0:
+        raise InputError(f"--seed must be at least 0, not {seed}.")
+    if not (run_dir / CONFIG_FILE).exists():
+        raise InputError(f"{str(run_dir)!r} holds no run. Give the run folder of `aionet train`.")
+    choice = stored_choice(run_dir)
+    print_result(choice.recipe.evaluate(choice.settings, run_dir, episodes, seed))
+    return 0

@@ -1,0 +1,69 @@
+"""Ctrl-C and SIGTERM end the process promptly, whatever it is doing.
+
+No `KeyboardInterrupt` is ever raised: one that lands inside an import of compiled code can be
+swallowed, or turned into a crash.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NoReturn, TypeVar
+
+T = TypeVar("T")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def install() -> None:
+    """Exit at once on a signal, which is right while there is nothing to tidy."""
+    _handle(lambda number, _frame: _exit(number))
+
+
+def ignore() -> None:
+    """Keep the status of a command that has finished while the interpreter shuts down."""
+    _handle(signal.SIG_IGN)
+
+
+def run(work: Callable[[], Awaitable[T]], grace: float) -> T:
+    """Run `work` in a new event loop. A signal cancels it, and gives it `grace` seconds to end."""
+    import asyncio
+
+    async def cancellable() -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+        with _deferred(lambda: loop.call_soon_threadsafe(task.cancel), grace):
+            return await work()
+
+    return asyncio.run(cancellable())
+
+
+@contextlib.contextmanager
+def _deferred(stop: Callable[[], object], grace: float) -> Iterator[None]:
+    received: list[int] = []
+
+    def on_signal(number: int, _frame: object) -> None:
+        if not received:
+            received.append(number)
+            threading.Timer(grace, _exit, [number]).start()
+            stop()
+
+    _handle(on_signal)
+    try:
+        yield
+    finally:
+        install()
+        if received:
+            _exit(received[0])
+
+
+def _handle(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, handler)
+
+
+def _exit(number: int) -> NoReturn:
+    with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe
+        os.write(2, b"aionet: interrupted\n")
+    os._exit(128 + number)

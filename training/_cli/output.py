@@ -1,0 +1,26 @@
+"""The result line and the error line."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping
+
+
+def print_result(figures: Mapping[str, object]) -> None:
+    """Write the one JSON object that ends standard output."""
+    # JSON has no NaN or infinity.
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in figures.items()
+    }
+    print(json.dumps(finite), flush=True)
+
+
+def print_error(error: Exception) -> None:
+    print(f"aionet: {one_line(str(error))}", file=sys.stderr, flush=True)
+
+
+def one_line(text: str) -> str:
+    """Join the lines of `text`, and escape whatever a terminal would obey."""
+    joined = " ".join(line.strip() for line in text.splitlines())
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in joined)

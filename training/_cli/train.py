@@ -1,0 +1,120 @@
+"""`aionet train`"""
+
+import argparse
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from training._cli import interrupts
+from training._cli.choice import CONFIG_FILE, Choice, add_recipe_arguments, choose, stored_choice
+from training._cli.output import print_result
+from training._recipes.errors import InputError
+from training._recipes.recipe import Outcome, Run
+
+# Ctrl-C must end the process within two seconds. Checkpoints are written atomically, so cutting
+# the tidying short loses none.
+_GRACE_SECONDS = 1.5
+
+_RUNS = Path("runs")
+
+
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "train with a recipe until it reaches its goal or spends its budget"
+    parser = commands.add_parser("train", help=summary, description=summary)
+    add_recipe_arguments(parser)
+    parser.add_argument(
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="where settings, lc.csv and checkpoints go (default: a new folder under runs/)",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="short for --set seed=N")
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="go on from the last checkpoint in --run-dir, with the settings stored there",
+    )
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
+    seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
+    stored = _stored_run(arguments.run_dir, arguments.resume)
+    choice = choose(arguments.recipe, [*arguments.assignments, *seed], stored)
+    outcome = _train(choice, arguments.run_dir, arguments.resume)
+    print_result({**outcome.figures, "seconds": round(time.monotonic() - started, 2)})
+    return 0 if outcome.succeeded else 1
+
+
+def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
+    if run_dir is None:
+        if resume:
+            raise InputError("--resume needs --run-dir, the folder of the run to go on with.")
+        return None
+    if not _holds_run(run_dir):
+        return None
+    if not resume:
+        raise InputError(
+            f"{str(run_dir)!r} already holds a run. "
+            "Add --resume to go on with it, or choose another --run-dir."
+        )
+    return stored_choice(run_dir)
+
+
+def _holds_run(run_dir: Path) -> bool:
+    with _folder_errors(run_dir):
+        return (run_dir / CONFIG_FILE).exists()
+
+
+def _train(choice: Choice, run_dir: Path | None, resume: bool) -> Outcome:
+    from training._cli.progress import Display
+    from training._run_folder import check_run_dir
+
+    if run_dir is not None:
+        check_run_dir(run_dir, resume=resume)
+
+    async def train() -> Outcome:
+        with _run_folder(run_dir, choice.name) as folder, Display() as display:
+            run = Run(choice.name, choice.settings, folder, resume, display.update)
+            return await choice.recipe.train(run)
+
+    return interrupts.run(train, _GRACE_SECONDS)
+
+
+@contextlib.contextmanager
+def _run_folder(run_dir: Path | None, recipe: str) -> Iterator[Path]:
+    """Make the folder, and remove it again if the run never gets as far as writing to it."""
+    parent = run_dir or _RUNS
+    with _folder_errors(parent):
+        made = [path for path in (parent, *parent.parents) if not path.exists()]
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = run_dir or _claim_fresh_folder(recipe)
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):
+            for path in made if run_dir else [folder, *made]:
+                path.rmdir()
+
+
+def _claim_fresh_folder(recipe: str) -> Path:
+    for number in itertools.count(1):
+        folder = _RUNS / f"{recipe}-{number}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+@contextlib.contextmanager
+def _folder_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot use {str(folder)!r} as a folder for runs: {error.strerror}. "
+            "Choose another --run-dir."
+        ) from None

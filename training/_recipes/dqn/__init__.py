@@ -1,0 +1,1 @@
+"""Double dueling DQN. Only `learner` and `model` import torch."""

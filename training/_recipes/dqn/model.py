@@ -1,0 +1,88 @@
+"""The networks and the loss."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from training._recipes.dqn.environment import Task
+from training._recipes.dqn.greedy import OBSERVATION_CLIP
+from training._recipes.dqn.settings import DQNSettings
+
+
+class QNetwork(nn.Module):
+    """A dueling network over standardised observations. `GreedyPolicy` is its NumPy twin."""
+
+    obs_count: Tensor
+    obs_mean: Tensor
+    obs_deviation: Tensor
+    obs_variance: Tensor
+    first_action: Tensor
+
+    def __init__(self, task: Task, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        widths = (task.observation_size, *hidden, 1 + task.actions)
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
+        self.register_buffer("obs_count", torch.tensor(0))
+        self.register_buffer("obs_mean", torch.zeros(task.observation_size))
+        self.register_buffer("obs_variance", torch.zeros(task.observation_size))
+        self.register_buffer("obs_deviation", torch.ones(task.observation_size))
+        self.register_buffer("first_action", torch.tensor(task.first_action))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        scaled = (obs - self.obs_mean) / self.obs_deviation
+        features = scaled.clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        *hidden, head = self.layers
+        for layer in hidden:
+            features = layer(features).relu()
+        outputs: Tensor = head(features)
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - advantages.mean(dim=1, keepdim=True)
+
+    def observe(self, obs: Tensor) -> None:
+        """Fold new observations into the mean and deviation of all so far."""
+        self.obs_count += len(obs)
+        share = len(obs) / int(self.obs_count)
+        variance, mean = torch.var_mean(obs.double(), dim=0, correction=0)
+        shift = mean - self.obs_mean
+        self.obs_mean += share * shift
+        self.obs_variance += share * (variance + (1 - share) * shift**2 - self.obs_variance)
+        deviation = self.obs_variance.sqrt()
+        # A feature that has not varied beyond rounding has no scale to learn.
+        varied = deviation > 1e-6 * self.obs_mean.abs()
+        self.obs_deviation.copy_(torch.where(varied, deviation, 1.0))
+
+    def weights(self) -> dict[str, NDArray[Any]]:
+        """Return a copy of the state, as `GreedyPolicy` takes it."""
+        return {key: np.array(value.numpy()) for key, value in self.state_dict().items()}
+
+
+class DQN(nn.Module):
+    """The network that learns, and the slower copy that gives its targets."""
+
+    def __init__(self, task: Task, settings: DQNSettings) -> None:
+        super().__init__()
+        self.online = QNetwork(task, settings.hidden)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self._reward_scale = settings.reward_scale
+
+    def refresh(self, obs: Tensor) -> None:
+        """Update the scale of observations with `obs`, and then the target network."""
+        self.online.observe(obs)
+        self.target.load_state_dict(self.online.state_dict())
+
+    def losses(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the double-DQN loss, and the values in the environment's own units."""
+        with torch.no_grad():
+            best = self.online(batch["next_obs"]).argmax(dim=1, keepdim=True)
+            future = self.target(batch["next_obs"]).gather(1, best).squeeze(1)
+            wanted = self._reward_scale * batch["reward"] + batch["discount"] * future
+        taken = (batch["action"] - self.online.first_action).unsqueeze(1)
+        values = self.online(batch["obs"]).gather(1, taken).squeeze(1)
+        loss = nn.functional.mse_loss(values, wanted)
+        return {"loss": loss, "value": values.detach() / self._reward_scale}

@@ -1,0 +1,170 @@
+"""Settings are frozen dataclasses; this reads them from TOML and `--set`, and prints them."""
+
+import codecs
+import dataclasses
+import math
+import tomllib
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import tomli_w
+
+from training._recipes.errors import InputError, nearest
+
+T = TypeVar("T")
+
+_MAX_FILE_BYTES = 1 << 20
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_LIMITS = {"at_least": float.__ge__, "above": float.__gt__, "at_most": float.__le__}
+
+
+class _WrongType(Exception):
+    pass
+
+
+def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -> T:
+    """Declare a field. A `fixed` one cannot change on resume.
+
+    The limits are `at_least`, `above` and `at_most`; on a tuple they hold for each item.
+    """
+    metadata = {"meaning": meaning, "fixed": fixed, "limits": limits}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a settings file, whatever byte-order mark and line endings its editor chose."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}.") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise InputError(f"{str(path)!r} is larger than 1 MiB, so it is not a settings file.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError:
+        raise InputError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{str(path)!r} is not valid TOML: {error}.") from None
+
+
+def apply(settings: T, values: Mapping[str, object], source: str) -> T:
+    """Return `settings` with `values` checked and applied. Errors begin with `source`."""
+    changes = {key: _checked(settings, key, value, source) for key, value in values.items()}
+    return typing.cast(T, dataclasses.replace(typing.cast(Any, settings), **changes))
+
+
+def apply_assignments(settings: T, assignments: Iterable[str]) -> T:
+    """Apply `key=value` texts. Values are TOML, except that text needs no quotes."""
+    hints = typing.get_type_hints(type(settings))
+    values = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set: {assignment!r} has no value. Write --set KEY=VALUE.")
+        value = _parse_value(text)
+        values[key] = text if hints.get(key) is str and not isinstance(value, str) else value
+    return apply(settings, values, "--set")
+
+
+def check_resumable(stored: T, wanted: T) -> None:
+    """Refuse to change a setting that the stored model depends on."""
+    for key, field in _fields(stored).items():
+        before, after = getattr(stored, key), getattr(wanted, key)
+        if field.metadata["fixed"] and before != after:
+            raise InputError(
+                f"cannot resume with {key} = {after!r}: the run was started with {before!r}. "
+                "Keep that value, or start a new run in another --run-dir."
+            )
+
+
+def as_mapping(settings: object) -> dict[str, Any]:
+    """Return the settings as the plain values that TOML and JSON hold."""
+    values = {key: getattr(settings, key) for key in _fields(settings)}
+    return {key: list(item) if isinstance(item, tuple) else item for key, item in values.items()}
+
+
+def as_toml(settings: object) -> str:
+    """Return every setting as TOML, each under a comment that explains it."""
+    fields = _fields(settings)
+    return "\n".join(
+        f"# {fields[key].metadata['meaning']}\n{tomli_w.dumps({key: value})}"
+        for key, value in as_mapping(settings).items()
+    )
+
+
+def _fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(settings)}
+
+
+def _parse_value(text: str) -> object:
+    try:
+        document = tomllib.loads(f"value = {text}")
+    except tomllib.TOMLDecodeError:
+        try:
+            return float(text)  # TOML refuses ".5" and "5.", which people type
+        except ValueError:
+            return text
+    return document["value"] if len(document) == 1 else text
+
+
+def _checked(settings: object, key: str, value: object, source: str) -> object:
+    fields = _fields(settings)
+    if key not in fields:
+        guess = nearest(key, fields)
+        fix = f"Did you mean {guess!r}?" if guess else f"The settings are {', '.join(fields)}."
+        raise InputError(f"{source}: unknown setting {key!r}. {fix}")
+    hint = typing.get_type_hints(type(settings))[key]
+    try:
+        converted = _convert(value, hint)
+    except _WrongType:
+        raise InputError(f"{source}: {key} must be {_describe(hint)}, not {value!r}.") from None
+    for item in converted if isinstance(converted, tuple) else (converted,):
+        for limit, bound in fields[key].metadata["limits"].items():
+            if isinstance(item, int | float) and not _LIMITS[limit](float(item), float(bound)):
+                wanted = f"{limit.replace('_', ' ')} {bound}"
+                raise InputError(f"{source}: {key} must be {wanted}, not {value!r}.")
+    return converted
+
+
+def _convert(value: object, hint: Any) -> object:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        for option in options:
+            try:
+                return _convert(value, option)
+            except _WrongType:
+                continue
+    elif origin is tuple and isinstance(value, list):
+        return tuple(_convert(item, options[0]) for item in value)
+    elif hint in (int, float):
+        return _convert_number(value, hint)
+    elif (origin is Literal and value in options) or type(value) is hint:
+        return value
+    raise _WrongType
+
+
+def _convert_number(value: object, hint: type) -> object:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise _WrongType
+    if hint is int and not (abs(value) < 2**63 and value == math.floor(value)):
+        raise _WrongType
+    if not abs(value) < 1e308:  # also true of NaN
+        raise _WrongType
+    return hint(value)
+
+
+def _describe(hint: Any) -> str:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return " or ".join(f'"{option}"' for option in options)
+    if origin is tuple:
+        return f"a list in square brackets, each item {_describe(options[0])}"
+    if options:
+        return " or ".join(map(_describe, options))
+    return _TYPE_NAMES[hint]
