@@ -1,0 +1,18 @@
+"""Move arrays between processes: each message once and in order, as coroutines."""
+
+from aionet._errors import EndOfStream, Error, PeerLost, Refused
+from aionet._inbox import Message
+from aionet._receiver import Receiver
+from aionet._sender import Sender
+from aionet._stats import PeerStats
+
+__all__ = [
+    "EndOfStream",
+    "Error",
+    "Message",
+    "PeerLost",
+    "PeerStats",
+    "Receiver",
+    "Refused",
+    "Sender",
+]

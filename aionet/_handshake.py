@@ -1,0 +1,147 @@
+"""The control frames of a session, and the checks on them. It does no I/O."""
+
+import hmac
+import json
+import struct
+from dataclasses import asdict, dataclass, field, fields
+from enum import IntEnum
+from typing import Any, TypeVar
+
+from aionet._errors import ProtocolError, Refused
+from aionet._settings import LARGEST_LIMIT
+
+VERSION = 1
+MAX_FRAME_BYTES = 4096
+MAX_NAME_BYTES = 255
+SIZE = struct.Struct("<q")
+
+_MAGIC = b"aionet"
+_MAX_REASON_CHARACTERS = 500
+_HTTP_VERBS = (b"GET ", b"POST ", b"PUT ", b"HEAD ", b"OPTIONS ", b"DELETE ", b"PRI ", b"HTTP/")
+
+
+class Kind(IntEnum):
+    HELLO = 3
+    WELCOME = 4
+    REFUSAL = 5
+    # The sender has seen the acknowledgement of its end-of-stream.
+    BYE = 6
+    # The listening side left its block normally.
+    CLOSE = 7
+    ABORT = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hello:
+    service: str
+    session: str
+    # Rises with each connection, so that one which was delayed cannot displace a newer one.
+    attempt: int
+    resume: bool
+    received: int
+    max_message_bytes: int
+    name: str
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Welcome:
+    name: str
+    received: int
+    max_message_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refusal:
+    reason: str
+    retry: bool = False
+
+
+_Greeting = TypeVar("_Greeting", Hello, Welcome, Refusal)
+_KINDS = {Hello: Kind.HELLO, Welcome: Kind.WELCOME, Refusal: Kind.REFUSAL}
+
+
+def control_frame(kind: Kind, reason: str = "") -> bytes:
+    return _frame(kind, reason[:_MAX_REASON_CHARACTERS].encode(errors="replace"))
+
+
+def encode(greeting: Hello | Welcome | Refusal) -> bytes:
+    body = json.dumps(asdict(greeting), ensure_ascii=False).encode(errors="replace")
+    return _frame(_KINDS[type(greeting)], _MAGIC + struct.pack("<H", VERSION) + body)
+
+
+def is_tls(first_bytes: bytes) -> bool:
+    return first_bytes[:2] in (b"\x16\x03", b"\x15\x03") and first_bytes[2:3] != b"\0"
+
+
+def greeting_size(prefix: bytes) -> int:
+    """The size of a connection's first frame, which is small or refused."""
+    size: int = SIZE.unpack(prefix)[0]
+    if 0 < size <= MAX_FRAME_BYTES:
+        return size
+    if prefix.startswith(_HTTP_VERBS):
+        raise ProtocolError("it speaks HTTP, not aionet; check the port")
+    if is_tls(prefix):
+        raise ProtocolError("it speaks TLS; pass ssl= on both sides or on neither")
+    raise ProtocolError(
+        f"its first frame announces {size} bytes, but a handshake has 1 to {MAX_FRAME_BYTES}"
+    )
+
+
+def decode_hello(frame: bytes) -> Hello:
+    hello = _decode(Hello, frame)
+    if hello.name and not is_valid_name(hello.name):
+        raise ProtocolError(f"its name is not 1 to {MAX_NAME_BYTES} bytes of printable text")
+    return hello
+
+
+def decode_answer(frame: bytes) -> Welcome | Refusal:
+    return _decode(Refusal, frame) if frame[0] == Kind.REFUSAL else _decode(Welcome, frame)
+
+
+def check_hello(hello: Hello, service: str, token: str | None) -> None:
+    """Raises Refused unless this peer may use this service."""
+    offered = hello.token.encode(errors="surrogatepass")
+    if not hmac.compare_digest(offered, (token or "").encode()):
+        raise Refused("the token is wrong or missing; pass the same token= on both sides")
+    if hello.service != service:
+        raise Refused(
+            f"this address serves {service!r}, not {hello.service[:40]!r}; "
+            "a Sender needs a Receiver, and a ReplayClient a ReplayServer"
+        )
+
+
+def is_valid_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
+
+
+def printable(text: str) -> str:
+    """A peer's words, made safe for a terminal or a log."""
+    return "".join(c if c.isprintable() else "?" for c in text[:_MAX_REASON_CHARACTERS])
+
+
+def _frame(kind: Kind, body: bytes) -> bytes:
+    return SIZE.pack(1 + len(body)) + bytes([kind]) + body
+
+
+def _decode(greeting: type[_Greeting], frame: bytes) -> _Greeting:
+    if frame[:7] != bytes([_KINDS[greeting]]) + _MAGIC or len(frame) < 9:
+        raise ProtocolError("its first frame is no aionet handshake; DGL needs protocol='dgl'")
+    version = int.from_bytes(frame[7:9], "little")
+    # A refusal reads the same in every version, so that a mismatch can be explained.
+    if version != VERSION and frame[0] != Kind.REFUSAL:
+        raise ProtocolError(
+            f"it speaks version {version} of the protocol, and this side version {VERSION}; "
+            "upgrade the older aionet"
+        )
+    try:
+        body = json.loads(frame[9:])
+        # Unknown keys are ignored, which leaves room for additions.
+        values: dict[str, Any] = {each.name: body[each.name] for each in fields(greeting)}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ProtocolError("its handshake is not JSON with the required keys") from None
+    for each in fields(greeting):
+        value = values[each.name]
+        if type(value) is not each.type or (type(value) is int and not 0 <= value <= LARGEST_LIMIT):
+            raise ProtocolError(f"its handshake has a bad {each.name!r}")
+    return greeting(**values)

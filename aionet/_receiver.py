@@ -1,0 +1,232 @@
+"""`Receiver`: takes messages from many senders, in turn."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from numbers import Integral
+from ssl import SSLContext
+from types import TracebackType
+from typing import Self, TypeVar
+
+from aionet import _settings
+from aionet._channel import Channel
+from aionet._errors import EndOfStream, NotOpen, PeerLost
+from aionet._inbox import Message
+from aionet._listener import Listener
+from aionet._log import get_logger
+from aionet._roster import Roster
+from aionet._sender import STREAM_SERVICE
+from aionet._stats import PeerStats
+from aionet._tasks import Signal, Tasks, time_limit
+
+_log = get_logger(__name__)
+_T = TypeVar("_T")
+
+
+class Receiver:
+    """Listens for senders, and queues their messages. Use it with `async with`.
+
+    It fills its queues and acknowledges even while nobody calls `recv`. `async for` gives the
+    messages, and ends where `recv` would raise `EndOfStream`.
+
+    Args:
+        address: `tcp://host:port` or `unix://path`. Port 0 picks a free one; see `address`.
+        senders: how many will come. With None, it serves whoever comes and never ends, and `recv`
+            does not raise `PeerLost`.
+        on_peer_lost: a function or coroutine function that gets each `PeerLost` as it happens.
+        queue_bytes: the bound on unread bytes, for each sender.
+        max_message_bytes: the largest message that a sender may send.
+        peer_timeout: how many seconds to wait for a sender whose connection broke.
+        token: the secret that senders must present.
+        ssl: a server's TLS context.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        senders: int | None,
+        on_peer_lost: Callable[[PeerLost], object] | None = None,
+        queue_bytes: int = _settings.QUEUE_BYTES,
+        max_message_bytes: int = _settings.MAX_MESSAGE_BYTES,
+        peer_timeout: float = _settings.PEER_TIMEOUT,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
+    ) -> None:
+        if senders is not None and not _is_count(senders):
+            raise ValueError(f"senders must be 1 or more, or None for any number, not {senders!r}")
+        settings = _settings.Settings(
+            queue_bytes=queue_bytes,
+            max_message_bytes=max_message_bytes,
+            peer_timeout=peer_timeout,
+            token=token,
+            ssl=ssl,
+        )
+        self._listener = Listener(
+            address, settings, service=STREAM_SERVICE, on_channel=self._add, limit=senders
+        )
+        self._on_peer_lost = on_peer_lost
+        self._roster = Roster(senders)
+        self._turns = self._roster.turns
+        self._changed = Signal()
+        self._callbacks = Tasks()
+        self._is_open = self._was_entered = False
+
+    @property
+    def address(self) -> str:
+        """The address for senders: once open, with the port that was bound."""
+        return self._listener.address
+
+    async def __aenter__(self) -> Self:
+        if self._was_entered:
+            raise NotOpen("a Receiver can be entered once; make a new one")
+        await self._listener.open()
+        self._is_open = self._was_entered = True
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._is_open = False
+        self._changed.notify()
+        unread = self._roster.clear()
+        (_log.warning if unread else _log.info)("closing", address=self.address, unread=unread)
+        try:
+            await self._listener.close(error)
+        finally:
+            await self._callbacks.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        try:
+            return self._turns.take() or (await self._until(self._take_one, None))
+        except EndOfStream:
+            raise StopAsyncIteration from None
+
+    async def wait(self, *, timeout: float | None = None) -> None:
+        """Wait until all the senders have connected; with `senders=None`, until one has."""
+        await self._until(lambda: self._roster.all_arrived or None, timeout, "the senders")
+
+    async def recv(self, *, timeout: float | None = None) -> Message:
+        """Return the next message, taking senders in turn.
+
+        Cancelling it loses nothing: the message stays queued.
+
+        Raises:
+            PeerLost: once for each sender that failed, after its messages. Receiving can go on.
+            EndOfStream: every expected sender has finished.
+            TimeoutError: nothing arrived within `timeout` seconds.
+        """
+        message = self._turns.take()
+        if message is None:
+            return await self._until(self._take_one, timeout)
+        return message
+
+    async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[Message]:
+        """Wait for one message as `recv` does, and return up to `limit` that are queued."""
+        if not _is_count(limit):
+            raise ValueError(f"limit must be 1 or more, not {limit!r}")
+        return await self._until(lambda: self._take_many(limit) or None, timeout)
+
+    async def recv_from(self, name: str, *, timeout: float | None = None) -> Message:
+        """Return this sender's next message. Cancelling it loses nothing.
+
+        Raises:
+            PeerLost: once, if this sender failed, after its messages.
+            EndOfStream: this sender has finished.
+            ValueError: all the senders have come, and none has this name.
+            TimeoutError: nothing arrived within `timeout` seconds.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"a sender's name is a string, such as {str(name)!r}, not {name!r}")
+
+        def take() -> Message | None:
+            inbox = self._roster.ready_inbox(name)
+            if inbox is None:
+                return None
+            message = inbox.pop_message()
+            self._roster.tidy(inbox)
+            return message
+
+        return await self._until(take, timeout, f"a message from {name!r}")
+
+    def stats(self) -> dict[str, PeerStats]:
+        """The counters for each sender, by name, including the latest that have left."""
+        return self._roster.stats()
+
+    def _take_one(self) -> Message | None:
+        messages = self._take_many(1)
+        return messages[0] if messages else None
+
+    def _take_many(self, limit: int) -> list[Message]:
+        messages = self._turns.take_many(limit)
+        if not messages:
+            self._roster.raise_next_ending()
+            messages = self._turns.take_many(limit)
+        return messages
+
+    async def _until(
+        self, take: Callable[[], _T | None], timeout: float | None, awaited: str = "a message"
+    ) -> _T:
+        """Nothing is awaited after `take` succeeds, which is what makes cancelling safe."""
+        if self._turns.due():
+            await asyncio.sleep(0)
+            self._turns.reset()
+        self._check_open()
+        if (result := take()) is not None:
+            return result
+        if timeout is None:
+            return await self._on_change(take)
+        async with time_limit(timeout, lambda: self._describe_wait(awaited)):
+            return await self._on_change(take)
+
+    async def _on_change(self, take: Callable[[], _T | None]) -> _T:
+        while True:
+            await self._changed.wait()
+            self._turns.reset()
+            self._check_open()
+            if (result := take()) is not None:
+                return result
+
+    def _describe_wait(self, awaited: str) -> str:
+        roster = self._roster
+        expected = f" of {roster.expected}" if roster.expected else ""
+        return (
+            f"{self.address} waits for {awaited}; {roster.arrived}{expected} sender(s) have come, "
+            f"and {roster.names[:8]} are present"
+        )
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise NotOpen("the Receiver is not open; use it inside `async with`")
+
+    def _add(self, channel: Channel) -> None:
+        channel.arrivals, channel.on_ending = self._changed, self._ended
+        self._roster.add(channel)
+        self._changed.notify()
+
+    def _ended(self, channel: Channel) -> None:
+        if not self._is_open:
+            return
+        self._roster.tidy(channel.inbox)
+        if isinstance(channel.inbox.ending, PeerLost) and self._on_peer_lost is not None:
+            try:
+                outcome = self._on_peer_lost(channel.inbox.ending)
+            except Exception:
+                _log.exception("on_peer_lost failed", peer=channel.name)
+            else:
+                if inspect.isawaitable(outcome):
+                    self._callbacks.spawn(_finish(outcome))
+
+
+async def _finish(outcome: Awaitable[object]) -> None:
+    await outcome
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

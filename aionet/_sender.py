@@ -1,0 +1,204 @@
+"""`Sender`: streams messages to one receiver or several."""
+
+import asyncio
+from collections.abc import Awaitable, Hashable, Iterable, Mapping
+from ssl import SSLContext
+from types import TracebackType
+from typing import Any, Self
+
+from aionet import _settings
+from aionet._channel import Channel
+from aionet._dialer import Dialer
+from aionet._errors import NotOpen
+from aionet._outbox import WAIT, WRITE
+from aionet._stats import PeerStats
+from aionet._tasks import Tasks, time_limit
+
+STREAM_SERVICE = "stream"
+
+
+class Sender:
+    """Sends messages, each of which arrives once and in order. Use it with `async with`.
+
+    Entering connects to every receiver. A normal exit drains the queues, ends each stream and
+    waits for the acknowledgement; it raises `PeerLost` if that does not come. An exit with an
+    exception, or a cancelled one, shows as `PeerLost` at the receivers.
+
+    Args:
+        address: `tcp://host:port` or `unix://path`; or a mapping of your own keys to addresses.
+        name: what receivers call this sender. By default they number their senders.
+        queue_bytes: the bound on unacknowledged bytes, for each receiver.
+        max_message_bytes: the largest message. A receiver's own limit applies too.
+        connect_timeout: how many seconds to keep trying the first connection.
+        peer_timeout: how many seconds to keep trying after a connection broke.
+        token: the secret that the receivers expect.
+        ssl: a client's TLS context.
+    """
+
+    def __init__(
+        self,
+        address: str | Mapping[Any, str],
+        *,
+        name: str | None = None,
+        queue_bytes: int = _settings.QUEUE_BYTES,
+        max_message_bytes: int = _settings.MAX_MESSAGE_BYTES,
+        connect_timeout: float = _settings.CONNECT_TIMEOUT,
+        peer_timeout: float = _settings.PEER_TIMEOUT,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
+    ) -> None:
+        settings = _settings.Settings(
+            queue_bytes=queue_bytes,
+            max_message_bytes=max_message_bytes,
+            connect_timeout=connect_timeout,
+            peer_timeout=peer_timeout,
+            token=token,
+            ssl=ssl,
+        )
+        addresses = address if isinstance(address, Mapping) else {0: address}
+        if not addresses:
+            raise ValueError("no receivers were given; pass an address, or {key: address, ...}")
+        self._dialers = {
+            key: Dialer(each, settings, service=STREAM_SERVICE, name=name)
+            for key, each in addresses.items()
+        }
+        self._channels: dict[Hashable, Channel] = {}
+        self._only: Channel | None = None
+        self._was_entered = False
+
+    async def __aenter__(self) -> Self:
+        if self._was_entered:
+            raise NotOpen("a Sender can be entered once; make a new one")
+        self._was_entered = True
+        opened: list[Dialer] = []
+
+        async def connect(dialer: Dialer) -> None:
+            await dialer.open()
+            opened.append(dialer)
+
+        try:
+            await _together(map(connect, self._dialers.values()), stop_at_first_error=True)
+        except BaseException as error:
+            await _together(dialer.close(error) for dialer in opened)
+            raise
+        self._channels = {key: dialer.channel for key, dialer in self._dialers.items()}
+        if len(self._channels) == 1:
+            [self._only] = self._channels.values()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await _together(dialer.close(error) for dialer in self._dialers.values())
+
+    async def send(self, data: object, *, to: Hashable = None, copy: bool = True) -> None:
+        """Queue `data` for one receiver, waiting while that receiver's queue is full.
+
+        Afterwards the caller may change `data`. With `copy=False`, its arrays are lent instead,
+        and must stay unchanged until `flush` returns. Cancelled, it has sent nothing.
+
+        Raises:
+            TypeError, ValueError: `data` cannot be sent. The stream stays usable.
+            PeerLost: that receiver is gone.
+        """
+        channel = self._only
+        if channel is None or to is not None:
+            channel = self._channel(to)
+        # This repeats `Channel.send`, because a second coroutine would halve the message rate.
+        verdict = channel.outbox.offer(data, copy)
+        if verdict:
+            if verdict == WRITE:
+                channel.write()
+            elif verdict == WAIT:
+                await channel.send_in_turn(data, copy)
+
+    async def broadcast(self, data: object, *, copy: bool = True) -> None:
+        """Queue `data` for every receiver, once all their queues have room.
+
+        If it is cancelled or raises, nobody gets the message. A lost receiver raises `PeerLost`
+        once, and is then left out while any other remains.
+        """
+        channels = self._remaining()
+        size = max(channel.outbox.measure(data) for channel in channels)
+        pending = channels
+        while pending:
+            for channel in pending:
+                async with channel.turn_to_send():
+                    await channel.wait_for_room(size)
+            pending = [each for each in channels if each.closed or not each.outbox.has_room(size)]
+        for channel in channels:
+            channel.put(data, copy)
+
+    async def flush(self, *, timeout: float | None = None) -> None:
+        """Wait until everything sent so far is in the receivers' queues.
+
+        Cancelling it, or a time-out, takes nothing back: the messages stay queued.
+
+        Raises:
+            TimeoutError: a receiver did not confirm within `timeout` seconds.
+            PeerLost: a receiver is gone. It is then left out while any other remains.
+        """
+        channels = self._remaining()
+
+        def awaited() -> str:
+            return "flush waits for " + ", ".join(
+                f"{each.peer} to confirm {each.unconfirmed} message(s) "
+                + ("(it is busy, or its queue is full)" if each.connected else "(reconnecting)")
+                for each in channels
+                if each.unconfirmed
+            )
+
+        async with time_limit(timeout, awaited):
+            for channel in channels:
+                await channel.flush()
+
+    def stats(self) -> dict[Hashable, PeerStats]:
+        """The counters for each receiver, by its key; a single address has the key 0."""
+        return {key: channel.stats() for key, channel in self._channels.items()}
+
+    def _remaining(self) -> list[Channel]:
+        self._check_entered()
+        channels = list(self._channels.values())
+        return [channel for channel in channels if not channel.failure_reported] or channels
+
+    def _channel(self, to: Hashable) -> Channel:
+        self._check_entered()
+        if to not in self._channels:
+            raise ValueError(f"to={to!r} names no receiver; pass one of {list(self._channels)}")
+        return self._channels[to]
+
+    def _check_entered(self) -> None:
+        if not self._channels:
+            raise NotOpen("the Sender is not open; use it inside `async with`")
+
+
+async def _together(steps: Iterable[Awaitable[None]], *, stop_at_first_error: bool = False) -> None:
+    """Run the steps at once. Raise the first error, with the others as its notes."""
+    pending = list(steps)
+    if len(pending) <= 1:
+        for step in pending:
+            await step
+        return
+    errors: list[Exception] = []
+    tasks = Tasks()
+
+    async def run(step: Awaitable[None]) -> None:
+        try:
+            await step
+        except Exception as error:
+            errors.append(error)
+
+    running = {tasks.spawn(run(step)) for step in pending}
+    try:
+        # Even if it is cancelled, this gives each step its first turn, and so its clean-up.
+        while running and not (errors and stop_at_first_error):
+            _, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await tasks.close()
+    if errors:
+        for other in errors[1:]:
+            errors[0].add_note(f"Also: {other}")
+        raise errors[0]

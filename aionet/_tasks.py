@@ -1,0 +1,107 @@
+"""Background tasks and waits that hold up under asyncio's and anyio's ways of cancelling."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import anyio
+
+from aionet._log import get_logger
+
+_log = get_logger(__name__)
+_T = TypeVar("_T")
+
+
+class Tasks:
+    """Tasks that end with their owner. Unlike a task group, it never cancels the user's block."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.get_running_loop().create_task(coroutine)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def close(self) -> None:
+        """Cancel every task and wait for it. If the caller is cancelled, that is raised after."""
+        cancellation = None
+        for task in self._running:
+            task.cancel()
+        with anyio.CancelScope(shield=True):
+            while self._running:
+                try:
+                    await asyncio.wait(self._running)
+                except asyncio.CancelledError as error:
+                    cancellation = error
+        if cancellation is not None:
+            raise cancellation
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            _log.error("background task failed", exc_info=task.exception())
+
+
+class Signal:
+    """Wakes whoever waits now. Waiters check their own condition again, so none can steal it."""
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def wait(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.remove(waiter)
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+@asynccontextmanager
+async def time_limit(timeout: float | None, awaited: Callable[[], str]) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but the TimeoutError says what was waited for."""
+    limit = asyncio.timeout(timeout)
+    try:
+        async with limit:
+            yield
+    except TimeoutError:
+        if limit.expired():
+            raise TimeoutError(f"timed out after {timeout:g} s: {awaited()}") from None
+        raise
+
+
+class Patience:
+    """A deadline for a peer, which does not blame the peer for our own blocked loop."""
+
+    _LATE_SECONDS = 0.1
+    # A handshake that waited in the kernel meanwhile needs about this many loop turns.
+    _GRACE_TURNS = 16
+    _GRACE_TURN_SECONDS = 0.02
+
+    def __init__(self, seconds: float, expired: Callable[[], object]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._expired = expired
+        self._deadline = self._loop.time() + seconds
+        self._timer = self._loop.call_later(min(seconds, 1e9), self._check)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        is_late = self._loop.time() - self._deadline > self._LATE_SECONDS
+        self._count_down(self._GRACE_TURNS if is_late else 0)
+
+    def _count_down(self, turns: int) -> None:
+        if turns:
+            delay = self._GRACE_TURN_SECONDS
+            self._timer = self._loop.call_later(delay, self._count_down, turns - 1)
+        else:
+            self._expired()
