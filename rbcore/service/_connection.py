@@ -1,0 +1,186 @@
+"""The client's end of a session: numbered calls, and waits that explain their time-outs."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import aionet
+from aionet._channel import Channel
+from aionet._pacer import Pacer
+from aionet._tasks import Signal
+from rbcore.service._checks import check_timeout
+from rbcore.service._outbox import Outbox
+from rbcore.service._protocol import CALL_SLOTS, WAITING_OPERATIONS, Message, unpack_error
+
+# How long past a time-out the server gets to say what the wait was for.
+GRACE = 0.5
+
+
+class Wait:
+    """What one public call waits for, and the deadline that all its steps share."""
+
+    def __init__(self, operation: str, table: str | None, timeout: float | None) -> None:
+        self.operation = operation
+        self.table = table
+        self.timeout = check_timeout(timeout)
+        self.grace_end: float | None = None
+        self.deadline: float | None = None
+        if self.timeout is not None:
+            self.deadline = asyncio.get_running_loop().time() + self.timeout
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    number: int = -1
+    waiting: bool = False  # whether it holds one of the slots for calls that may wait for ever
+    done: bool = False
+    withdrawn: bool = False
+    value: Any = None
+    error: Exception | None = None
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class Connection:
+    """`on_report` gets the server's "written" and "rejected" messages."""
+
+    def __init__(
+        self, channel: Channel, address: str, pacer: Pacer, on_report: Callable[[Message], None]
+    ) -> None:
+        self.pacer = pacer
+        self.outbox = Outbox(channel, self._report_unsendable)
+        self.failure: Exception | None = None
+        self._channel = channel
+        self._address = address
+        self._on_report = on_report
+        self._calls: dict[int, Call] = {}
+        self._numbers = itertools.count()
+        self._slots = {False: CALL_SLOTS, True: CALL_SLOTS}
+        self._changed = Signal()
+
+    async def read(self) -> None:
+        """Deliver what the server sends, until the session ends. `failure` then says why."""
+        try:
+            while True:
+                self._handle(await self._channel.recv())
+                self._changed.notify()
+        except aionet.Error as error:
+            self.fail(error)
+        except Exception as error:
+            self._channel.abort(f"the server broke the replay protocol: {error!r}")
+            self.fail(self._channel.failure or error)
+
+    def fail(self, error: Exception) -> None:
+        """End every wait, now and later, with `error`."""
+        self.failure = self.failure or error
+        self._changed.notify()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.failure.with_traceback(None)
+
+    async def pace(self) -> None:
+        """Let other tasks run, if they have not for a while."""
+        if self.pacer.due():
+            await asyncio.sleep(0)
+            self.pacer.reset()
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case ("result", number, value):
+                self._finish(number).value = value
+            case ("error", number, kind, text):
+                self._finish(number).error = unpack_error(kind, text)
+            case _:
+                self._on_report(message)
+
+    def _finish(self, number: int) -> Call:
+        call = self._calls.pop(number)
+        call.done = True
+        self._slots[call.waiting] += 1
+        return call
+
+    def _report_unsendable(self, message: Message, error: Exception) -> None:
+        if message[0] == "call":
+            self._finish(message[1]).error = error
+            self._changed.notify()
+        else:
+            # Later rows must not go in as if these had.
+            self._channel.abort(f"the client could not send its rows: {error}")
+            self.fail(error)
+
+    def has_slot(self, operation: str) -> bool:
+        return self._slots[operation in WAITING_OPERATIONS] > 0
+
+    def start(self, operation: str, *args: Any) -> Call:
+        """Send a call, for which there must be a slot. Its arguments' arrays are lent."""
+        call = Call(next(self._numbers), operation in WAITING_OPERATIONS)
+        self._calls[call.number] = call
+        self._slots[call.waiting] -= 1
+        self.outbox.put(("call", call.number, operation, args))
+        return call
+
+    def withdraw(self, call: Call) -> None:
+        """Ask the server to stop waiting. The call still ends, with its result or with None."""
+        if call.waiting and not call.done and not call.withdrawn:
+            call.withdrawn = True
+            self.outbox.put(("withdraw", call.number))
+
+    async def submit(self, wait: Wait, operation: str, *args: Any) -> Call:
+        self.check()
+        await self.until(lambda: self.has_slot(operation), wait)
+        return self.start(operation, *args)
+
+    async def call(self, wait: Wait, operation: str, *args: Any) -> Any:
+        call = await self.submit(wait, operation, *args)
+        try:
+            await self.until(lambda: call.done, wait)
+        finally:
+            self.withdraw(call)
+        return call.result()
+
+    async def until(self, ready: Callable[[], bool], wait: Wait) -> None:
+        """Return, with no suspension since, when `ready()` holds. Cancelling changes nothing.
+
+        Raises:
+            TimeoutError: the deadline passed. It gives the server's reason, if that answers.
+            aionet.PeerLost: the session has ended.
+        """
+        if await self._until(ready, wait.deadline):
+            return
+        # The answer comes after those to earlier calls, so timeout=0 means "if possible now".
+        reason = await self._ask_why(wait)
+        if not ready():
+            raise TimeoutError(
+                f"{wait.operation} at {self._address} timed out after {wait.timeout:g} s: {reason}."
+            )
+
+    async def _until(self, ready: Callable[[], bool], deadline: float | None) -> bool:
+        if ready():
+            return True
+        limit = contextlib.nullcontext() if deadline is None else asyncio.timeout_at(deadline)
+        with contextlib.suppress(TimeoutError):
+            async with limit:
+                while not ready() and self.failure is None:
+                    await self._changed.wait()
+        if ready():
+            return True
+        self.check()
+        return False
+
+    async def _ask_why(self, wait: Wait) -> str:
+        if wait.grace_end is None:
+            wait.grace_end = asyncio.get_running_loop().time() + GRACE
+        if self._channel.connected and self.has_slot("explain"):
+            call = self.start("explain", wait.table)
+            if await self._until(lambda: call.done, wait.grace_end):
+                return str(call.value or call.error)
+        if self._channel.connected:
+            return "the server does not answer"
+        return "the connection is broken"

@@ -1,0 +1,122 @@
+"""Rules for when a table lets rows in and batches out. They hold no state of their own."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from rbcore.service._checks import check_amount, check_count
+
+
+class Counts(NamedTuple):
+    """What a limiter knows of its table, in rows."""
+
+    size: int
+    inserted: int
+    sampled: int
+
+
+class Limiter(ABC):
+    def __init__(self, min_size: int) -> None:
+        self._min_size = check_count("min_size", min_size)
+
+    @property
+    def min_size(self) -> int:
+        """How many rows the table must hold before anything is drawn."""
+        return self._min_size
+
+    @abstractmethod
+    def _room(self, counts: Counts, starved: bool) -> int:
+        """How many rows may go in now. `starved`: samplers wait, and none can be served."""
+
+    def _allows(self, counts: Counts, rows: int) -> bool:
+        """Whether that many rows may be drawn now."""
+        return counts.size >= self._min_size
+
+    def _refusal(self, rows: int) -> str | None:
+        """Why a batch of that many rows could never be drawn, if so."""
+        return None
+
+    def _describe(self, counts: Counts) -> str:
+        return (
+            f"the limiter is {self!r}; the table holds {counts.size} rows, "
+            f"with {counts.inserted} inserted and {counts.sampled} drawn"
+        )
+
+
+class MinSize(Limiter):
+    """Samplers wait until the table holds `min_size` rows. Writers never wait."""
+
+    def __repr__(self) -> str:
+        return f"MinSize({self._min_size})"
+
+    def _room(self, counts: Counts, starved: bool) -> int:
+        return sys.maxsize
+
+
+class SamplesPerInsert(Limiter):
+    """Keeps `ratio` rows drawn for each row added, by holding back whichever side is ahead.
+
+    The rows drawn stay within `tolerance` of `ratio` times the rows added, counted from the
+    first row. The tolerance is `ratio * min_size` by default, and no batch may exceed twice it.
+
+    Nothing is drawn until the table holds `min_size` rows. Writers pass beyond the tolerance
+    only where both sides would otherwise wait for ever: to reach that size, and to supply a
+    batch that cannot be drawn without more rows.
+    """
+
+    def __init__(self, ratio: float, *, min_size: int = 1, tolerance: float | None = None) -> None:
+        super().__init__(min_size)
+        self._ratio = check_amount("ratio", ratio)
+        if self._ratio == 0:
+            raise ValueError("ratio must be above 0: it is the rows drawn for each row added.")
+        least = max(self._ratio, 1.0)
+        if tolerance is None:
+            tolerance = max(self._ratio * self._min_size, least)
+        self._tolerance = check_amount("tolerance", tolerance)
+        if self._tolerance < least:
+            raise ValueError(
+                f"tolerance={tolerance} leaves no room to add or draw a single row at a ratio of "
+                f"{ratio}. Make it at least {least:g}."
+            )
+
+    @property
+    def ratio(self) -> float:
+        """The rows drawn for each row added."""
+        return self._ratio
+
+    @property
+    def tolerance(self) -> float:
+        """How far either side may run ahead, in drawn rows."""
+        return self._tolerance
+
+    def __repr__(self) -> str:
+        return (
+            f"SamplesPerInsert({self._ratio:.10g}, min_size={self._min_size}, "
+            f"tolerance={self._tolerance:.10g})"
+        )
+
+    def _room(self, counts: Counts, starved: bool) -> int:
+        allowed = math.floor(min((counts.sampled + self._tolerance) / self._ratio, sys.maxsize))
+        return max(allowed - counts.inserted, self._min_size - counts.size, int(starved))
+
+    def _allows(self, counts: Counts, rows: int) -> bool:
+        return counts.size >= self._min_size and rows <= self._credit(counts)
+
+    def _credit(self, counts: Counts) -> float:
+        return self._ratio * counts.inserted + self._tolerance - counts.sampled
+
+    def _refusal(self, rows: int) -> str | None:
+        if rows <= 2 * self._tolerance:
+            return None
+        return (
+            f"{self!r} can never allow a batch of {rows} rows, which is more than twice its "
+            f"tolerance. Draw smaller batches, or pass tolerance={rows} to the limiter."
+        )
+
+    def _describe(self, counts: Counts) -> str:
+        drawable = int(self._credit(counts)) if counts.size >= self._min_size else 0
+        return (
+            f"{super()._describe(counts)}, so {self._room(counts, False)} more may be added "
+            f"and {drawable} more drawn"
+        )

@@ -1,0 +1,67 @@
+"""What clients and servers say to each other over a channel. Each message is a tuple.
+
+Client to server:
+    ("chunk", table, rows, arrays)      rows to insert
+    ("call", number, operation, args)   gets exactly one "result" or "error"
+    ("withdraw", number)                if that call still waits, its result is None
+
+Server to client:
+    ("result", number, value)
+    ("error", number, kind, text)
+    ("rejected", table, rows, kind, text)   the rows refused so far, and the latest reason
+    ("written", table, rows, cost)          the rows and the cost of the chunks dealt with so far
+
+Both sides always read, so neither can stall the other. What bounds the server's queues is credit,
+and it disconnects a client that overdraws: a client sends a chunk only while its unconfirmed
+chunks for that table cost less than the server's window, and keeps few calls open.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+import aionet
+from rbcore import NotEnoughData, SchemaError
+
+Message = tuple[Any, ...]
+
+SERVICE = "replay/1"
+
+# Calls that may wait for ever have slots of their own, so that they never keep out the rest.
+WAITING_OPERATIONS = frozenset({"sample", "latest"})
+CALL_SLOTS = 256
+MAX_BATCH_ROWS = 1 << 20
+
+_CHUNK_OVERHEAD = 1024  # the objects around a chunk, so that the window bounds tiny chunks too
+
+# Subclasses come before their bases.
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        SchemaError,
+        NotEnoughData,
+        KeyError,
+        ValueError,
+        TypeError,
+        OverflowError,
+        MemoryError,
+    )
+}
+CALLER_ERRORS = tuple(_ERRORS.values())
+
+
+def chunk_cost(arrays: Sequence[NDArray[Any]]) -> int:
+    return _CHUNK_OVERHEAD + sum(array.nbytes for array in arrays)
+
+
+def pack_error(error: Exception) -> tuple[str, str]:
+    for name, kind in _ERRORS.items():
+        if isinstance(error, kind):
+            # str() of a KeyError would add a layer of quotes.
+            return name, str(error.args[0] if kind is KeyError and error.args else error)
+    return "", f"the replay server failed with {error!r}. Its log has the traceback."
+
+
+def unpack_error(kind: str, text: str) -> Exception:
+    return _ERRORS.get(kind, aionet.Error)(text)

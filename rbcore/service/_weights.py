@@ -1,0 +1,86 @@
+"""Published weights: one copy of the newest version, which every client is sent."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aionet._outbox import Outbox
+from aionet._tasks import Signal
+from aionet._tensors import from_numpy, is_tensor, to_numpy
+from rbcore.service._trees import map_leaves
+
+
+class Published(NamedTuple):
+    """Holds no tensor, so that receiving it does not load torch."""
+
+    version: int
+    tree: Any
+    torch_dtypes: dict[int, str]  # by position, the leaves whose dtype NumPy lacks
+
+
+class WeightStore:
+    def __init__(self) -> None:
+        self._newest: dict[str, Published] = {}
+        self.changed = Signal()
+
+    def version(self, name: str) -> int:
+        """The newest version, or 0 before the first."""
+        return self._newest[name].version if name in self._newest else 0
+
+    def newest(self, name: str) -> Published:
+        return self._newest[name]
+
+    def put(self, name: str, published: Published) -> None:
+        self._newest[name] = published
+        self.changed.notify()
+
+    def describe(self) -> str:
+        held = ", ".join(f"{name!r} at version {self.version(name)}" for name in self._newest)
+        return f"the server has published {held or 'nothing yet'}"
+
+
+def freeze(version: int, weights: Any, max_bytes: int) -> Published:
+    """Copy `weights`, with tensors as arrays. It raises what sending them would."""
+    positions = itertools.count()
+    torch_dtypes = {}
+
+    def copy(leaf: Any) -> Any:
+        position = next(positions)
+        if is_tensor(leaf):
+            leaf, torch_dtype = to_numpy(leaf.detach().cpu())
+            if torch_dtype:
+                torch_dtypes[position] = torch_dtype
+        return leaf.copy() if isinstance(leaf, np.ndarray | bytearray) else leaf
+
+    published = Published(version, map_leaves(copy, weights), torch_dtypes)
+    # The publisher must hear of a mistake, not each actor.
+    measure = Outbox(max_bytes, max_bytes).measure
+    measure(published.tree)
+    measure(("result", 0, tuple(published)))
+    return published
+
+
+def thaw(published: Published, tensors: bool) -> Any:
+    """Return received weights as the caller wants them."""
+    if not tensors and not published.torch_dtypes:
+        return published.tree
+    positions = itertools.count()
+
+    def convert(leaf: Any) -> Any:
+        torch_dtype = published.torch_dtypes.get(next(positions), "")
+        if tensors and isinstance(leaf, np.ndarray):
+            return from_numpy(leaf, torch_dtype)
+        return _widen(leaf, torch_dtype) if torch_dtype else leaf
+
+    return map_leaves(convert, published.tree)
+
+
+def _widen(carrier: NDArray[Any], torch_dtype: str) -> NDArray[np.float32]:
+    if torch_dtype != "bfloat16":
+        raise TypeError(f"the weights hold {torch_dtype}, which NumPy lacks. Pass tensors=True.")
+    # A bfloat16 is exactly the upper half of a float32.
+    bits = carrier.astype(np.int32)
+    bits <<= 16
+    return bits.view(np.float32)

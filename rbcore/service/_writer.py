@@ -1,0 +1,178 @@
+"""The client's end of writing to one table: gathers rows into chunks, and sends them on credit."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any
+
+from rbcore._chunks import ChunkBuilder
+from rbcore._schema import Rows
+from rbcore.service._connection import Connection, Wait
+from rbcore.service._protocol import Message, chunk_cost, unpack_error
+from rbcore.service._trees import schema_bytes
+
+LINGER = 0.004  # seconds between part-filled chunks
+_CHUNK_BYTES = 512 << 10
+_ROW_OVERHEAD = 32  # a chunk's bookkeeping for one row, at most
+_MESSAGE_OVERHEAD = 512
+
+
+class Writer:
+    """Rows go straight into `builder`, unless `stalled`. Call `advance` once it holds `mark` rows.
+
+    Those two attributes are all that the client's `add` reads for most rows.
+    """
+
+    def __init__(
+        self,
+        table: str,
+        info: dict[str, Any],
+        connection: Connection,
+        max_pending: int,
+        max_bytes: int,
+    ) -> None:
+        self.builder = ChunkBuilder(info["layout"])
+        self.mark = 1
+        self.stalled = False
+        self.rows_done = 0
+        self._table = table
+        self._connection = connection
+        self._max_pending = max_pending
+        self._window: int = info["window"]
+        self._sealed: deque[Message] = deque()
+        self._rows_sealed = 0
+        self._cost_sent = 0
+        self._cost_done = 0
+        self._rows_rejected = 0
+        self._rows_reported = 0
+        self._rejection: Exception | None = None
+        self._last_sealed = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
+
+        row_bytes = schema_bytes(info["layout"]["schema"]) + _ROW_OVERHEAD
+        limit = min(max_bytes, info["max_message_bytes"])
+        if row_bytes + _MESSAGE_OVERHEAD > limit:
+            raise ValueError(
+                f"a row of table {table!r} takes about {row_bytes + _MESSAGE_OVERHEAD} bytes to "
+                f"send, but max_message_bytes is {limit}. Raise it on the server and the client."
+            )
+        # Half the allowance, so that one chunk fills while another travels.
+        chunk_bytes = min(_CHUNK_BYTES, limit - _MESSAGE_OVERHEAD, self._window // 2)
+        self._chunk_rows = max(1, min(max_pending // 2, chunk_bytes // row_bytes))
+        # The most that `extend` copies at once.
+        self._piece_rows = max(1, min(max_pending, self._window // row_bytes))
+
+    @property
+    def rows_accepted(self) -> int:
+        return self._rows_sealed + len(self.builder)
+
+    @property
+    def pending(self) -> int:
+        """The rows that have been accepted from the caller, and not confirmed by the server."""
+        return self.rows_accepted - self.rows_done
+
+    @property
+    def _room(self) -> int:
+        """How many more rows may be accepted now."""
+        return 0 if self._sealed else self._max_pending - self.pending
+
+    async def wait_for_room(self, rows: int, wait: Wait) -> None:
+        """Return, with no suspension since, when that many rows may be accepted."""
+        await self._connection.pace()
+        if self._room < rows:
+            if len(self.builder) == self.pending:
+                self.seal()  # no confirmation is coming that could make room
+            await self._connection.until(
+                lambda: self._room >= rows or self._rejection is not None, wait
+            )
+            self._connection.pacer.reset()
+        self.raise_rejection()
+        self._connection.check()
+
+    async def extend(self, rows: Rows, timeout: float | None) -> None:
+        """Accept all of `rows` at once if they can ever fit, and otherwise chunk by chunk."""
+        total = len(rows)
+        piece = total if total <= self._piece_rows else self._chunk_rows
+        taken = 0
+        wait = None
+        while taken < total:
+            stop = min(total, taken + piece)
+            if self.stalled or self._room < stop - taken or self._connection.pacer.due():
+                wait = wait or Wait("", self._table, timeout)
+                wait.operation = f"writing to table {self._table!r} ({taken} of {total} rows taken)"
+                await self.wait_for_room(stop - taken, wait)
+            while taken < stop:
+                end = min(stop, taken + self._chunk_rows - len(self.builder))
+                self.builder.extend(rows, taken, end)
+                self.advance()
+                taken = end
+
+    async def wait_until_done(self, target: int, wait: Wait) -> None:
+        """Return once the server has dealt with the first `target` rows."""
+        wait.table = self._table
+        wait.operation = f"flushing {target - self.rows_done} rows to table {self._table!r}"
+        await self._connection.until(lambda: self.rows_done >= target, wait)
+
+    def advance(self) -> None:
+        """Send the gathered rows if they are enough or are due, or else see that they will be."""
+        held = len(self.builder)
+        if held >= self._chunk_rows or (held and time.monotonic() - self._last_sealed >= LINGER):
+            self.seal()
+            return
+        if held and self._timer is None and not self._stopped:
+            self._timer = asyncio.get_running_loop().call_later(LINGER, self._on_timer)
+        self._refresh()
+
+    def seal(self) -> None:
+        """Make a chunk of the gathered rows, which leaves as soon as there is credit."""
+        if held := len(self.builder):
+            self._sealed.append(("chunk", self._table, held, self.builder.take()))
+            self._rows_sealed += held
+            self._last_sealed = time.monotonic()
+            self._send_sealed()
+
+    def confirm(self, rows_done: int, cost_done: int) -> None:
+        self.rows_done = rows_done
+        self._cost_done = cost_done
+        self._send_sealed()
+
+    def reject(self, rows_rejected: int, kind: str, text: str) -> None:
+        self._rows_rejected = rows_rejected
+        self._rejection = self._rejection or unpack_error(kind, text)
+        self._refresh()
+
+    def raise_rejection(self) -> None:
+        """Raise, once, the server's error about rows that were accepted earlier."""
+        if (error := self._rejection) is not None:
+            rows = self._rows_rejected - self._rows_reported
+            error.add_note(f"Table {self._table!r} rejected {rows} rows from earlier calls.")
+            self._rows_reported = self._rows_rejected
+            self._rejection = None
+            self._refresh()
+            raise error
+
+    def stop(self) -> None:
+        """Take no more rows: the session is over."""
+        self._stopped = True
+        if self._timer is not None:
+            self._timer.cancel()
+        self._refresh()
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.seal()
+        self._refresh()
+
+    def _send_sealed(self) -> None:
+        while self._sealed and self._cost_sent - self._cost_done < self._window:
+            message = self._sealed.popleft()
+            self._cost_sent += chunk_cost(message[3])
+            self._connection.outbox.put(message)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        room = self._room
+        self.stalled = room <= 0 or self._stopped or self._rejection is not None
+        # Without a timer, the very next row has to start one.
+        self.mark = 1 if self._timer is None else min(self._chunk_rows, len(self.builder) + room)

@@ -1,0 +1,56 @@
+"""Small tables, rows and waits for the service's tests."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+
+import rbcore
+from rbcore.service import ReplayClient, ReplayServer, Table
+
+LOOPBACK = "tcp://127.0.0.1:0"
+
+
+def table_of(capacity=1000, limiter=None, **options):
+    return Table(rbcore.ReplayBuffer(capacity, seed=0, **options), limiter=limiter)
+
+
+def numbers(start, stop):
+    return {"n": np.arange(start, stop)}
+
+
+def held(table, field="n"):
+    """One field of all the rows that have gone into a table, in order."""
+    return table.buffer.get(np.arange(table.rows_inserted))[field].tolist()
+
+
+def step(obs, reward=0.0, terminated=False):
+    return {
+        "obs": np.float32([obs]),
+        "action": 0,
+        "reward": reward,
+        "next_obs": np.float32([obs + 1]),
+        "terminated": terminated,
+        "truncated": False,
+    }
+
+
+@contextlib.asynccontextmanager
+async def served(table, server_options=None, **client_options):
+    """A server whose table is called "t", and one client."""
+    async with (
+        ReplayServer(LOOPBACK, {"t": table}, **(server_options or {})) as server,
+        ReplayClient(server.address, **client_options) as client,
+    ):
+        yield server, client
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+async def cancel(task):
+    task.cancel()
+    await asyncio.wait([task])

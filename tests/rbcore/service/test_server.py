@@ -1,0 +1,196 @@
+import asyncio
+import contextlib
+import ssl
+
+import anyio
+import numpy as np
+import psutil
+import pytest
+import trustme
+from rbcore._chunks import ChunkBuilder
+
+import aionet
+import rbcore
+from aionet._dialer import Dialer
+from aionet._listener import Listener
+from aionet._settings import Settings
+from rbcore.service import MinSize, ReplayClient, ReplayServer, SamplesPerInsert
+from rbcore.service._protocol import SERVICE
+from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, table_of, until
+
+
+@contextlib.asynccontextmanager
+async def raw_client(server, **settings):
+    """A channel to the server that follows none of the client's rules."""
+    dialer = Dialer(server.address, Settings(**settings), service=SERVICE, name="raw")
+    channel = await dialer.open()
+    try:
+        yield channel
+    finally:
+        await dialer.close(RuntimeError("done"))
+
+
+def chunk_of(table, rows):
+    builder = ChunkBuilder(table.buffer._layout())
+    builder.extend(builder.prepare(numbers(0, rows)), 0, rows)
+    return "chunk", "t", rows, builder.take()
+
+
+async def test_lost_client_is_reported_by_name_and_a_clean_one_is_not():
+    losses = []
+    async with served(table_of(), {"on_peer_lost": losses.append}) as (server, client):
+        async with ReplayClient(server.address, name="clean"):
+            pass
+        with pytest.raises(ZeroDivisionError):
+            async with ReplayClient(server.address, name="broken"):
+                raise ZeroDivisionError
+        await until(lambda: losses)
+        assert await client.size("t") == 0
+    assert [(type(loss), loss.peer) for loss in losses] == [(aionet.PeerLost, "broken")]
+
+
+async def test_lost_clients_waiting_draw_and_rows_are_withdrawn(caplog):
+    table = table_of(limiter=SamplesPerInsert(1, min_size=2))
+    empty = table_of()
+    async with ReplayServer(LOOPBACK, {"t": table, "empty": empty}) as server:
+
+        async def act():
+            async with ReplayClient(server.address, name="a") as client:
+                await client.extend("t", numbers(0, 5))
+                await client.sample("empty", 1)
+
+        actor = asyncio.create_task(act())
+        await until(lambda: table._feeds and empty._draws)
+        await cancel(actor)
+        await until(lambda: not table._feeds and not empty._draws)
+    assert "unconfirmed rows dropped client='a' table='t' rows=3" in caplog.text
+
+
+async def test_token_and_tls_guard_the_service():
+    authority = trustme.CA()
+    server_side = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(server_side)
+    client_side = ssl.create_default_context()
+    authority.configure_trust(client_side)
+    table = table_of()
+    options = {"token": "secret", "ssl": server_side}
+    async with served(table, options, token="secret", ssl=client_side) as (server, client):
+        await client.add("t", {"n": 1})
+        with pytest.raises(aionet.Refused):
+            await ReplayClient(server.address, token="wrong", ssl=client_side).__aenter__()
+    assert held(table) == [1]
+
+
+async def test_server_that_never_answers_gives_a_time_out_that_names_it():
+    listener = Listener(LOOPBACK, Settings(), service=SERVICE, on_channel=lambda channel: None)
+    await listener.open()
+    try:
+        with pytest.raises(TimeoutError, match=r"sampling 4 rows.*does not answer") as raised:
+            async with ReplayClient(listener.address) as client:
+                await client.sample("t", 4, timeout=0.01)
+        assert listener.address in str(raised.value)
+    finally:
+        await listener.close()
+
+
+async def test_calls_outside_the_block_are_explained():
+    async with served(table_of()) as (server, client):
+        await client.add("t", {"n": 1})
+    for outside in (client, ReplayClient(server.address)):
+        with pytest.raises(RuntimeError, match="async with"):
+            await outside.add("t", {"n": 2})
+        with pytest.raises(RuntimeError, match="async with"):
+            await outside.sample("t", 1)
+    with pytest.raises(TypeError, match=r"Table\(buffer\)"):
+        ReplayServer(LOOPBACK, {"t": rbcore.ReplayBuffer(1)})
+
+
+@pytest.mark.parametrize("ending", ["normal", "asyncio", "anyio"])
+async def test_no_task_or_socket_outlives_the_blocks(ending):
+    before = asyncio.all_tasks(), psutil.Process().num_fds()
+    with contextlib.suppress(TimeoutError), anyio.CancelScope() as scope:
+        async with asyncio.timeout(None) as limit, served(table_of()) as (_, client):
+            await client.add("t", {"n": 1})
+            await client.sample("t", 1)
+            if ending == "asyncio":
+                limit.reschedule(0)
+            elif ending == "anyio":
+                scope.cancel()
+            if ending != "normal":
+                await client.latest("never")
+    assert (asyncio.all_tasks(), psutil.Process().num_fds()) == before
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        None,
+        np.zeros(3),
+        (np.zeros(3), "t", 1, []),
+        ("chunk", "missing", 1, []),
+        ("chunk", "t", 1, [None]),
+        ("chunk", "t", -1, []),
+        ("call", 0, "sample", ([0] * 100,)),
+    ],
+)
+async def test_malformed_message_ends_only_that_session(message):
+    losses = []
+    async with served(table_of(), {"on_peer_lost": losses.append}) as (server, client):
+        async with raw_client(server) as channel:
+            await channel.send(message)
+            with pytest.raises(aionet.PeerLost, match="broke the replay protocol"):
+                await channel.recv()
+        assert await client.size("t") == 0
+    assert [loss.peer for loss in losses] == ["raw"]
+
+
+@pytest.mark.parametrize(
+    ("operation", "args"),
+    [("_table", ()), ("sample", ()), ("open", ("t", {"x": "object"})), ("size", ([],))],
+)
+async def test_malformed_call_gets_an_error(operation, args):
+    async with served(table_of()) as (server, _), raw_client(server) as channel:
+        await channel.send(("call", 7, operation, args))
+        assert (await channel.recv())[:2] == ("error", 7)
+
+
+async def test_writer_that_ignores_its_credit_is_disconnected():
+    table = table_of(limiter=SamplesPerInsert(1), schema={"n": "int64"})
+    losses = []
+    options = {"queue_bytes": 65536, "on_peer_lost": losses.append}
+    async with served(table, options) as (server, _), raw_client(server) as channel:
+        for _ in range(30):
+            channel.try_send(chunk_of(table, 100))
+        await until(lambda: losses)
+    assert "credit" in str(losses[0])
+    assert not table._feeds
+
+
+async def test_client_that_opens_too_many_calls_is_disconnected():
+    table = table_of(limiter=MinSize(1))
+    losses = []
+    options = {"on_peer_lost": losses.append}
+    async with served(table, options) as (server, _), raw_client(server) as channel:
+        for number in range(600):
+            channel.try_send(("call", number, "sample", ("t", 1, True, True, 1 << 30)))
+        await until(lambda: losses)
+    assert "too many calls" in str(losses[0])
+    assert not table._draws
+
+
+async def test_client_that_stops_reading_is_owed_little_and_holds_up_nobody():
+    table = table_of()
+    await table.add({"x": np.zeros(1 << 20, np.uint8)})
+    async with (
+        served(table, {"queue_bytes": 65536}) as (server, client),
+        raw_client(server, queue_bytes=65536) as channel,
+    ):
+        for number in range(200):
+            await channel.send(("call", number, "sample", ("t", 1, True, True, 1 << 30)))
+        await channel.flush()
+        for _ in range(20):
+            await client.get("t", [0])
+        assert table.rows_sampled <= 4
+        await client.sample("t", 1)
+        numbers_answered = [(await channel.recv())[1] for _ in range(200)]
+        assert sorted(numbers_answered) == list(range(200))
