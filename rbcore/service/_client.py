@@ -202,7 +202,7 @@ class ReplayClient:
         ids, priorities = _copy(ids), _copy(priorities)
         await self._call("update_priorities", table, timeout, ids, priorities)
         if not priorities.all():
-            self._discard_prefetched(table, ids[np.broadcast_to(priorities == 0, ids.shape)])
+            self._discard_prefetched(table, ids.ravel()[np.resize(priorities == 0, ids.size)])
 
     async def get(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
         """Return these rows, which do not count as drawn. Cancelling it changes nothing."""

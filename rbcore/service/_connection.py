@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aionet
@@ -40,6 +40,7 @@ class Call:
     withdrawn: bool = False
     value: Any = None
     error: Exception | None = None
+    finished: Signal = field(default_factory=Signal)
 
     def result(self) -> Any:
         if self.error is not None:
@@ -62,14 +63,14 @@ class Connection:
         self._calls: dict[int, Call] = {}
         self._numbers = itertools.count()
         self._slots = {False: CALL_SLOTS, True: CALL_SLOTS}
-        self._changed = Signal()
+        self._reported = Signal()
+        self._slot_freed = Signal()
 
     async def read(self) -> None:
         """Deliver what the server sends, until the session ends. `failure` then says why."""
         try:
             while True:
                 self._handle(await self._channel.recv())
-                self._changed.notify()
         except aionet.Error as error:
             self.fail(error)
         except Exception as error:
@@ -79,7 +80,10 @@ class Connection:
     def fail(self, error: Exception) -> None:
         """End every wait, now and later, with `error`."""
         self.failure = self.failure or error
-        self._changed.notify()
+        self._reported.notify()
+        self._slot_freed.notify()
+        for call in self._calls.values():
+            call.finished.notify()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -99,17 +103,19 @@ class Connection:
                 self._finish(number).error = unpack_error(kind, text)
             case _:
                 self._on_report(message)
+                self._reported.notify()
 
     def _finish(self, number: int) -> Call:
         call = self._calls.pop(number)
         call.done = True
+        call.finished.notify()
         self._slots[call.waiting] += 1
+        self._slot_freed.notify()
         return call
 
     def _report_unsendable(self, message: Message, error: Exception) -> None:
         if message[0] == "call":
             self._finish(message[1]).error = error
-            self._changed.notify()
         else:
             # Later rows must not go in as if these had.
             self._channel.abort(f"the client could not send its rows: {error}")
@@ -134,25 +140,32 @@ class Connection:
 
     async def submit(self, wait: Wait, operation: str, *args: Any) -> Call:
         self.check()
-        await self.until(lambda: self.has_slot(operation), wait)
+        await self._until(lambda: self.has_slot(operation), self._slot_freed, wait)
         return self.start(operation, *args)
 
     async def call(self, wait: Wait, operation: str, *args: Any) -> Any:
         call = await self.submit(wait, operation, *args)
         try:
-            await self.until(lambda: call.done, wait)
+            await self.until_done(call, wait)
         finally:
             self.withdraw(call)
         return call.result()
 
-    async def until(self, ready: Callable[[], bool], wait: Wait) -> None:
+    async def until_done(self, call: Call, wait: Wait) -> None:
+        await self._until(lambda: call.done, call.finished, wait)
+
+    async def until_reported(self, ready: Callable[[], bool], wait: Wait) -> None:
+        """Wait for something that the server's reports on written rows bring about."""
+        await self._until(ready, self._reported, wait)
+
+    async def _until(self, ready: Callable[[], bool], changed: Signal, wait: Wait) -> None:
         """Return, with no suspension since, when `ready()` holds. Cancelling changes nothing.
 
         Raises:
             TimeoutError: the deadline passed. It gives the server's reason, if that answers.
             aionet.PeerLost: the session has ended.
         """
-        if await self._until(ready, wait.deadline):
+        if await self._in_time(ready, changed, wait.deadline):
             return
         # The answer comes after those to earlier calls, so timeout=0 means "if possible now".
         reason = await self._ask_why(wait)
@@ -161,14 +174,16 @@ class Connection:
                 f"{wait.operation} at {self._address} timed out after {wait.timeout:g} s: {reason}."
             )
 
-    async def _until(self, ready: Callable[[], bool], deadline: float | None) -> bool:
+    async def _in_time(
+        self, ready: Callable[[], bool], changed: Signal, deadline: float | None
+    ) -> bool:
         if ready():
             return True
         limit = contextlib.nullcontext() if deadline is None else asyncio.timeout_at(deadline)
         with contextlib.suppress(TimeoutError):
             async with limit:
                 while not ready() and self.failure is None:
-                    await self._changed.wait()
+                    await changed.wait()
         if ready():
             return True
         self.check()
@@ -179,7 +194,7 @@ class Connection:
             wait.grace_end = asyncio.get_running_loop().time() + GRACE
         if self._channel.connected and self.has_slot("explain"):
             call = self.start("explain", wait.table)
-            if await self._until(lambda: call.done, wait.grace_end):
+            if await self._in_time(lambda: call.done, call.finished, wait.grace_end):
                 return str(call.value or call.error)
         if self._channel.connected:
             return "the server does not answer"

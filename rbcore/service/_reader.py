@@ -95,7 +95,7 @@ class Reader:
         else:
             call = await self._connection.submit(wait, "sample", *self._args(size, replace, True))
         try:
-            await self._connection.until(lambda: call.done, wait)
+            await self._connection.until_done(call, wait)
         except BaseException:
             self._connection.withdraw(call)
             queue.appendleft(call)

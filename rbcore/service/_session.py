@@ -49,10 +49,10 @@ class Session:
         try:
             while True:
                 self._handle(await self._channel.recv())
-        except aionet.EndOfStream:
-            return None
         except aionet.PeerLost as loss:
             return loss
+        except aionet.Error:  # the client has ended its stream, or the server is closing
+            return None
         except Violation as violation:
             self._channel.abort(f"the client broke the replay protocol: {violation}")
             return self._channel.failure

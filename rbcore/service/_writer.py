@@ -83,7 +83,7 @@ class Writer:
         if self._room < rows:
             if len(self.builder) == self.pending:
                 self.seal()  # no confirmation is coming that could make room
-            await self._connection.until(
+            await self._connection.until_reported(
                 lambda: self._room >= rows or self._rejection is not None, wait
             )
             self._connection.pacer.reset()
@@ -112,7 +112,7 @@ class Writer:
         """Return once the server has dealt with the first `target` rows."""
         wait.table = self._table
         wait.operation = f"flushing {target - self.rows_done} rows to table {self._table!r}"
-        await self._connection.until(lambda: self.rows_done >= target, wait)
+        await self._connection.until_reported(lambda: self.rows_done >= target, wait)
 
     def advance(self) -> None:
         """Send the gathered rows if they are enough or are due, or else see that they will be."""

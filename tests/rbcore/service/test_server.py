@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import trustme
+import uvloop
 from rbcore._chunks import ChunkBuilder
 
 import aionet
@@ -194,3 +195,54 @@ async def test_client_that_stops_reading_is_owed_little_and_holds_up_nobody():
         await client.sample("t", 1)
         numbers_answered = [(await channel.recv())[1] for _ in range(200)]
         assert sorted(numbers_answered) == list(range(200))
+
+
+async def test_closing_server_ends_waiting_calls_and_logs_no_error(caplog):
+    table = table_of()
+
+    async def learn():
+        async with ReplayClient(server.address) as client:
+            return await asyncio.gather(
+                client.sample("t", 1), client.latest("policy"), return_exceptions=True
+            )
+
+    async with ReplayServer(LOOPBACK, {"t": table}) as server:
+        learner = asyncio.create_task(learn())
+        await until(lambda: table._draws)
+    assert [type(result) for result in await learner] == [aionet.PeerLost] * 2
+    assert not table._draws
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_rows_arrive_once_across_broken_connections():
+    table = table_of(20_000, SamplesPerInsert(1, min_size=100))
+
+    async def learn():
+        while True:
+            await client.sample("t", 50)
+
+    async with served(table, max_pending_rows=256) as (_, client):
+        learner = asyncio.create_task(learn())
+        channel = client._dialer.channel
+        for n in range(20_000):
+            await client.add("t", {"n": n})
+            if n % 1000 == 999 and channel.connected:
+                channel._on_break("cut by the test")
+        await client.flush()
+        await cancel(learner)
+        assert channel.stats().reconnects >= 10
+    assert held(table) == list(range(20_000))
+
+
+def test_service_runs_on_uvloop():
+    async def main():
+        table = table_of(limiter=SamplesPerInsert(1, min_size=10))
+        async with served(table) as (_, client):
+            await client.extend("t", numbers(0, 100))
+            while table.rows_inserted < 100:
+                await client.sample("t", 10)
+            with pytest.raises(TimeoutError, match="nothing yet"):
+                await client.latest("policy", timeout=0)
+        return held(table)
+
+    assert uvloop.run(main()) == list(range(100))
