@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from training._errors import SetupError, whole_number
 
 if TYPE_CHECKING:
-    from rbcore import Batch
-    from rbcore._buffer import Buffer
+    from rbcore import Batch, ReplayBuffer, TransitionBuffer
     from rbcore.service import ReplayClient, Table
 
 __all__ = ["ReplayBatch", "ReplayLoader"]
@@ -46,7 +45,7 @@ class ReplayLoader:
 
     def __init__(
         self,
-        source: "Buffer | Table | ReplayClient",
+        source: "ReplayBuffer | TransitionBuffer | Table | ReplayClient",
         batch_size: int,
         *,
         batches: int,
