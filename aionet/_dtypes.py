@@ -39,10 +39,12 @@ def _describe(dtype: np.dtype[Any]) -> object:
         return [_describe(dtype.subdtype[0]), dtype.subdtype[1]]
     if dtype.names is None or dtype.fields is None:
         return dtype.str
+    fields: list[tuple[Any, ...]] = [dtype.fields[name] for name in dtype.names]
     return {
         "names": dtype.names,
-        "formats": [_describe(dtype.fields[name][0]) for name in dtype.names],
-        "offsets": [dtype.fields[name][1] for name in dtype.names],
+        "formats": [_describe(field[0]) for field in fields],
+        "offsets": [field[1] for field in fields],
+        "titles": [str(field[2]) if len(field) > 2 else None for field in fields],
         "itemsize": dtype.itemsize,
     }
 
@@ -59,10 +61,9 @@ def _build(spec: Any, depth: int) -> np.dtype[Any]:
         for field, offset in zip(formats, offsets, strict=True):
             if not 0 <= offset <= offset + field.itemsize <= itemsize:
                 raise ValueError("a field lies outside its record")
-        names = list(spec["names"])
-        return np.dtype(
-            {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
-        )
+        record: Any = {key: list(spec[key]) for key in ("names", "titles", "offsets")}
+        dtype: np.dtype[Any] = np.dtype(record | {"formats": formats, "itemsize": itemsize})
+        return dtype
     if not _PLAIN.fullmatch(spec):
         raise ValueError("not a plain type code")
     plain: np.dtype[Any] = np.dtype(spec)

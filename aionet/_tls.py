@@ -5,6 +5,7 @@ import socket
 import ssl
 
 from aionet._errors import ProtocolError
+from aionet._handshake import Refusal, encode
 from aionet._link import Buffers, Link
 
 _CHUNK_BYTES = 1 << 18
@@ -33,6 +34,8 @@ class TlsLink(Link):
             except ssl.SSLError as error:
                 with contextlib.suppress(OSError):
                     self.send([])  # the alert that tells the peer why
+                    if self._tls.server_side:  # and the same for a peer that speaks no TLS
+                        Link.send(self, [encode(Refusal(reason="it expects TLS; pass ssl="))])
                 raise explain(error) from error
             else:
                 self.has_output = self._outgoing.pending > 0

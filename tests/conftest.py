@@ -1,7 +1,10 @@
 import os
+import ssl
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import trustme
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -21,3 +24,14 @@ def test_data():
     if not folder:
         pytest.skip("set AIONET_TEST_DATA to the folder of public test data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tls():
+    """A certificate authority, and matching contexts for loopback."""
+    authority = trustme.CA()
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("localhost", "127.0.0.1", "::1").configure_cert(server)
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(client)
+    return SimpleNamespace(authority=authority, server=server, client=client)

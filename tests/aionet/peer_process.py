@@ -1,0 +1,35 @@
+"""The other end of a test, as a process: `python -m tests.aionet.peer_process ROLE ADDRESS ...`.
+
+It prints a line when it is ready. Reading standard input blocks its event loop, on purpose.
+"""
+
+import asyncio
+import sys
+
+import aionet
+
+
+async def sender(address, peer_timeout):
+    async with aionet.Sender(address, name="child", peer_timeout=peer_timeout) as sending:
+        for number in range(3):
+            await sending.send(number)
+        await sending.flush()
+        print("ready", flush=True)
+        sys.stdin.readline()
+        await sending.send(3)
+
+
+async def receiver(address, peer_timeout):
+    async with aionet.Receiver(address, senders=1, peer_timeout=peer_timeout) as receiving:
+        print(receiving.address, flush=True)
+        count = 0
+        async for message in receiving:
+            if message.data == "block":
+                sys.stdin.readline()
+            count += 1
+        print(count, flush=True)
+
+
+if __name__ == "__main__":
+    role, address, peer_timeout = sys.argv[1:]
+    asyncio.run(globals()[role](address, float(peer_timeout)))

@@ -1,0 +1,183 @@
+"""Cuts, crashes and busy peers."""
+
+import asyncio
+import os
+import time
+
+import numpy as np
+import pytest
+
+import aionet
+from tests.aionet.pairs import LOOPBACK, PATIENCE, fill, peer_process, received, until
+from tests.aionet.values import assert_same
+from tests.proxy import CuttingProxy
+
+CUTS = int(os.environ.get("AIONET_TEST_CUTS", "150"))
+
+
+def numbered(number):
+    size = 50_000 if number % 41 == 0 else number % 300
+    noise = np.random.default_rng(number).integers(0, 256, size, np.uint8)
+    return {f"layout{number % 70}": number, "noise": noise, "text": "é" * (number % 5)}
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+async def test_random_cuts_lose_double_reorder_and_change_nothing(secure, tls):
+    async def send(proxy):
+        async with aionet.Sender(
+            proxy.address, name="a", queue_bytes=200_000, ssl=tls.client if secure else None
+        ) as sender:
+            number = 0
+            while not proxy.is_done:
+                await sender.send(numbered(number), copy=number % 2 == 0)
+                number += 1
+        return number, sender.stats()[0]
+
+    async with (
+        aionet.Receiver(LOOPBACK, senders=1, ssl=tls.server if secure else None) as receiver,
+        CuttingProxy(
+            receiver.address, cuts=CUTS, max_bytes=(120_000, 2500 if secure else 300)
+        ) as proxy,
+    ):
+        sending, count = asyncio.create_task(send(proxy)), 0
+        async for message in receiver:
+            assert_same(message.data, numbered(count))
+            count += 1
+        sent, stats = await sending
+    assert count == sent
+    assert min(proxy.cuts) > CUTS / 4
+    assert stats.reconnects > CUTS / 4
+
+
+async def test_a_cut_at_any_point_of_a_short_stream_still_ends_cleanly():
+    async def short_stream(seed):
+        async with (
+            CuttingProxy(None, cuts=3, max_bytes=(260, 125), seed=seed) as proxy,
+            asyncio.TaskGroup() as group,
+            aionet.Receiver(LOOPBACK, senders=1, peer_timeout=3) as receiver,
+        ):
+            proxy.target = receiver.address
+            group.create_task(send_one(proxy.address, seed))
+            # The receiver leaves at once, and must linger if its last acknowledgement was cut.
+            assert [message.data async for message in receiver] == [seed]
+
+    async def send_one(address, value):
+        async with aionet.Sender(address, peer_timeout=3) as sender:
+            await sender.send(value)
+            await sender.flush()
+
+    await asyncio.gather(*map(short_stream, range(100)))
+
+
+async def test_a_killed_sender_is_lost_after_its_messages():
+    async with (
+        aionet.Receiver(LOOPBACK, senders=1, peer_timeout=0.5) as receiver,
+        peer_process("sender", receiver.address, 0.5) as (process, _),
+    ):
+        process.kill()
+        assert await received(receiver, 3) == [0, 1, 2]
+        cpu = time.thread_time()
+        with pytest.raises(aionet.PeerLost, match="lost child"):
+            await receiver.recv(timeout=0.5 + 2)
+        assert time.thread_time() - cpu < 0.25, "a closed socket must not spin"
+        with pytest.raises(aionet.EndOfStream):
+            await receiver.recv()
+
+
+async def test_a_killed_receiver_is_lost_with_the_count_of_unconfirmed_messages():
+    async with (
+        peer_process("receiver", LOOPBACK, 0.5) as (process, address),
+        aionet.Sender(address, peer_timeout=0.5) as sender,
+    ):
+        await sender.send("confirmed")
+        await sender.send("block")
+        await sender.flush()
+        process.kill()
+        await process.wait()
+        for number in range(7):
+            await sender.send(number)
+        with pytest.raises(aionet.PeerLost, match=address) as lost:
+            await sender.flush(timeout=0.5 + 2)
+        assert lost.value.unconfirmed == 7
+        with pytest.raises(aionet.PeerLost):
+            await sender.send(1)
+
+
+async def test_a_restarted_receiver_is_a_lost_peer():
+    async with (
+        peer_process("receiver", LOOPBACK, PATIENCE) as (process, address),
+        aionet.Sender(address) as sender,
+    ):
+        process.kill()
+        await process.wait()
+        async with aionet.Receiver(address, senders=1) as restarted:
+            await sender.send(1)
+            with pytest.raises(aionet.PeerLost, match="restarted"):
+                await sender.flush(timeout=PATIENCE)
+            assert restarted.stats() == {}
+
+
+async def test_a_restarted_sender_gets_its_name_back_once_the_old_one_is_given_up():
+    async with (
+        aionet.Receiver(LOOPBACK, senders=None, peer_timeout=0.5) as receiver,
+        peer_process("sender", receiver.address, 0.5) as (process, _),
+    ):
+        process.kill()
+        await until(lambda: not receiver.stats()["child"].connected)
+        async with aionet.Sender(receiver.address, name="child") as sender:
+            await sender.send("again")
+        assert [(await receiver.recv_from("child")).data for _ in range(3)] == [0, 1, 2]
+        assert await received(receiver, 1) == ["again"]
+
+
+async def test_peers_whose_loops_are_blocked_or_that_do_not_read_are_not_lost():
+    async def blocked_sender():
+        async with (
+            aionet.Receiver(LOOPBACK, senders=1, peer_timeout=0.5) as receiver,
+            peer_process("sender", receiver.address, 0.5) as (process, _),
+        ):
+            await asyncio.sleep(5)
+            process.stdin.write(b"\n")
+            assert [message.data async for message in receiver] == [0, 1, 2, 3]
+
+    async def blocked_receiver(cut):
+        async with (
+            peer_process("receiver", LOOPBACK, 0.5) as (process, address),
+            CuttingProxy(address, cuts=0, max_bytes=None) as proxy,
+        ):
+            async with aionet.Sender(proxy.address if cut else address, peer_timeout=0.5) as sender:
+                await sender.send("block")
+                await sender.flush()
+                count = await fill(sender, lambda _: bytes(1 << 20))
+                await proxy.cut_all()
+                await asyncio.sleep(5)
+                process.stdin.write(b"\n")
+            assert int(await process.stdout.readline()) == 1 + count
+            assert sender.stats()[0].reconnects == cut
+
+    async def idle_receiver():
+        async with (
+            aionet.Receiver(LOOPBACK, senders=1, peer_timeout=0.5, queue_bytes=1) as receiver,
+            aionet.Sender(receiver.address, peer_timeout=0.5) as sender,
+        ):
+            count = await fill(sender, lambda _: bytes(1 << 20))
+            await asyncio.sleep(5)
+            await received(receiver, count)
+            assert sender.stats()[0].reconnects == 0
+
+    await asyncio.gather(
+        blocked_sender(), blocked_receiver(False), blocked_receiver(True), idle_receiver()
+    )
+
+
+async def test_a_sender_waits_for_its_receiver_to_start_and_logs_for_whom(tmp_path, caplog):
+    caplog.set_level("INFO")
+    address = f"unix://{tmp_path}/late"
+    sender = aionet.Sender(address)
+    entering = asyncio.create_task(sender.__aenter__())
+    await until(lambda: f"waiting to connect peer='{address}'" in caplog.text)
+    async with aionet.Receiver(address, senders=1) as receiver:
+        await entering
+        await sender.send(1)
+        await sender.__aexit__(None, None, None)
+        assert await received(receiver, 1) == [1]
