@@ -12,7 +12,7 @@ from rbcore.service._protocol import Message, chunk_cost, unpack_error
 from rbcore.service._trees import schema_bytes
 
 LINGER = 0.004  # seconds between part-filled chunks
-_CHUNK_BYTES = 512 << 10
+_CHUNK_BYTES = 2 << 20
 _ROW_OVERHEAD = 32  # a chunk's bookkeeping for one row, at most
 _MESSAGE_OVERHEAD = 512
 

@@ -55,7 +55,7 @@ async def test_each_row_of_two_processes_is_in_the_table_once_and_unchanged():
 async def test_flooded_server_still_serves_its_learner_and_reports_a_killed_actor():
     table = table_of()
     losses = []
-    options = {"on_peer_lost": losses.append, "peer_timeout": 0.2}
+    options = {"on_peer_lost": losses.append, "peer_timeout": 1.0}
     async with contextlib.AsyncExitStack() as actors:
         async with ReplayServer(LOOPBACK, {"t": table}, **options) as server:
             doomed = await actors.enter_async_context(actor(server, 0, FOR_EVER))

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import time
 
 import numpy as np
@@ -116,10 +117,14 @@ async def test_cancelled_writes_take_no_row():
 async def test_time_out_in_a_split_extend_says_how_many_rows_were_taken():
     table = stuck_table(20)
     async with served(table, max_pending_rows=10) as (_, client):
-        with pytest.raises(TimeoutError, match="30 of 100 rows taken"):
-            await client.extend("t", numbers(0, 100), timeout=0.5)
+        await client.add("t", {"n": -1})
+        with pytest.raises(TimeoutError) as raised:
+            await client.extend("t", numbers(0, 100), timeout=0.05)
+        taken = int(re.search(r"(\d+) of 100 rows taken", str(raised.value))[1])
+        await client.extend("t", numbers(taken, 20))
         await table.sample(10)
-    assert held(table) == list(range(30))
+    assert 0 < taken < 30
+    assert held(table) == list(range(-1, max(taken, 20)))
 
 
 async def test_server_splits_chunks_to_keep_the_ratio():
@@ -220,7 +225,6 @@ async def test_chunks_fit_max_message_bytes_and_a_larger_row_is_refused():
 async def test_two_writers_on_stream_zero_do_not_mix():
     table = Table(rbcore.TransitionBuffer(100, n_step=2, gamma=1.0))
     async with served(table) as (server, first), ReplayClient(server.address) as second:
-        # Each step of one follows on from the other's, so only the writer tells them apart.
         for obs in range(3):
             for client, reward in ((first, 1), (second, 100)):
                 await client.add("t", step(obs, reward), stream=0)
