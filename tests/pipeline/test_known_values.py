@@ -19,7 +19,8 @@ def largest_error(folder, module, **variables):
         gamma=GAMMA,
         n_step=3,
         epsilon_final=1,
-        max_env_steps=5000,
+        learning_rate=4e-4,  # Adam keeps jittering about the answer, in proportion to this
+        max_env_steps=7000,
         updates_per_epoch=256,
     )
     run = aionet("train", "cartpole", "--run-dir", "run", *settings, cwd=folder, **variables)

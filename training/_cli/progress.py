@@ -46,6 +46,8 @@ class Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         self._print(level + one_line(record.getMessage()))
+        if record.exc_info:
+            self._print(logging.Formatter().formatException(record.exc_info))
 
     def update(self, done: int, total: int, figures: Mapping[str, float]) -> None:
         parts = (f"{name} {value:.4g}" for name, value in figures.items())

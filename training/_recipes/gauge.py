@@ -11,7 +11,7 @@ class Gauge(Metric):
     def __init__(self, name: str, read: Callable[[], float]) -> None:
         super().__init__(name)
         # Each pass copies its metrics. A function is copied as itself, a bound method is not.
-        self._read = lambda: read()
+        self._read: Callable[[], float] = lambda: read()
 
     def update(self, outputs: Outputs, rows: float) -> None:
         """The steps have no say."""

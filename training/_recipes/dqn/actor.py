@@ -25,7 +25,7 @@ class Actor:
         self._policy: GreedyPolicy | None = None
         self._steps = 0
 
-    async def run(self, address: str, name: str) -> NoReturn:
+    async def run(self, address: str, name: str) -> None:
         """Act until cancelled, which drops the rows that the server has not confirmed.
 
         Raises:
@@ -41,7 +41,7 @@ class Actor:
             version, weights = await client.latest(WEIGHTS, newer_than=version)
             self._policy = GreedyPolicy(weights)
 
-    async def _play(self, client: ReplayClient) -> NoReturn:
+    async def _play(self, client: ReplayClient) -> None:
         with self._task.make_env() as env:
             obs = _own(env.reset(seed=int(self._rng.integers(2**31)))[0])
             while True:

@@ -1,5 +1,6 @@
 """The learner: DQN updates through the epoch runner, with an evaluation after each epoch."""
 
+import asyncio
 import dataclasses
 import math
 import sys
@@ -7,7 +8,6 @@ from collections.abc import Awaitable, Mapping
 from statistics import fmean
 from typing import Any
 
-import anyio.to_thread
 import numpy as np
 import torch
 
@@ -73,7 +73,7 @@ class Learner:
             else:
                 self._announce()
                 await self._runner.run()
-            return await anyio.to_thread.run_sync(self._outcome)
+            return await asyncio.to_thread(self._outcome)
 
     def _make_runner(self) -> training.EpochRunner:
         settings = self._settings

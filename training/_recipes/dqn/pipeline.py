@@ -1,10 +1,11 @@
 """The whole run: a replay server, actor processes that fill it, and the learner."""
 
+import asyncio
 import contextlib
 import dataclasses
+import logging
 from typing import TYPE_CHECKING
 
-import anyio.to_thread
 import numpy as np
 
 import rbcore
@@ -36,13 +37,17 @@ async def train(run: Run[DQNSettings]) -> Outcome:
     settings = run.settings
     settings.check()
     task = inspect_task(settings)
-    table = _make_table(settings)
+    table = _make_table(settings, task)
+    service_log = logging.getLogger("rbcore.service")
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(service_log.setLevel, service_log.level)
         try:
             server = await stack.enter_async_context(ReplayServer(settings.address, {TABLE: table}))
         except (OSError, ValueError) as error:
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")
             raise InputError(f"{cause}. (The setting is address={settings.address}.)") from None
+        # The actors are always some rows ahead, so dropping those at the end merits no warning.
+        stack.callback(service_log.setLevel, logging.ERROR)
         actors = stack.enter_context(actor_processes(settings, task, server.address))
         return await race(_learn(run, task, table, server), actors.watch())
 
@@ -54,10 +59,17 @@ def actor_processes(settings: DQNSettings, task: Task, address: str) -> Children
     return Children("training._recipes.dqn.actor", jobs)
 
 
-def _make_table(settings: DQNSettings) -> Table:
-    buffer = rbcore.TransitionBuffer(
-        settings.capacity, n_step=settings.n_step, gamma=settings.gamma, seed=settings.seed
-    )
+def _make_table(settings: DQNSettings, task: Task) -> Table:
+    try:
+        buffer = rbcore.TransitionBuffer(
+            settings.capacity,
+            n_step=settings.n_step,
+            gamma=settings.gamma,
+            schema={"obs": ("float32", (task.observation_size,)), "action": ("int64", ())},
+            seed=settings.seed,
+        )
+    except MemoryError:
+        raise InputError(f"capacity {settings.capacity:,} does not fit in memory.") from None
     limiter = SamplesPerInsert(
         settings.batch_size / settings.steps_per_update,
         min_size=settings.warmup_steps,
@@ -73,5 +85,5 @@ async def _learn(run: Run[DQNSettings], task: Task, table: Table, server: Replay
         return Learner(run, task, table, server)
 
     # Loading torch takes seconds, in which the loop greets the actors and takes their first rows.
-    learner = await anyio.to_thread.run_sync(build, abandon_on_cancel=True)
+    learner = await asyncio.to_thread(build)
     return await learner.run()

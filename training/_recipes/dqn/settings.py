@@ -35,18 +35,20 @@ class DQNSettings:
     )
     epsilon_final: float = setting(0.05, "Where that chance ends.", at_least=0, at_most=1)
 
-    capacity: int = setting(200_000, "Steps that the replay buffer holds.", at_least=1)
-    n_step: int = setting(5, "Rewards summed before bootstrapping.", at_least=1)
+    capacity: int = setting(
+        200_000, "Steps that the replay buffer holds.", at_least=1, at_most=10**9
+    )
+    n_step: int = setting(5, "Rewards summed before bootstrapping.", at_least=1, at_most=10**6)
     gamma: float = setting(0.997, "The discount for each step.", above=0, at_most=1)
     reward_scale: float = setting(
         0.1, "Rewards are multiplied by this for learning.", above=0, fixed=True
     )
 
     hidden: tuple[int, ...] = setting(
-        (64, 64), "Widths of the hidden layers.", at_least=1, fixed=True
+        (64, 64), "Widths of the hidden layers.", at_least=1, at_most=16_384, fixed=True
     )
     learning_rate: float = setting(2e-3, "Adam's step size.", above=0)
-    batch_size: int = setting(128, "Rows in each update.", at_least=1)
+    batch_size: int = setting(128, "Rows in each update.", at_least=1, at_most=10**6)
     warmup_steps: int = setting(512, "Steps gathered before the first update.", at_least=1)
     steps_per_update: int = setting(8, "Environment steps for each update.", at_least=1)
     target_every: int = setting(16, "Updates between copies to the target network.", at_least=1)
