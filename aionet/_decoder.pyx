@@ -5,12 +5,13 @@ cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.complex cimport PyComplex_FromDoubles
-from cpython.ref cimport Py_INCREF, PyObject, PyTypeObject
+from cpython.ref cimport Py_INCREF, PyObject
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from aionet._layout cimport Layout, Step
+from aionet._pool cimport PyArray_Type, new_array, pooled_array
 from aionet._wire cimport *
 
 import numpy as np
@@ -21,10 +22,6 @@ from aionet._tensors import from_numpy
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    PyTypeObject PyArray_Type
-    object new_array "PyArray_NewFromDescr"(
-        PyTypeObject*, cnp.PyArray_Descr*, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, PyObject*
-    )
     object new_scalar "PyArray_Scalar"(void*, cnp.PyArray_Descr*, PyObject*)
 
 
@@ -196,7 +193,9 @@ cdef class Decoder:
         if _is_bulk(step, step.size):
             if step.size > self._bulk_left:
                 raise _disagreement()
-            array = _empty(step)
+            array = pooled_array(
+                <object>step.constant, step.count, step.shape, step.is_fortran, step.size
+            )
             self.bulk.append(array)
             return array
         source = self._take(step.size)

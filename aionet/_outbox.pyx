@@ -11,7 +11,10 @@ from libc.string cimport memcpy
 
 from aionet._encoder cimport Encoder
 from aionet._pacer cimport Pacer, now_nanoseconds
+from aionet._pool cimport pooled_array
 from aionet._wire cimport *
+
+import numpy as np
 
 from aionet._errors import ProtocolError
 
@@ -137,7 +140,7 @@ cdef class Outbox(Pacer):
         cdef list bulk = None
         if encoder.bulk_bytes:
             bulk = [
-                _array_segment(cnp.PyArray_NewCopy(array, cnp.NPY_CORDER) if must_copy else array)
+                _array_segment(_copy(array) if must_copy else array)
                 for array, must_copy in encoder.bulk
             ]
         cdef int slot = encoder.find_slot()
@@ -342,6 +345,14 @@ cdef class Outbox(Pacer):
     cdef inline void _begin_burst(self) noexcept:
         self._burst_end_bytes = self.queued_bytes + BURST_BYTES
         self._burst_deadline = now_nanoseconds() + BURST_NANOSECONDS
+
+
+cdef cnp.ndarray _copy(cnp.ndarray array):
+    cdef cnp.ndarray copy = pooled_array(
+        array.dtype, array.ndim, array.shape, False, cnp.PyArray_NBYTES(array)
+    )
+    np.copyto(copy, array)
+    return copy
 
 
 cdef _Segment _array_segment(cnp.ndarray array):

@@ -102,7 +102,21 @@ def test_tensors_arrive_detached_and_resolved():
 def test_a_kept_array_pins_no_other_memory():
     [got] = decode(encode({"small": np.arange(3), "large": np.zeros(100_000)}))
     assert got["small"].base is None
-    assert got["large"].base is None
+
+
+def test_a_large_arrays_memory_is_used_again_only_when_nothing_refers_to_it():
+    def arrive(value):
+        return decode(encode(np.full(100_000, value, np.float32)))[0]
+
+    first = arrive(1)
+    address, view, tensor = first.ctypes.data, first[5:], torch.from_numpy(arrive(2))
+    del first
+    others = [arrive(3) for _ in range(4)]
+    assert (view == 1).all()
+    assert (tensor == 2).all()
+    del view
+    others += [arrive(3) for _ in range(2)]
+    assert address in [each.ctypes.data for each in others]
 
 
 def test_lent_memory_is_released_by_the_acknowledgement():
