@@ -7,7 +7,7 @@ import torch
 from training._recipes.dqn.environment import Task, inspect_task
 from training._recipes.dqn.evaluation import Evaluator
 from training._recipes.dqn.greedy import GreedyPolicy
-from training._recipes.dqn.model import QNetwork
+from training._recipes.dqn.model import DQN, QNetwork
 from training._recipes.dqn.settings import DQNSettings
 
 TASK = Task("", observation_size=3, actions=4, first_action=-1, max_episode_steps=1, goal=None)
@@ -42,6 +42,20 @@ def test_observations_are_scaled_by_all_those_seen_and_a_constant_is_left_alone(
     deviation = observations.std(dim=0, correction=0)
     np.testing.assert_allclose(network.obs_mean, observations.mean(dim=0), rtol=1e-4)
     np.testing.assert_allclose(network.obs_deviation, [*deviation[:2], 1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("estimate", "discount", "target"),
+    [(-1.5, 0.5, -1.75), (-100, 0.5, -2), (100, 0.5, -1), (-100, 1, -101)],
+)
+def test_a_target_stays_within_what_the_rewards_could_add_up_to(estimate, discount, target):
+    model = DQN(TASK, DQNSettings(hidden=(), reward_scale=1)).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.zero_()
+    model.target.layers[0].bias[0] = estimate
+    row = {"obs": [0.0] * 3, "action": 0, "reward": -1, "next_obs": [0.0] * 3, "discount": discount}
+    loss = model.losses({key: torch.tensor([value]) for key, value in row.items()})["loss"]
+    assert loss == target**2
 
 
 def test_the_goal_and_the_time_limit_are_the_environments_own_unless_set():

@@ -65,10 +65,15 @@ class QNetwork(nn.Module):
 class DQN(nn.Module):
     """The network that learns, and the slower copy that gives its targets."""
 
+    lowest_value: Tensor
+    highest_value: Tensor
+
     def __init__(self, task: Task, settings: DQNSettings) -> None:
         super().__init__()
         self.online = QNetwork(task, settings.hidden)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
+        self.register_buffer("lowest_value", torch.tensor(0.0))
+        self.register_buffer("highest_value", torch.tensor(0.0))
         self._reward_scale = settings.reward_scale
 
     def refresh(self, obs: Tensor) -> None:
@@ -81,8 +86,16 @@ class DQN(nn.Module):
         with torch.no_grad():
             best = self.online(batch["next_obs"]).argmax(dim=1, keepdim=True)
             future = self.target(batch["next_obs"]).gather(1, best).squeeze(1)
-            wanted = self._reward_scale * batch["reward"] + batch["discount"] * future
+            wanted = self._targets(self._reward_scale * batch["reward"], batch["discount"], future)
         taken = (batch["action"] - self.online.first_action).unsqueeze(1)
         values = self.online(batch["obs"]).gather(1, taken).squeeze(1)
         loss = nn.functional.mse_loss(values, wanted)
         return {"loss": loss, "value": values.detach() / self._reward_scale}
+
+    def _targets(self, reward: Tensor, discount: Tensor, future: Tensor) -> Tensor:
+        # No state is worth more than the best row seen, repeated for ever, or less than the worst.
+        # Unchecked, bootstrapping runs off to many times those bounds when rewards say little.
+        lowest, highest = torch.aminmax(reward / (1 - discount).clamp(min=1e-9))
+        self.lowest_value.clamp_(max=lowest)
+        self.highest_value.clamp_(min=highest)
+        return reward + discount * future.clamp(self.lowest_value, self.highest_value)
