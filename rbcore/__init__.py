@@ -1,0 +1,18 @@
+"""Replay buffers: store experience, and draw batches of it."""
+
+from rbcore._batch import Batch
+from rbcore._errors import NotEnoughData, SchemaError
+from rbcore._replay import ReplayBuffer
+from rbcore._samplers.prioritized import Prioritized
+from rbcore._samplers.uniform import Uniform
+from rbcore._transitions import TransitionBuffer
+
+__all__ = [
+    "Batch",
+    "NotEnoughData",
+    "Prioritized",
+    "ReplayBuffer",
+    "SchemaError",
+    "TransitionBuffer",
+    "Uniform",
+]

@@ -1,0 +1,39 @@
+"""What a buffer hands out."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Batch(Mapping[str, Any]):
+    """Rows from a buffer: a mapping from each field to a C-contiguous array that the caller owns.
+
+    A nested field is a dict of such arrays. As for any mapping, `len` counts the fields.
+
+    Attributes:
+        ids: each row's id, for `update_priorities`, `get`, `update` and `delete`.
+        weights: each row's importance weight; all 1 unless rows were drawn by priority.
+    """
+
+    __slots__ = ("_columns", "ids", "weights")
+
+    def __init__(
+        self, columns: Mapping[str, Any], ids: NDArray[np.int64], weights: NDArray[np.float32]
+    ) -> None:
+        self._columns = columns
+        self.ids = ids
+        self.weights = weights
+
+    def __getitem__(self, field: str) -> Any:
+        return self._columns[field]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {len(self.ids)} rows: {', '.join(self._columns)}>"

@@ -1,0 +1,24 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from rbcore._ledger cimport Ledger
+from rbcore._schema cimport Rows, Schema
+from rbcore._storage cimport Storage
+
+
+cdef class Buffer:
+    cdef object __weakref__
+    cdef cython.pymutex lock
+    cdef str kind
+    cdef Ledger ledger
+    cdef Storage storage  # None until the schema is known, and then never replaced
+    cdef readonly object sampler
+
+    cdef int start(self, str kind, capacity, sampler, schema, max_uses, seed) except -1
+    cdef Storage new_storage(self, Schema schema)
+    cdef int adopt(self, Schema schema) except -1
+    cdef Rows read(self, data, priorities, streams, bint single)
+    cdef int64_t insert(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop) except -1
+    cdef object insert_all(self, Rows rows)
+    cdef int fetch(self, const int64_t* slots, Rows batch) except -1
+    cdef object shortage(self, Py_ssize_t count, bint replace)

@@ -1,0 +1,9 @@
+"""The errors that buffers raise."""
+
+
+class SchemaError(ValueError):
+    """A row has the wrong fields, a wrong shape, or a value that its column cannot hold."""
+
+
+class NotEnoughData(ValueError):
+    """The buffer has too few rows for the batch that was asked for."""

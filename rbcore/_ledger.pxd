@@ -1,0 +1,39 @@
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+
+from rbcore._samplers.base cimport Ring, Selector
+
+cdef enum:
+    GONE = 0
+    OPEN = 1
+    HIDDEN = 2  # held, but it cannot be put together any more
+
+
+cdef class Ledger:
+    cdef Ring ring
+    cdef Selector selector
+    cdef int64_t next_id, held, stale_updates
+    cdef int32_t max_uses  # 0 for no limit
+    cdef double top_priority  # 0 until a row has had a positive one
+    cdef dict own_arrays
+    cdef uint8_t* status
+    cdef int32_t* uses
+    cdef uint64_t* random
+
+    cdef void append(self, int64_t count, const double* priorities) noexcept nogil
+    cdef void admit_weighted(self, int64_t count, const double* priorities) noexcept nogil
+    cdef void hide(self, int64_t slot) noexcept nogil
+    cdef void remove(self, int64_t slot) noexcept nogil
+    cdef int64_t slot_of(self, int64_t row_id) noexcept nogil
+    cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil
+    cdef void to_ids(self, int64_t* slots, Py_ssize_t count) noexcept nogil
+    cdef void prioritize(self, int64_t* ids, double* priorities, Py_ssize_t count) noexcept nogil
+    cdef bint can_draw(self, int64_t count, bint replace) noexcept nogil
+    cdef void draw(
+        self, int64_t* slots, double* masses, Py_ssize_t count, bint replace
+    ) noexcept nogil
+    cdef void weigh(
+        self, const double* masses, float* weights, Py_ssize_t count, double beta
+    ) noexcept nogil
+    cdef int clear(self) except -1
+    cdef dict state(self)
+    cdef int restore(self, state) except -1

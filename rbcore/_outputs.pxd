@@ -1,0 +1,17 @@
+cimport numpy as cnp
+
+from rbcore._schema cimport Rows, Schema
+
+
+cdef class Recycler:
+    cdef list kept
+
+    cdef cnp.ndarray take(self, int type_number, int ndim, cnp.npy_intp* shape, double nbytes)
+
+
+cdef class Outputs:
+    cdef Schema schema
+    cdef list stacks, recyclers
+    cdef double row_bytes
+
+    cdef Rows allocate(self, Py_ssize_t count)

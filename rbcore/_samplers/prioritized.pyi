@@ -1,0 +1,6 @@
+from rbcore._samplers.base import Sampler
+
+class Prioritized(Sampler):
+    def __init__(self, alpha: float = 0.6) -> None: ...
+    @property
+    def alpha(self) -> float: ...

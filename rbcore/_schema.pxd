@@ -1,0 +1,76 @@
+cimport numpy as cnp
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
+
+cdef enum:
+    MAX_DIMS = 32
+
+cdef struct Column:
+    PyObject* dtype
+    PyObject* scalar_type
+    int type_number
+    int ndim
+    Py_ssize_t nbytes
+    int64_t lowest, highest  # the integers that it holds exactly
+    cnp.npy_intp shape[MAX_DIMS]
+
+cdef struct Cell:
+    char* data  # NULL for a field that was left out
+    Py_ssize_t stride
+    double scalar[2]
+
+
+cdef class Rows:
+    cdef Schema schema
+    cdef Py_ssize_t count
+    cdef Cell* cells
+    cdef list arrays
+    cdef const double* priorities  # NULL, or negative for one row, where none was given
+    cdef const int64_t* streams
+    cdef Py_ssize_t stream_step
+    cdef const int64_t* links  # from a chunk: each step's stream, and its two frames' indices
+    cdef double priority
+    cdef int64_t stream
+
+    cdef int set_priorities(self, priorities, bint single, double limit) except -1
+    cdef int set_streams(self, streams, bint single) except -1
+    cdef int check_range(self, Schema schema, Py_ssize_t start, Py_ssize_t stop) except -1
+
+
+cdef class Node:
+    cdef tuple path
+    cdef object key
+    cdef Py_ssize_t field  # -1 for a dict
+    cdef list children
+
+
+cdef class Schema:
+    cdef readonly str kind
+    cdef readonly list fields
+    cdef readonly bint inferred
+    cdef readonly int64_t fingerprint
+    cdef readonly Py_ssize_t row_bytes
+    cdef list given_order
+    cdef Column* columns
+    cdef Node root
+    cdef object caster
+
+    cdef Rows new_rows(self, Py_ssize_t count)
+    cdef Rows read(self, data, priorities, streams, bint single, double limit)
+    cdef Rows read_some(self, columns, Py_ssize_t count)
+    cdef int read_node(self, Node node, data, Rows rows, bint single, bint partial) except -1
+    cdef int read_value(self, Py_ssize_t field, value, Rows rows, bint single) except -1
+    cdef dict nest(self, Node node, list arrays)
+
+
+cdef cnp.ndarray read_priorities(priorities, Py_ssize_t count, double limit)
+cdef int check_priority(double priority, Py_ssize_t row, double limit) except -1
+cdef cnp.ndarray read_integers(str what, values)
+
+
+cdef inline Py_ssize_t obs_index(Rows rows, Py_ssize_t row) noexcept nogil:
+    return rows.links[3 * row + 1] if rows.links else row
+
+
+cdef inline Py_ssize_t next_obs_index(Rows rows, Py_ssize_t row) noexcept nogil:
+    return rows.links[3 * row + 2] if rows.links else row
