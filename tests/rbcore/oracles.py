@@ -1,0 +1,119 @@
+"""The buffers' rules in plain Python, with no thought for speed."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Record:
+    row: dict
+    priority: float
+    uses: int = 0
+    episode: list = field(default_factory=list)
+    position: int = 0
+
+
+class RowOracle:
+    def __init__(self, capacity, alpha, max_uses):
+        self.capacity, self.alpha, self.max_uses = capacity, alpha, max_uses
+        self.held = {}
+        self.next_id = self.stale = self.top = 0
+
+    def add(self, row, priority):
+        priority = (self.top or 1) if priority is None else priority
+        self.top = max(self.top, priority)
+        self.held[self.next_id] = Record(dict(row), priority)
+        self.held.pop(self.next_id - self.capacity, None)
+        self.next_id += 1
+        return self.next_id - 1
+
+    def find(self, row_id):
+        self.stale += row_id not in self.held
+        return self.held.get(row_id)
+
+    def prioritize(self, row_id, priority):
+        if self.find(row_id) and self.is_whole(row_id):
+            self.held[row_id].priority = priority
+            self.top = max(self.top, priority)
+
+    def delete(self, row_id):
+        if self.find(row_id):
+            del self.held[row_id]
+
+    def use(self, row_id):
+        self.held[row_id].uses += 1
+        if self.held[row_id].uses == self.max_uses:
+            del self.held[row_id]
+
+    def clear(self):
+        self.held, self.top = {}, 0
+
+    def is_whole(self, row_id):
+        return True
+
+    def drawable(self):
+        return [
+            row_id
+            for row_id, record in self.held.items()
+            if self.is_whole(row_id) and (self.alpha is None or record.priority > 0)
+        ]
+
+    def can_draw(self, count, replace):
+        draws = (self.max_uses or count) if replace else None
+        return count <= sum(draws - self.held[i].uses if draws else 1 for i in self.drawable())
+
+    def weights(self, ids, beta):
+        if self.alpha is None:
+            return [1] * len(ids)
+        masses = {i: self.held[i].priority ** self.alpha for i in self.drawable()}
+        weights = [(len(masses) * masses[i] / sum(masses.values())) ** -beta for i in ids]
+        return [weight / max(weights) for weight in weights]
+
+    def expected(self, row_id):
+        return self.held[row_id].row
+
+
+class StepOracle(RowOracle):
+    def __init__(self, capacity, alpha, max_uses, n_step, gamma, stack):
+        super().__init__(capacity, alpha, max_uses)
+        self.n_step, self.gamma, self.stack = n_step, gamma, stack
+        self.open = {}
+
+    def add(self, row, priority, stream):
+        row_id = super().add(row, priority)
+        episode = self.open.pop(stream, [])
+        if episode and episode[-1][1]["next_obs"] != row["obs"]:
+            episode = []
+        record = self.held[row_id]
+        record.episode, record.position = episode, len(episode)
+        episode.append((row_id, record.row))
+        if not (row["terminated"] or row["truncated"]):
+            self.open[stream] = episode
+        return row_id
+
+    def clear(self):
+        super().clear()
+        self.open = {}
+
+    def is_whole(self, row_id):
+        record = self.held[row_id]
+        oldest_id, _ = record.episode[max(0, record.position - self.stack + 1)]
+        return oldest_id >= self.next_id - self.capacity
+
+    def expected(self, row_id):
+        record = self.held[row_id]
+        steps = [step for _, step in record.episode]
+        frames = [steps[0]["obs"]] + [step["next_obs"] for step in steps]
+        summed = steps[record.position : record.position + self.n_step]
+        return {
+            "obs": self.stacked(frames, record.position),
+            "action": record.row["action"],
+            "reward": sum(step["reward"] * self.gamma**k for k, step in enumerate(summed)),
+            "next_obs": self.stacked(frames, record.position + len(summed)),
+            "discount": 0 if summed[-1]["terminated"] else self.gamma ** len(summed),
+        }
+
+    def stacked(self, frames, newest):
+        if self.stack == 1:
+            return frames[newest]
+        chosen = [frames[max(0, i)] for i in range(newest - self.stack + 1, newest + 1)]
+        return {key: [frame[key] for frame in chosen] for key in chosen[0]}

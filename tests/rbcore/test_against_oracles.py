@@ -1,0 +1,205 @@
+from collections.abc import Mapping
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import rbcore
+from rbcore._chunks import ChunkBuilder
+from tests.rbcore.oracles import RowOracle, StepOracle
+
+priorities = st.sampled_from([0.0, 0.25, 1.0, 7.0])
+ages = st.lists(st.integers(0, 14), max_size=4)
+routes = st.sampled_from(["add", "extend", "chunk"])
+options = {
+    "capacity": st.integers(1, 12),
+    "alpha": st.sampled_from([None, 0.0, 0.6]),
+    "max_uses": st.sampled_from([None, None, 1, 3]),
+}
+
+
+def columns_of(rows):
+    if isinstance(rows[0], dict):
+        return {key: columns_of([row[key] for row in rows]) for key in rows[0]}
+    return np.array(rows)
+
+
+def row_of(batch, index):
+    if isinstance(batch, Mapping):
+        return {key: row_of(value, index) for key, value in batch.items()}
+    assert batch.flags.c_contiguous
+    return batch[index].tolist()
+
+
+def sampler_for(alpha):
+    return rbcore.Uniform() if alpha is None else rbcore.Prioritized(alpha)
+
+
+class BufferMachine(RuleBasedStateMachine):
+    def ids(self, ages):
+        return [self.oracle.next_id - age for age in ages]
+
+    def write(self, route, rows, given, streams, owner):
+        if route == "add":
+            keywords = [{} if stream is None else {"stream": stream} for stream in streams]
+            calls = zip(rows, given, keywords, strict=True)
+            return [self.buffer.add(row, priority=p, **more) for row, p, more in calls]
+        if route == "extend":
+            more = {} if streams[0] is None else {"stream": streams}
+            given = None if given[0] is None else given
+            return self.buffer.extend(columns_of(rows), priorities=given, **more).tolist()
+        builder = ChunkBuilder(self.buffer._layout())
+        for arguments in zip(rows, given, streams, strict=True):
+            builder.add(*arguments)
+        chunk = self.buffer._read_chunk(builder.take())
+        first = self.buffer._insert(chunk, owner, 0, len(rows) // 2)
+        self.buffer._insert(chunk, owner, len(rows) // 2, len(rows))
+        return list(range(first, first + len(rows)))
+
+    def check(self, batch):
+        for index, row_id in enumerate(batch.ids):
+            assert row_of(batch, index) == self.oracle.expected(row_id)
+
+    @rule(count=st.integers(1, 6), replace=st.booleans())
+    def sample(self, count, replace):
+        if not self.oracle.can_draw(count, replace):
+            with pytest.raises(rbcore.NotEnoughData):
+                self.buffer.sample(count, replace=replace)
+            return
+        batch = self.buffer.sample(count, beta=0.5, replace=replace)
+        assert set(batch.ids) <= set(self.oracle.drawable())
+        assert len(batch.ids if replace else set(batch.ids)) == count
+        assert batch.weights.tolist() == pytest.approx(self.oracle.weights(batch.ids, 0.5))
+        self.check(batch)
+        for row_id in batch.ids if self.oracle.max_uses else ():
+            self.oracle.use(row_id)
+
+    @rule(ages=ages, priority=priorities)
+    def update_priorities(self, ages, priority):
+        values = [priority * (1 + index) for index in range(len(ages))]
+        self.buffer.update_priorities(self.ids(ages), values)
+        for row_id, value in zip(self.ids(ages), values, strict=True):
+            self.oracle.prioritize(row_id, value)
+
+    @rule(ages=ages, reward=st.integers(-9, 9))
+    def update(self, ages, reward):
+        self.buffer.update(self.ids(ages), {"reward": [reward] * len(ages)})
+        for record in filter(None, map(self.oracle.find, self.ids(ages))):
+            record.row["reward"] = reward
+
+    @rule(ages=ages)
+    def delete(self, ages):
+        self.buffer.delete(self.ids(ages))
+        for row_id in self.ids(ages):
+            self.oracle.delete(row_id)
+
+    @rule()
+    def clear(self):
+        self.buffer.clear()
+        self.oracle.clear()
+
+    @rule()
+    def move_state_to_a_new_buffer(self):
+        copy = self.build()
+        self.buffer._with_state(copy._restore)
+        self.buffer = copy
+
+    @invariant()
+    def holds_what_the_oracle_holds(self):
+        assert len(self.buffer) == len(self.oracle.held)
+        assert self.buffer.stale_updates == self.oracle.stale
+        assert self.buffer._drawable == len(self.oracle.drawable())
+        whole = [row_id for row_id in self.oracle.held if self.oracle.is_whole(row_id)]
+        self.check(self.buffer.get(whole))
+        for row_id in set(self.ids(range(14))) - set(whole):
+            with pytest.raises(KeyError):
+                self.buffer.get([row_id])
+
+
+class RowMachine(BufferMachine):
+    @initialize(**options)
+    def start(self, capacity, alpha, max_uses):
+        schema = {"reward": "float32", "inner": {"x": ("int16", (3,)), "flag": "bool"}}
+        self.build = lambda: rbcore.ReplayBuffer(
+            capacity, sampler=sampler_for(alpha), schema=schema, max_uses=max_uses, seed=0
+        )
+        self.buffer = self.build()
+        self.oracle = RowOracle(capacity, alpha, max_uses)
+
+    @rule(route=routes, count=st.integers(1, 15), priority=st.none() | priorities)
+    def add(self, route, count, priority):
+        numbers = range(self.oracle.next_id, self.oracle.next_id + count)
+        rows = [{"reward": n / 2, "inner": {"x": [n, -n, 3], "flag": n % 3 == 0}} for n in numbers]
+        given = [priority and priority * (n % 3) for n in numbers]
+        expected = [self.oracle.add(*pair) for pair in zip(rows, given, strict=True)]
+        assert self.write(route, rows, given, [None] * count, 1) == expected
+
+
+class StepMachine(BufferMachine):
+    @initialize(n_step=st.integers(1, 4), stack=st.integers(1, 4), **options)
+    def start(self, capacity, alpha, max_uses, n_step, stack):
+        self.build = lambda: rbcore.TransitionBuffer(
+            capacity,
+            n_step=n_step,
+            gamma=0.5,
+            frame_stack=stack,
+            sampler=sampler_for(alpha),
+            schema={"obs": {"time": "int32", "image": ("uint8", (3,))}, "action": "int64"},
+            max_uses=max_uses,
+            seed=0,
+        )
+        self.buffer = self.build()
+        self.oracle = StepOracle(capacity, alpha, max_uses, n_step, 0.5, stack)
+        self.frames = 0
+        self.latest = {}
+
+    def new_frame(self):
+        self.frames += 1
+        return {"time": self.frames, "image": [self.frames % 256, 1, 2]}
+
+    def new_step(self, key, event):
+        obs = self.new_frame() if event == "jump" or key not in self.latest else self.latest[key]
+        self.latest[key] = self.new_frame()
+        return {
+            "obs": obs,
+            "action": self.frames,
+            "reward": self.frames % 7,
+            "next_obs": self.latest[key],
+            "terminated": event == "terminated",
+            "truncated": event == "truncated",
+        }
+
+    @rule(
+        route=routes,
+        events=st.lists(
+            st.tuples(
+                st.sampled_from([0, 0, 0, 1, -5]),
+                st.sampled_from([*["step"] * 6, "jump", "terminated", "truncated"]),
+            ),
+            min_size=1,
+            max_size=15,
+        ),
+        priority=st.none() | priorities,
+        owner=st.integers(1, 2),
+    )
+    def add(self, route, events, priority, owner):
+        owner = owner if route == "chunk" else 0
+        streams = [stream for stream, _ in events]
+        # Writers share frames here, so that only the owner can tell their streams apart.
+        rows = [self.new_step(stream, event) for stream, event in events]
+        pairs = zip(rows, streams, strict=True)
+        expected = [self.oracle.add(row, priority, (owner, stream)) for row, stream in pairs]
+        assert self.write(route, rows, [priority] * len(rows), streams, owner) == expected
+
+    @rule(owner=st.integers(0, 2))
+    def close_owner(self, owner):
+        self.buffer._close_owner(owner)
+        self.oracle.open = {k: v for k, v in self.oracle.open.items() if k[0] != owner}
+
+
+TestReplayBufferFollowsItsOracle = RowMachine.TestCase
+TestReplayBufferFollowsItsOracle.settings = settings(max_examples=100, stateful_step_count=30)
+TestTransitionBufferFollowsItsOracle = StepMachine.TestCase
+TestTransitionBufferFollowsItsOracle.settings = settings(max_examples=200, stateful_step_count=30)

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from rbcore import SchemaError, TransitionBuffer
+
+
+def step(obs, next_obs, reward=1, **more):
+    flags = {"terminated": False, "truncated": False}
+    return {"obs": obs, "action": 0, "reward": reward, "next_obs": next_obs, **flags, **more}
+
+
+def transitions(steps, **options):
+    buffer = TransitionBuffer(100, **options)
+    batch = buffer.get([buffer.add(row) for row in steps])
+    return {name: column.tolist() for name, column in batch.items()}
+
+
+def test_truncation_bootstraps_from_the_true_last_observation():
+    rows = transitions([step(0, 1), step(1, 2, truncated=True), step(100, 101)], gamma=0.5)
+    assert (rows["next_obs"], rows["discount"]) == ([1, 2, 101], [0.5] * 3)
+
+
+@pytest.mark.parametrize(
+    ("ending", "discount"), [({"truncated": True}, 0.25), ({}, 0.25), ({"terminated": True}, 0)]
+)
+def test_returns_stop_at_the_end_of_an_episode(ending, discount):
+    rows = transitions([step(0, 1), step(1, 2, **ending), step(100, 101, 100)], n_step=3, gamma=0.5)
+    assert (rows["reward"][0], rows["next_obs"][0], rows["discount"][0]) == (1.5, 2, discount)
+
+
+def test_returns_stop_at_the_newest_step():
+    rows = transitions([step(i, i + 1) for i in range(5)], n_step=3)
+    assert (rows["obs"], rows["next_obs"]) == ([0, 1, 2, 3, 4], [3, 4, 5, 5, 5])
+
+
+def test_interleaved_streams_do_not_mix():
+    buffer = TransitionBuffer(10, n_step=2, gamma=1)
+    ids = [buffer.add(step(t, t + 1, 100**s), stream=s) for t in range(2) for s in range(2)]
+    assert buffer.get(ids)["reward"].tolist() == [2, 200, 1, 100]
+
+
+def test_a_stack_repeats_the_first_frame_of_its_episode():
+    rows = transitions([step(1, 2, terminated=True), step(10, 11), step(11, 12)], frame_stack=3)
+    assert rows["obs"][1:] == [[10, 10, 10], [10, 10, 11]]
+
+
+def test_a_stream_that_outlives_its_rows_gets_no_false_episode_start():
+    buffer = TransitionBuffer(3, frame_stack=2, seed=0)
+    buffer.add(step(1, 2), stream=1)
+    for time in range(10, 13):
+        buffer.add(step(time, time + 1))
+    buffer.add(step(2, 3), stream=1)
+    assert np.unique(buffer.sample(100)["obs"], axis=0).tolist() == [[11, 12]]
+
+
+def test_thousands_of_streams_keep_their_own_returns_and_leave_no_state_behind():
+    buffer = TransitionBuffer(6000, n_step=2, gamma=1)
+    for start in range(0, 30_000, 3000):
+        streams = np.arange(start, start + 3000)
+        for time in range(2):
+            columns = {k: np.full(3000, v) for k, v in step(time, time + 1).items()}
+            ids = buffer.extend({**columns, "reward": streams}, stream=streams)
+        np.testing.assert_equal(buffer.get(ids - 3000)["reward"], 2 * streams)
+    assert buffer._with_state(lambda state: len(state["streams"])) == 3000
+
+
+def test_large_frames_are_stored_once_and_stacked_in_order():
+    frames = np.random.default_rng(0).integers(0, 256, (501, 84, 84), np.uint8)
+    buffer = TransitionBuffer(400, frame_stack=4, n_step=2, seed=0)
+    for time in range(500):
+        buffer.add(step(frames[time], frames[time + 1], extra=time))
+    batch = buffer.sample(64)
+    np.testing.assert_equal(batch["extra"], batch.ids)
+    np.testing.assert_equal(batch["obs"], frames[batch.ids[:, None] + np.arange(-3, 1)])
+    newest = np.minimum(batch.ids + 2, 500)
+    np.testing.assert_equal(batch["next_obs"], frames[newest[:, None] + np.arange(-3, 1)])
+    nbytes = buffer._with_state(lambda state: sum(np.asarray(v).nbytes for v in state.values()))
+    assert nbytes / 400 < 7300
+
+
+def test_an_integer_first_reward_does_not_make_an_integer_column():
+    assert transitions([step(0, 1, 0), step(1, 2, 0.5)])["reward"] == [0, 0.5]
+
+
+def test_fields_that_the_buffer_owns_are_refused():
+    buffer = TransitionBuffer(4)
+    with pytest.raises(SchemaError, match="'discount' is computed"):
+        buffer.add(step(0, 1, discount=1.0))
+    with pytest.raises(SchemaError, match="'obs' links steps"):
+        buffer.update([buffer.add(step(0, 1))], {"obs": [5]})
