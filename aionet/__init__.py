@@ -1,5 +1,6 @@
 """Move arrays between processes: each message once and in order, as coroutines."""
 
+from aionet import dgl
 from aionet._errors import EndOfStream, Error, PeerLost, Refused
 from aionet._inbox import Message
 from aionet._receiver import Receiver
@@ -15,4 +16,5 @@ __all__ = [
     "Receiver",
     "Refused",
     "Sender",
+    "dgl",
 ]

@@ -212,7 +212,10 @@ class Channel:
             self._write_now()
             self.arrivals.notify()
             if reader.ended:
-                self._finish_inbox(EndOfStream(f"{self.peer} has ended its stream"))
+                self._on_end_of_stream()
+
+    def _on_end_of_stream(self) -> None:
+        self._finish_inbox(EndOfStream(f"{self.peer} has ended its stream"))
 
     def _on_output(self) -> None:
         """Some of the outbox may have reached the kernel."""

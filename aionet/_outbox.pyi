@@ -1,3 +1,8 @@
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
 from aionet._pacer import Pacer
 
 QUEUED: int
@@ -9,6 +14,7 @@ class Outbox(Pacer):
     gated: bool
     in_burst: bool
     received: int
+    framer: Callable[[object], list[bytes | NDArray[Any]]] | None
     def __init__(self, limit: int, max_message_bytes: int) -> None: ...
     @property
     def queued(self) -> int: ...

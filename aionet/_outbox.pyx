@@ -63,6 +63,8 @@ cdef class Outbox(Pacer):
     cdef public bint in_burst
     # How many messages to acknowledge to the peer.
     cdef public int64_t received
+    # For a foreign protocol: turns a message into its bytes and arrays, in place of the encoder.
+    cdef public object framer
 
     cdef Encoder _encoder
     cdef int64_t _limit
@@ -121,6 +123,8 @@ cdef class Outbox(Pacer):
 
     def measure(self, data):
         """The most that `data` could take in the queue. It raises what `put` would."""
+        if self.framer is not None:
+            return self._size_of(self.framer(data))
         self._encoder.encode(data, False)
         size = SIZE_BYTES + self._checked_size()
         self._encoder.release()
@@ -128,6 +132,8 @@ cdef class Outbox(Pacer):
 
     cpdef bint put(self, object data, bint copy) except -1:
         """Queue all of a message, or, if there is no room, none of it."""
+        if self.framer is not None:
+            return self._put_pieces(self.framer(data), copy)
         cdef Encoder encoder = self._encoder
         encoder.encode(data, copy)
         cdef int64_t size = self._checked_size()
@@ -167,6 +173,46 @@ cdef class Outbox(Pacer):
         self._end_frame()
         encoder.release()
         return True
+
+    cdef bint _put_pieces(self, list pieces, bint copy) except -1:
+        cdef int64_t size = self._size_of(pieces)
+        if not self.has_room(size):
+            self.wanted = size
+            return False
+        # Small pieces are joined, so that each does not cost a slot of a system call.
+        cdef list segments = [], small = []
+        for piece in pieces:
+            if type(piece) is bytes or piece.nbytes < BULK_BYTES:
+                small.append(piece if type(piece) is bytes else piece.tobytes())
+                continue
+            segments.append(_array_segment(np.frombuffer(b"".join(small), np.uint8)))
+            segments.append(
+                _array_segment(_copy(piece) if copy or not piece.flags.c_contiguous else piece)
+            )
+            small.clear()
+        cdef bytes tail = b"".join(small)
+        self._reserve_frame()
+        if segments:
+            segments.append(_array_segment(np.frombuffer(tail, np.uint8)))
+            for segment in segments:
+                self._link(<_Segment>segment)
+        else:
+            memcpy(self._reserve(len(tail)), <char*>tail, len(tail))
+            self._commit(len(tail))
+        self._end_frame()
+        return True
+
+    cdef int64_t _size_of(self, list pieces) except -1:
+        size = sum([len(piece) if type(piece) is bytes else piece.nbytes for piece in pieces])
+        if size - SIZE_BYTES > self.max_message_bytes:
+            raise self._too_large(size - SIZE_BYTES)
+        return size
+
+    cdef object _too_large(self, size):
+        return ValueError(
+            f"the message takes {size} bytes, but max_message_bytes is {self.max_message_bytes}; "
+            "split it, or raise the limit on both sides. Nothing was sent."
+        )
 
     def put_end(self):
         """Queue the zero-size frame. It is numbered and acknowledged like a message."""
@@ -255,11 +301,7 @@ cdef class Outbox(Pacer):
         )
         if size > self.max_message_bytes:
             self._encoder.release()
-            raise ValueError(
-                f"the message takes {size} bytes, but max_message_bytes is "
-                f"{self.max_message_bytes}; split it, or raise the limit on both sides. "
-                "Nothing was sent."
-            )
+            raise self._too_large(size)
         return size
 
     cdef inline char* _reserve(self, Py_ssize_t size) except NULL:

@@ -1,1 +1,6 @@
-"""Cython-only: see _pool.pxd."""
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def empty_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]: ...

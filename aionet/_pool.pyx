@@ -10,6 +10,12 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memmove
 
+from aionet._wire cimport BULK_BYTES
+
+import math
+
+import numpy as np
+
 cnp.import_array()
 
 cdef enum:
@@ -51,6 +57,15 @@ cdef cnp.ndarray pooled_array(
     )
     cnp.set_array_base(array, loan)
     return array
+
+
+def empty_array(tuple shape, dtype):
+    """As `numpy.empty`, from the pool if the array is large."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < BULK_BYTES:
+        return np.empty(shape, dtype)
+    cdef cnp.npy_intp length = size // dtype.itemsize
+    return pooled_array(dtype, 1, &length, False, size).reshape(shape)
 
 
 cdef cnp.ndarray _borrow(int64_t size):

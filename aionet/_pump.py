@@ -44,6 +44,11 @@ class Pump:
         if link.has_input:
             self._resume_soon()
 
+    @property
+    def holds_output(self) -> bool:
+        """Whether some of what the outbox counts as written has not reached the kernel."""
+        return self._link.has_output
+
     def write(self) -> None:
         """Write what the kernel takes now, and the rest when it takes more."""
         link, outbox = self._link, self._outbox

@@ -6,16 +6,15 @@ from collections.abc import Awaitable, Callable
 from numbers import Integral
 from ssl import SSLContext
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from aionet import _settings
 from aionet._channel import Channel
 from aionet._errors import EndOfStream, NotOpen, PeerLost
 from aionet._inbox import Message
-from aionet._listener import Listener
 from aionet._log import get_logger
+from aionet._protocols import STREAM_SERVICE, ends_of
 from aionet._roster import Roster
-from aionet._sender import STREAM_SERVICE
 from aionet._stats import PeerStats
 from aionet._tasks import Signal, Tasks, time_limit
 
@@ -39,6 +38,7 @@ class Receiver:
         peer_timeout: how many seconds to wait for a sender whose connection broke.
         token: the secret that senders must present.
         ssl: a server's TLS context.
+        protocol: "dgl" speaks DGL's bare frames, and carries `aionet.dgl.RPCMessage`.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class Receiver:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
         if senders is not None and not _is_count(senders):
             raise ValueError(f"senders must be 1 or more, or None for any number, not {senders!r}")
@@ -62,7 +63,8 @@ class Receiver:
             token=token,
             ssl=ssl,
         )
-        self._listener = Listener(
+        _, listener_type = ends_of(protocol, settings)
+        self._listener = listener_type(
             address, settings, service=STREAM_SERVICE, on_channel=self._add, limit=senders
         )
         self._on_peer_lost = on_peer_lost

@@ -4,17 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Hashable, Iterable, Mapping
 from ssl import SSLContext
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from aionet import _settings
 from aionet._channel import Channel
 from aionet._dialer import Dialer
 from aionet._errors import NotOpen
 from aionet._outbox import WAIT, WRITE
+from aionet._protocols import STREAM_SERVICE, ends_of
 from aionet._stats import PeerStats
 from aionet._tasks import Tasks, time_limit
-
-STREAM_SERVICE = "stream"
 
 
 class Sender:
@@ -33,6 +32,7 @@ class Sender:
         peer_timeout: how many seconds to keep trying after a connection broke.
         token: the secret that the receivers expect.
         ssl: a client's TLS context.
+        protocol: "dgl" speaks DGL's bare frames, and carries `aionet.dgl.RPCMessage`.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Sender:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
         settings = _settings.Settings(
             queue_bytes=queue_bytes,
@@ -55,11 +56,12 @@ class Sender:
             token=token,
             ssl=ssl,
         )
+        dialer_type, _ = ends_of(protocol, settings)
         addresses = address if isinstance(address, Mapping) else {0: address}
         if not addresses:
             raise ValueError("no receivers were given; pass an address, or {key: address, ...}")
         self._dialers = {
-            key: Dialer(each, settings, service=STREAM_SERVICE, name=name)
+            key: dialer_type(each, settings, service=STREAM_SERVICE, name=name)
             for key, each in addresses.items()
         }
         self._channels: dict[Hashable, Channel] = {}

@@ -1,0 +1,1 @@
+"""DGL's bare frames: no handshake, acknowledgements or resending."""
