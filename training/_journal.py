@@ -61,7 +61,7 @@ class FolderJournal(Journal):
         progress = self._state.restore(saved, fresh, source=str(self._folder.last))
         before, now = saved["config"], self._state.config
         if changed := sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
-            log.warning("resuming with changed settings", settings=changed)
+            log.warning("resuming with changed settings", keys=changed)
         log.info("resuming", after_epoch=progress.epoch)
         return progress
 

@@ -8,13 +8,13 @@ import psutil
 import pytest
 import trustme
 import uvloop
-from rbcore._chunks import ChunkBuilder
 
 import aionet
 import rbcore
 from aionet._dialer import Dialer
 from aionet._listener import Listener
 from aionet._settings import Settings
+from rbcore._chunks import ChunkBuilder
 from rbcore.service import MinSize, ReplayClient, ReplayServer, SamplesPerInsert
 from rbcore.service._protocol import SERVICE
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, table_of, until

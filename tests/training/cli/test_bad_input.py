@@ -26,6 +26,7 @@ def assert_refused(run, *words):
         ("train cartpole --resume", ["--run-dir"]),
         ("train cartpole --set gama=0.9", ["'gama'", "'gamma'"]),
         ("train cartpole --set capacity=10", ["capacity", "warmup_steps"]),
+        ("train cartpole --set max_env_steps=300", ["max_env_steps", "warmup_steps"]),
         ("train cartpole --set env=CartPol-v1", ["CartPol-v1", "CartPole"]),
         ("train cartpole --set env=Pendulum-v0", ["Pendulum-v1"]),
         ("train cartpole --set env=no_such_module:Env-v0", ["no_such_module"]),

@@ -61,8 +61,9 @@ class DQNSettings:
 
     def check(self) -> None:
         """Refuse settings that are each legal, but cannot hold together."""
-        if self.capacity < self.warmup_steps:
-            raise InputError(
-                f"capacity ({self.capacity}) is less than warmup_steps ({self.warmup_steps}), "
-                "so training could never start. Raise the first or lower the second."
-            )
+        for key in ("capacity", "max_env_steps"):
+            if (value := getattr(self, key)) < self.warmup_steps:
+                raise InputError(
+                    f"{key} ({value}) is less than warmup_steps ({self.warmup_steps}), "
+                    "so training could never start. Raise the first or lower the second."
+                )
