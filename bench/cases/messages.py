@@ -1,54 +1,138 @@
-"""One-way streams of messages between two processes, over loopback TCP."""
+"""Messages between two processes, over loopback TCP."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from bench.harness import PEERS, RATE, Case, Contender, Program, Ratio
+from bench.harness import BYTE_RATE, PEERS, RATE, TIME, Case, Contender, Program, Ratio
 
-# name: (module in bench.transport.libraries, distributions required, event loop)
+
+class Library(NamedTuple):
+    module: str  # in bench.transport.libraries
+    requires: Sequence[str] = ()  # from the peers' environment
+    loop: str = "asyncio"
+    sending: Mapping[str, Any] = {}
+    receiving: Mapping[str, Any] = {}
+
+    def program(self, entry: str, **params: Any) -> Program:
+        params |= {"library": self.module, "loop": self.loop}
+        return Program(entry, params, PEERS if self.requires else None, self.requires)
+
+
 LIBRARIES = {
-    "aionet": ("ours", [], "asyncio"),
-    "zmq.asyncio": ("zmq_asyncio", ["pyzmq"], "asyncio"),
-    "blocking pyzmq": ("zmq_blocking", ["pyzmq"], "asyncio"),
-    "asyncio streams": ("streams", [], "asyncio"),
-    "uvloop streams": ("streams", ["uvloop"], "uvloop"),
-    "bare socket": ("bare_socket", [], "asyncio"),
+    "aionet": Library("ours"),
+    "aionet, recv_many": Library("ours", receiving={"many": True}),
+    "aionet, TLS": Library("ours_tls"),
+    "zmq.asyncio": Library("zmq_asyncio", ["pyzmq"]),
+    "blocking pyzmq": Library("zmq_blocking", ["pyzmq"]),
+    "asyncio streams": Library("streams"),
+    "uvloop streams": Library("streams", ["uvloop"], "uvloop"),
+    "bare socket": Library("bare_socket"),
+    "DGL": Library("dgl_rpc", ["dgl"]),
 }
+
+# pyzmq is faster when it copies small messages, and when it copies large ones at neither end.
+LEND = {"copy": False}
+FOR_ARRAYS = LIBRARIES | {
+    "aionet": Library("ours", sending=LEND),
+    "aionet, copying": Library("ours"),
+    "aionet, TLS": Library("ours_tls", sending=LEND),
+    "zmq.asyncio": LIBRARIES["zmq.asyncio"]._replace(sending=LEND, receiving=LEND),
+    "blocking pyzmq": LIBRARIES["blocking pyzmq"]._replace(sending=LEND, receiving=LEND),
+    "bare socket": Library("bare_arrays"),
+}
+
+RIVALS = ["zmq.asyncio", "blocking pyzmq", "asyncio streams", "uvloop streams"]
+BESIDE_SMALL = ["bare socket", "DGL", "aionet, recv_many", "aionet, TLS"]
 
 
 def contender(name: str, payload: Mapping[str, Any]) -> Contender:
-    library, requires, loop = LIBRARIES[name]
-    params = {"library": library, "payload": payload, "loop": loop}
-    environment = PEERS if requires else None
-    return Contender(name, Program("bench.transport.stream:rate", params, environment, requires))
+    is_array = payload["kind"] == "array"
+    library = (FOR_ARRAYS if is_array else LIBRARIES)[name]
+    program = library.program(
+        "bench.transport.stream:rate",
+        payload=payload,
+        sending=library.sending,
+        receiving=library.receiving,
+        per_message=payload["size"] if is_array else 1,
+    )
+    return Contender(name, program)
 
 
 def stream(
-    name: str, title: str, payload: Mapping[str, Any], peers: Sequence[str], *targets: Ratio
+    name: str, title: str, payload: Mapping[str, Any], others: Sequence[str], *targets: Ratio
 ) -> Case:
     return Case(
         name=f"messages-{name}",
         title=title,
-        unit=RATE,
+        unit=BYTE_RATE if payload["kind"] == "array" else RATE,
         ours=contender("aionet", payload),
-        others=[contender(peer, payload) for peer in peers],
+        others=[contender(other, payload) for other in others],
         targets=targets,
     )
 
 
+def arrays(count: int, unit: str) -> Case:
+    return stream(
+        f"{count}{unit}",
+        f"{count} {unit} arrays with copy=False, two processes",
+        {"kind": "array", "size": count << {"KiB": 10, "MiB": 20}[unit]},
+        [*RIVALS, "bare socket", "DGL", "aionet, copying", "aionet, TLS"],
+        Ratio(1, RIVALS),
+        Ratio(0.6, ["bare socket"]),
+    )
+
+
+def round_trip(name: str) -> Contender:
+    return Contender(name, LIBRARIES[name].program("bench.transport.round_trip:latency", size=64))
+
+
+def fan_in(name: str, *, take_turns: bool) -> Contender:
+    params = {"senders": 500, "size": 64, "take_turns": take_turns}
+    return Contender(name, Program("bench.transport.fan_in:rate", params))
+
+
+SMALL = stream(
+    "64B",
+    "64-byte messages, two processes",
+    {"kind": "bytes", "size": 64},
+    [*RIVALS, *BESIDE_SMALL],
+    Ratio(20, ["zmq.asyncio"]),
+    Ratio(1, ["blocking pyzmq"]),
+)
+
 CASES = [
+    SMALL,
     stream(
-        "64B",
-        "64-byte messages, two processes",
-        {"kind": "bytes", "size": 64},
-        ["zmq.asyncio", "blocking pyzmq", "asyncio streams", "uvloop streams", "bare socket"],
-        Ratio(10, ["zmq.asyncio"]),
+        "4KiB",
+        "4 KiB messages, two processes",
+        {"kind": "bytes", "size": 4096},
+        [*RIVALS, *BESIDE_SMALL],
+        Ratio(1.5, RIVALS),
     ),
+    arrays(256, "KiB"),
+    arrays(16, "MiB"),
     stream(
         "dict",
         "dicts of five small arrays, two processes; the peers use pickle",
         {"kind": "transition"},
-        ["zmq.asyncio", "blocking pyzmq"],
-        Ratio(8, ["zmq.asyncio"]),
+        ["zmq.asyncio", "blocking pyzmq", "aionet, recv_many", "aionet, TLS"],
+        Ratio(12, ["zmq.asyncio"]),
+    ),
+    Case(
+        name="messages-round-trip",
+        title="a 64-byte message to another process and back",
+        unit=TIME,
+        ours=round_trip("aionet"),
+        others=[round_trip(name) for name in RIVALS],
+        targets=[Ratio(2, ["zmq.asyncio"])],
+    ),
+    Case(
+        name="messages-500-senders",
+        title="64-byte messages from 500 senders, each with its own task, two processes",
+        unit=RATE,
+        ours=fan_in("aionet", take_turns=False),
+        others=[SMALL.as_contender(), fan_in("aionet, no bursts", take_turns=True)],
+        targets=[Ratio(0.5, [SMALL.name])],
+        seconds=1,  # long enough that a sender cannot finish its share in one turn
     ),
 ]

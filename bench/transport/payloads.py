@@ -10,6 +10,7 @@ import numpy as np
 BATCHES = 3
 BATCH_BYTES = 64 * 1024
 BATCH_MESSAGES = 256
+SAMPLED_BYTES = 16
 
 
 class Payload(ABC):
@@ -37,11 +38,11 @@ class Payload(ABC):
         """Compare enough of each message to tell which it is. This runs while the clock does."""
         return self.is_intact(received, number)
 
-    def encoded(self, messages: list[Any]) -> Iterable[bytes]:
+    def encoded(self, messages: list[Any]) -> Iterable[bytes | memoryview]:
         """Convert messages for a library that carries only bytes."""
         return messages
 
-    def decoded(self, frames: list[bytes]) -> list[Any]:
+    def decoded(self, frames: list[Any]) -> list[Any]:
         return frames
 
 
@@ -51,6 +52,34 @@ class Bytes(Payload):
 
     def is_intact(self, received: list[Any], number: int) -> bool:
         return received == self.batches[number]
+
+
+class Array(Payload):
+    """One large array. Both ends know its type, so the peers send nothing but its bytes."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._stride = (size - 1) // (SAMPLED_BYTES - 1)
+        self._samples = [self._samples_of(batch) for batch in self.batches]
+
+    def _make(self, random: np.random.Generator) -> Any:
+        return random.integers(256, size=self.size, dtype=np.uint8)
+
+    def is_intact(self, received: list[Any], number: int) -> bool:
+        pairs = zip(received, self.batches[number], strict=True)
+        return all(got.dtype == sent.dtype and np.array_equal(got, sent) for got, sent in pairs)
+
+    def is_in_order(self, received: list[Any], number: int) -> bool:
+        return self._samples_of(received) == self._samples[number]
+
+    def encoded(self, messages: list[Any]) -> Iterable[memoryview]:
+        return map(memoryview, messages)
+
+    def decoded(self, frames: list[Any]) -> list[Any]:
+        return [np.frombuffer(frame, np.uint8) for frame in frames]
+
+    def _samples_of(self, batch: list[Any]) -> list[tuple[int, bytes]]:
+        return [(array.size, array[:: self._stride].tobytes()) for array in batch]
 
 
 class Transition(Payload):
@@ -79,7 +108,7 @@ class Transition(Payload):
         # The default protocol, as in `send_pyobj`. Protocol 5 is no faster for small arrays.
         return map(pickle.dumps, messages)
 
-    def decoded(self, frames: list[bytes]) -> list[Any]:
+    def decoded(self, frames: list[Any]) -> list[Any]:
         return list(map(pickle.loads, frames))
 
     @staticmethod
@@ -91,7 +120,11 @@ class Transition(Payload):
         return [{k: (v.dtype, v.shape, v.tobytes()) for k, v in m.items()} for m in batch]
 
 
-KINDS: dict[str, Callable[..., Payload]] = {"bytes": Bytes, "transition": Transition}
+KINDS: dict[str, Callable[..., Payload]] = {
+    "bytes": Bytes,
+    "array": Array,
+    "transition": Transition,
+}
 
 
 def make_payload(kind: str, **params: Any) -> Payload:

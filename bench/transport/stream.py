@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bench.harness import Corrupt, Process, Program, answers
+from bench.transport.ends import both_ends
 from bench.transport.payloads import BATCHES, make_payload
 
 # Enough to fill the kernel's buffers several times over, so that messages get split.
@@ -15,16 +16,27 @@ FULL_CHECK_SECONDS = 0.1
 
 
 @contextmanager
-def rate(library: str, payload: dict[str, Any], loop: str) -> Iterator[Callable[[float], float]]:
-    """Start both ends, and yield the round. This process only waits while they work."""
+def rate(
+    library: str,
+    payload: dict[str, Any],
+    loop: str,
+    sending: dict[str, Any] | None = None,
+    receiving: dict[str, Any] | None = None,
+    per_message: int = 1,
+) -> Iterator[Callable[[float], float]]:
+    """Start both ends, and yield the round. This process only waits while they work.
+
+    `sending` and `receiving` are options for the library's ends. Each message counts as
+    `per_message`, so its size gives bytes a second.
+    """
     module = library if "." in library else f"bench.transport.libraries.{library}"
     params = {"library": module, "payload": payload}
-    with Process(Program(f"{__name__}:receiving_end", params, loop=loop)) as receiver:
-        receiver.answer()
-        params |= {"address": receiver.call("address")}
-        with Process(Program(f"{__name__}:sending_end", params, loop=loop)) as sender:
-            sender.answer()
-            yield Stream(sender, receiver).run_round
+    with both_ends(
+        Program(f"{__name__}:sending_end", params | (sending or {}), loop=loop),
+        Program(f"{__name__}:receiving_end", params | (receiving or {}), loop=loop),
+    ) as ends:
+        stream = Stream(*ends)
+        yield lambda seconds: stream.run_round(seconds) * per_message
 
 
 class Stream:
@@ -52,9 +64,11 @@ class Stream:
 
 
 @asynccontextmanager
-async def sending_end(library: str, payload: dict[str, Any], address: str) -> AsyncIterator[object]:
+async def sending_end(
+    library: str, payload: dict[str, Any], address: Any, **options: Any
+) -> AsyncIterator[object]:
     messages = make_payload(**payload)
-    async with import_module(library).sender(address, messages) as (send_each, flush):
+    async with import_module(library).sender(address, messages, **options) as (send_each, flush):
 
         async def send(batches: int) -> float:
             began = monotonic()
@@ -67,9 +81,11 @@ async def sending_end(library: str, payload: dict[str, Any], address: str) -> As
 
 
 @asynccontextmanager
-async def receiving_end(library: str, payload: dict[str, Any]) -> AsyncIterator[object]:
+async def receiving_end(
+    library: str, payload: dict[str, Any], **options: Any
+) -> AsyncIterator[object]:
     messages = make_payload(**payload)
-    async with import_module(library).receiver(messages) as (address, receive_some):
+    async with import_module(library).receiver(messages, **options) as (address, receive_some):
 
         async def receive(batches: int, check_all: bool) -> tuple[int, float]:
             check = messages.is_intact if check_all else messages.is_in_order

@@ -1,4 +1,4 @@
-"""The limit: a blocking, buffered socket with no framing. Both ends know each message's size."""
+"""The limit for small messages: a blocking, buffered socket. Both ends know each message's size."""
 
 import socket
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from typing import Any
 from bench.transport.libraries import Receiving, Sending
 from bench.transport.payloads import Payload
 
-BUFFER_BYTES = 64 * 1024  # larger messages bypass the buffers
+BUFFER_BYTES = 64 * 1024
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""zmq.asyncio, PUSH to PULL. It copies, which is its faster mode for small messages."""
+"""zmq.asyncio, PUSH to PULL. Round trips share one connection, between two DEALER sockets."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -6,29 +6,49 @@ from typing import Any
 
 import zmq.asyncio  # type: ignore[import-not-found]
 
-from bench.transport.libraries import Receiving, Sending, nothing_to_flush
+from bench.transport.libraries import Duplex, Listening, Receiving, Sending, nothing_to_flush
 from bench.transport.payloads import Payload
 
 
 @asynccontextmanager
-async def sender(address: str, payload: Payload) -> AsyncIterator[Sending]:
+async def sender(address: str, payload: Payload, copy: bool = True) -> AsyncIterator[Sending]:
     with zmq.asyncio.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.linger = 0
         socket.connect(address)
 
         async def send_each(messages: list[Any]) -> None:
             for message in payload.encoded(messages):
-                await socket.send(message)
+                await socket.send(message, copy=copy)
 
         yield send_each, nothing_to_flush
 
 
 @asynccontextmanager
-async def receiver(payload: Payload) -> AsyncIterator[Receiving]:
+async def receiver(payload: Payload, copy: bool = True) -> AsyncIterator[Receiving]:
     with zmq.asyncio.Context() as context, context.socket(zmq.PULL) as socket:
         socket.bind("tcp://127.0.0.1:*")
 
         async def receive_some(count: int) -> list[Any]:
-            return payload.decoded([await socket.recv() for _ in range(count)])
+            return payload.decoded([await socket.recv(copy=copy) for _ in range(count)])
 
         yield socket.last_endpoint.decode(), receive_some
+
+
+@asynccontextmanager
+async def dial(address: str) -> AsyncIterator[Duplex]:
+    with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.connect(address)
+        yield socket.send, socket.recv
+
+
+@asynccontextmanager
+async def listen() -> AsyncIterator[Listening]:
+    with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.bind("tcp://127.0.0.1:*")
+
+        async def accept() -> Duplex:
+            return socket.send, socket.recv
+
+        yield socket.last_endpoint.decode(), accept
