@@ -1,0 +1,1 @@
+"""Checks against other programs. They need `.venv-peers`, so pytest does not collect them."""
