@@ -125,8 +125,11 @@ async def test_memory_stays_within_the_documented_bounds_while_nobody_reads(mess
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+        # Large arrays may come from memory that was pooled before the tracing began.
+        queued = sender.stats()[0].queued_bytes + receiver.stats()["a"].queued_bytes
         await received(receiver, count)
-    assert limit < peak < (2 * limit + (1 << 19)) + (limit + (1 << 19))
+    assert limit < queued < 2 * limit + 1000
+    assert peak < (2 * limit + (1 << 19)) + (limit + (1 << 19))
 
 
 async def test_a_thousand_open_and_close_cycles_leak_nothing():
