@@ -30,16 +30,20 @@ LIBRARIES = {
     "DGL": Library("dgl_rpc", ["dgl"]),
 }
 
-# pyzmq is faster when it copies small messages, and when it copies large ones at neither end.
 LEND = {"copy": False}
 FOR_ARRAYS = LIBRARIES | {
     "aionet": Library("ours", sending=LEND),
     "aionet, copying": Library("ours"),
     "aionet, TLS": Library("ours_tls", sending=LEND),
-    "zmq.asyncio": LIBRARIES["zmq.asyncio"]._replace(sending=LEND, receiving=LEND),
-    "blocking pyzmq": LIBRARIES["blocking pyzmq"]._replace(sending=LEND, receiving=LEND),
+    "zmq.asyncio": LIBRARIES["zmq.asyncio"]._replace(sending=LEND),
+    "blocking pyzmq": LIBRARIES["blocking pyzmq"]._replace(sending=LEND),
     "bare socket": Library("bare_arrays"),
 }
+# pyzmq sends both sizes faster without a copy, but receives only the larger one faster so.
+FOR_HUGE_ARRAYS = FOR_ARRAYS | {
+    name: FOR_ARRAYS[name]._replace(receiving=LEND) for name in ("zmq.asyncio", "blocking pyzmq")
+}
+HUGE_BYTES = 1 << 20
 
 RIVALS = ["zmq.asyncio", "blocking pyzmq", "asyncio streams", "uvloop streams"]
 BESIDE_SMALL = ["bare socket", "DGL", "aionet, recv_many", "aionet, TLS"]
@@ -47,7 +51,10 @@ BESIDE_SMALL = ["bare socket", "DGL", "aionet, recv_many", "aionet, TLS"]
 
 def contender(name: str, payload: Mapping[str, Any]) -> Contender:
     is_array = payload["kind"] == "array"
-    library = (FOR_ARRAYS if is_array else LIBRARIES)[name]
+    libraries = LIBRARIES
+    if is_array:
+        libraries = FOR_ARRAYS if payload["size"] < HUGE_BYTES else FOR_HUGE_ARRAYS
+    library = libraries[name]
     program = library.program(
         "bench.transport.stream:rate",
         payload=payload,
