@@ -67,7 +67,9 @@ cdef class Decoder:
         self._step, self.value_count = layout.steps, layout.count
         try:
             data = self._value()
-        except (TypeError, ValueError, ImportError) as error:
+        except (ProtocolError, MemoryError):
+            raise
+        except Exception as error:  # from NumPy or torch, or from hashing and comparing keys
             raise ProtocolError(f"a value cannot be decoded: {error}") from error
         if self._next != self._end:
             raise _disagreement()

@@ -8,7 +8,7 @@ import numpy as np
 
 MAX_TEXT_BYTES = 65535
 _MAX_DEPTH = 8
-_PLAIN = re.compile(r"[<>|](?:[biufcSUV][1-9]\d{0,9}|[mM]8(?:\[[1-9]?\d{0,9}[a-zA-Z]{1,2}\])?)")
+_PLAIN = re.compile(r"[<>|](?:[biufcSUV][1-9]\d{0,9}|[mM]8(?:\[(?:[1-9]\d{0,8})?[a-zA-Z]{1,2}\])?)")
 
 
 def dtype_to_text(dtype: np.dtype[Any]) -> bytes:
@@ -61,6 +61,8 @@ def _build(spec: Any, depth: int) -> np.dtype[Any]:
         for field, offset in zip(formats, offsets, strict=True):
             if not 0 <= offset <= offset + field.itemsize <= itemsize:
                 raise ValueError("a field lies outside its record")
+        if not all(title is None or isinstance(title, str) for title in spec["titles"]):
+            raise ValueError("a title is not text")
         record: Any = {key: list(spec[key]) for key in ("names", "titles", "offsets")}
         dtype: np.dtype[Any] = np.dtype(record | {"formats": formats, "itemsize": itemsize})
         return dtype

@@ -71,6 +71,8 @@ cdef class Layout:
             self._short_text(&step.constant)
         elif tag == TAG_SCALAR:
             self._dtype(step)
+            if cnp.PyTypeNum_ISSTRING((<cnp.dtype>step.constant).type_num):
+                raise ProtocolError("a NumPy string came under the tag for other scalars")
         elif tag in (TAG_ARRAY, TAG_TENSOR):
             if tag == TAG_TENSOR:
                 self._short_text(&step.dtype_name)

@@ -63,7 +63,17 @@ async def test_a_client_written_from_the_specification_is_understood():
     assert answer.endswith(frame(b"\2" + struct.pack("<q", 3)))
 
 
+def keyed_by(*dtypes):
+    pairs = b"".join(b"\16" + struct.pack("<H", len(dtype)) + dtype + NONE for dtype in dtypes)
+    return message(DICT + struct.pack("<I", len(dtypes)) + pairs, bytes(8 * len(dtypes)))
+
+
+TITLED = b'{"names":["a"],"formats":["|u1"],"offsets":[0],"titles":[1],"itemsize":1}'
 BAD_FRAMES = {
+    "zero time unit": (keyed_by(b"<m8[0s]", b"<m8[s]"), "not a plain NumPy dtype"),
+    "keys that cannot be compared": (keyed_by(b"<M8[Y]", b"<M8[as]"), "cannot be decoded"),
+    "string scalar": (keyed_by(b">U2"), "NumPy string"),
+    "title": (message(array(TITLED, 1), b"1"), "not a plain NumPy dtype"),
     "negative size": (struct.pack("<q", -1), "impossible size -1"),
     "oversized": (struct.pack("<q", 1 << 40), "max_message_bytes is 1073741824"),
     "short message": (frame(b"\1"), "impossible size 1"),
