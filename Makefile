@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CYTHON_SOURCES := $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: build demo test lint bench
+.PHONY: build demo test lint bench interop
 
 build: .venv/compiled
 
@@ -21,6 +21,10 @@ lint: build
 bench: build
 	$(MAKE) -C bench peers
 	$(BIN)/python -m bench $(CASE)
+
+interop: build
+	$(MAKE) -C bench peers
+	$(BIN)/python -m tests.interop.dgl_exchange
 
 .venv/installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -8,6 +8,9 @@ from aionet._pacer cimport Pacer, now_nanoseconds
 
 from collections import deque
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void*)
+
 cdef enum:
     KEPT_ENTRIES = 8192
 
@@ -79,7 +82,12 @@ cdef class Inbox:
         self._first = (self._first + 1) & (self._capacity - 1)
         self.count -= 1
         self.held_bytes -= entry.cost
-        if self.count == 0 and self._capacity > KEPT_ENTRIES:
+        if self.count:
+            # Among many senders, the next message has left the cache by the time of its turn.
+            prefetch(self._ring[self._first].data)
+            prefetch(<char*>self._ring[self._first].data + 64)
+            prefetch(&self._ring[(self._first + 4) & (self._capacity - 1)])
+        elif self._capacity > KEPT_ENTRIES:
             self._resize(16)
         # Waiting for half keeps a full queue from costing a system call for each message.
         if self.on_room is not None and self.held_bytes <= self.limit // 2:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import os
 import socket
 import struct
+import sys
 from collections.abc import Callable, Sequence
 
 from aionet import _liveness
@@ -36,6 +38,7 @@ class Link:
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _drop_pacing_on_loopback(sock)
             self._silence = _liveness.silence_limit(peer_timeout)
             _liveness.keep_alive(sock, self._silence)
             self._watchdog = self._loop.call_later(self._silence, self._watch)
@@ -124,3 +127,10 @@ class Link:
         # Closing alone would leave the connection open in any forked child.
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+
+def _drop_pacing_on_loopback(sock: socket.socket) -> None:
+    # Loopback has no congestion, and where BBR is the default its pacing halves the rate.
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and ipaddress.ip_address(sock.getpeername()[0]).is_loopback:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")

@@ -79,6 +79,7 @@ class Pump:
     def _read(self) -> None:
         try:
             problem = self._take_input()
+            self._reader.rest()
             if self._is_open:
                 self._on_input()
         except (ProtocolError, MemoryError) as error:

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.bytearray cimport PyByteArray_AS_STRING
 from cpython.bytes cimport PyBytes_AS_STRING
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memmove
@@ -26,6 +26,10 @@ cdef enum:
     LARGE_MESSAGE_BYTES = 65536
     # What a decoded Python object is reckoned to take, beside its bytes.
     VALUE_COST = 128
+    KEPT_REMAINDER_BYTES = 8192
+
+# Readers pass one buffer around, so that 500 connections do not each touch 256 KiB of their own.
+cdef char* _spare = NULL
 
 
 @cython.final
@@ -70,6 +74,19 @@ cdef class Reader:
         self._data = None
         self._decoder.bulk.clear()
 
+    def rest(self):
+        """Give up the read buffer until the next `space`, unless much of it is in use."""
+        global _spare
+        cdef Py_ssize_t held = self._end - self._start
+        if self._capacity != BUFFER_BYTES or held > KEPT_REMAINDER_BYTES:
+            return
+        cdef char* remainder = <char*>PyMem_Malloc(held)
+        if remainder != NULL:
+            memcpy(remainder, self._buffer + self._start, held)
+            PyMem_Free(_spare)
+            _spare, self._buffer = self._buffer, remainder
+            self._start, self._end, self._capacity = 0, held, held
+
     def space(self):
         """Where the next bytes belong. The view is valid until the next call."""
         if self._target_left:
@@ -79,8 +96,10 @@ cdef class Reader:
             memmove(self._buffer, self._buffer + self._start, held)
             self._start, self._end = 0, held
         # The buffer grows with the bytes that arrive, never with the size announced.
-        if held == self._capacity:
-            self._resize(max(2 * held, <Py_ssize_t>BUFFER_BYTES))
+        if self._capacity < BUFFER_BYTES:
+            self._take_spare()
+        elif held == self._capacity:
+            self._resize(2 * held)
         elif self._capacity > BUFFER_BYTES and held < BUFFER_BYTES:
             self._resize(BUFFER_BYTES)
         cdef Py_ssize_t size = self._capacity - held
@@ -193,6 +212,16 @@ cdef class Reader:
         self._decoder.bulk.clear()
         data, self._data, self._bulk_index = self._data, None, 0
         return self._deliver(data, self._frame_bytes)
+
+    cdef int _take_spare(self) except -1:
+        global _spare
+        if _spare == NULL:
+            return self._resize(BUFFER_BYTES)
+        if self._end:
+            memcpy(_spare, self._buffer, self._end)
+        PyMem_Free(self._buffer)
+        self._buffer, self._capacity, _spare = _spare, BUFFER_BYTES, NULL
+        return 0
 
     cdef int _resize(self, Py_ssize_t capacity) except -1:
         cdef char* buffer = <char*>PyMem_Realloc(self._buffer, capacity)

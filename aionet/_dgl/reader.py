@@ -33,6 +33,9 @@ class DglReader:
         self._target = self._buffer[:0]
         self._steps = self._read_stream()
 
+    def rest(self) -> None:
+        """Its buffer is small enough to keep."""
+
     def space(self) -> memoryview:
         return self._target or self._buffer
 

@@ -35,6 +35,7 @@ def feed(reader, data):
         reader.advance(count)
         data = data[count:]
         controls += iter(reader.parse, None)
+    reader.rest()
     return controls
 
 

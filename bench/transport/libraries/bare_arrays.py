@@ -16,6 +16,8 @@ from bench.transport.payloads import Payload
 async def sender(address: str, payload: Payload) -> AsyncIterator[Sending]:
     with socket.create_connection(("127.0.0.1", int(address))) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        # As aionet does on loopback, where pacing only slows a connection down.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
         async def send_each(messages: list[Any]) -> None:
             for message in messages:

@@ -20,6 +20,8 @@ async def sender(address: str, payload: Payload) -> AsyncIterator[Sending]:
         BufferedWriter(socket.SocketIO(connection, "wb"), BUFFER_BYTES) as writer,
     ):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        # As aionet does on loopback, where pacing only slows a connection down.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
         async def send_each(messages: list[Any]) -> None:
             for message in messages:
