@@ -28,7 +28,7 @@ def read_two_ways(data, reader_type, resume_at):
     """The input's messages, which must not depend on splits, full queues or cuts.
 
     An input is a schedule (inbox limit, the read to cut after, four read sizes), then a stream.
-    `resume_at(reader, stream)` is where a peer would go on after a cut.
+    `resume_at(reader, stream)` is where a peer would go on after a cut; None means no cuts.
     """
     limit, cut, *sizes = data[: len(PLAIN_SCHEDULE)].ljust(len(PLAIN_SCHEDULE), b"\0")
     stream = data[len(PLAIN_SCHEDULE) :].replace(_MARK, BLOCK, _MAX_BLOCKS)
@@ -89,7 +89,9 @@ def _read(reader_type, stream, limit, sizes, cut, resume_at, max_bytes=MAX_MESSA
             reader.advance(count)
             position, reads = position + count, reads + 1
             _parse(reader)
-            if reads == cut and not reader.ended:
+            if count % 2:
+                reader.rest()
+            if resume_at and reads == cut and not reader.ended:
                 reader.restart()
                 position = resume_at(reader, stream)
             while reader.wanted:

@@ -10,7 +10,8 @@ from tests.fuzz.streams import BLOCK, as_input, fingerprint, read_two_ways, read
 
 
 def check(data):
-    messages = read_two_ways(data, DglReader, lambda reader, _: reader.received_bytes)
+    # A DGL stream that is cut is never resumed.
+    messages = read_two_ways(data, DglReader, resume_at=None)
     messages = [each for each in messages if all(map(_is_safe_for_dgl, each.tensors))]
     assert fingerprint(read_valid(DglReader, _stream(*messages))) == fingerprint(messages)
 

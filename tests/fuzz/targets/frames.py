@@ -30,11 +30,27 @@ def seeds():
     for value in _values():
         yield as_input(encode(value))
         yield as_input(encode(value, value) + ending, bytes([1, 5, 7, 1, 30, 200]))
-    # A tensor is an array with another tag and a name. This needs no torch to write.
-    array = encode(np.zeros(2, "<i2"))
-    layout = b"\x0f\x08bfloat16" + array[23:-4]
-    frame = b"\1\xff" + len(layout).to_bytes(4, "little") + bytes(8) + layout + bytes(4)
-    yield as_input(SIZE.pack(len(frame)) + frame)
+    yield from map(as_input, _handwritten_frames())
+
+
+def _handwritten_frames():
+    """A tensor, without torch; then dtypes and keys that NumPy takes and later fails on."""
+    yield _frame(b"\x0f\x08bfloat16" + _dtype(b"<i2") + b"\0\1" + SIZE.pack(2), bytes(4))
+    for units in ((b"<m8[0s]", b"<m8[s]"), (b"<M8[Y]", b"<M8[as]")):
+        entries = b"".join(b"\x0e" + _dtype(text) + b"\0" for text in units)
+        yield _frame(b"\x0c\2\0\0\0" + entries, bytes(16))
+    record = b'{"names":["a"],"formats":["<i8"],"offsets":[0],"titles":[1],"itemsize":8}'
+    for text in (b"<U2", b">U2", record):
+        yield _frame(b"\x0e" + _dtype(text), b"\1\0\0\0\xff\xff\xff\xff")
+
+
+def _frame(layout, values):
+    frame = b"\1\xff" + len(layout).to_bytes(4, "little") + bytes(8) + layout + values
+    return SIZE.pack(len(frame)) + frame
+
+
+def _dtype(text):
+    return len(text).to_bytes(2, "little") + text
 
 
 def _values():
