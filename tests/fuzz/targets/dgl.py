@@ -18,7 +18,7 @@ def check(data):
 
 def _is_safe_for_dgl(array):
     """The other shapes are read, but never sent."""
-    return array.ndim > 0 and (array.size > 0 or len(array) == 0)
+    return array.ndim > 0 and (0 not in array.shape or len(array) == 0)
 
 
 def _stream(*messages):
