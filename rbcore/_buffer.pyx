@@ -241,6 +241,12 @@ cdef class Buffer:
             if self.storage is not None:
                 self.storage.clear()
 
+    def save(self, path):
+        """Write a snapshot for `rbcore.load`. If this fails, an earlier one at `path` is whole."""
+        from rbcore._snapshot import save  # which imports the buffers
+
+        save(self, path)
+
     # The rest is for the service and for snapshots.
 
     @property
