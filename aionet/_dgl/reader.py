@@ -21,13 +21,14 @@ class DglReader:
     acknowledged = 0
 
     def __init__(self, inbox: Inbox, max_message_bytes: int) -> None:
-        self.received = self.received_bytes = self.wanted = 0
+        self.received = self.received_bytes = 0
         self.ended = False
         self._inbox, self._max_bytes = inbox, max_message_bytes
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self.restart()
 
     def restart(self) -> None:
+        self.wanted = 0
         self._held = self._buffer[:0]
         # A large array that is read into directly.
         self._target = self._buffer[:0]
