@@ -11,6 +11,7 @@ import stat
 from collections.abc import Callable
 
 from aionet._address import Address, Endpoint
+from aionet._forks import close_in_children
 from aionet._log import get_logger
 
 _log = get_logger(__name__)
@@ -58,9 +59,6 @@ class Acceptor:
         for sock in self._sockets:
             if is_owner:
                 self._loop.remove_reader(sock.fileno())
-                # Closing alone would leave the port open in any forked child.
-                with contextlib.suppress(OSError):
-                    sock.shutdown(socket.SHUT_RDWR)
             sock.close()
         self._sockets.clear()
         if self._socket_file is not None and is_owner:
@@ -81,7 +79,7 @@ class Acceptor:
 
     def _bind(self, family: socket.AddressFamily, where: str | tuple[object, ...]) -> None:
         with contextlib.ExitStack() as on_failure:
-            sock = on_failure.enter_context(socket.socket(family, socket.SOCK_STREAM))
+            sock = on_failure.enter_context(close_in_children(socket.socket(family)))
             if isinstance(where, str):
                 _remove_stale_socket(where)
                 sock.bind(where)
@@ -112,7 +110,7 @@ class Acceptor:
                 self._pauses[listening] = pause
                 return
             peer = self.address if self.address.path else Address(origin[0], origin[1])
-            self._on_connection(sock, str(peer))
+            self._on_connection(close_in_children(sock), str(peer))
 
 
 def _remove_stale_socket(path: str) -> None:

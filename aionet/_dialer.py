@@ -11,6 +11,7 @@ from aionet import _handshake as handshake
 from aionet._address import Address, Endpoint
 from aionet._channel import Channel
 from aionet._errors import Error, ProtocolError, Refused
+from aionet._forks import close_in_children
 from aionet._link import Link
 from aionet._log import get_logger
 from aionet._settings import Settings
@@ -171,7 +172,7 @@ class Dialer:
 
     async def _open_link(self, endpoint: Endpoint) -> Link:
         family, where = endpoint
-        sock = socket.socket(family, socket.SOCK_STREAM)
+        sock = close_in_children(socket.socket(family))
         try:
             sock.setblocking(False)
             async with asyncio.timeout(_TCP_CONNECT_SECONDS):

@@ -53,6 +53,12 @@ class Link:
             )
         return self._socket.sendmsg(buffers, (), socket.MSG_NOSIGNAL)
 
+    def has_hung_up(self) -> bool:
+        try:
+            return not self._socket.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+
     def when_readable(self, callback: Callable[[], object] | None) -> None:
         if callback != self._on_readable:
             self._on_readable = callback
@@ -100,11 +106,8 @@ class Link:
             return
         if self._watchdog is not None:
             self._watchdog.cancel()
-        # A forked child shares the loop's registrations and the connection with its parent.
-        if os.getpid() == self._pid:
-            self.when_readable(None)
-            self.when_writable(None)
-            self._shut_down()
+        self.when_readable(None)
+        self.when_writable(None)
         self._socket.close()
 
     async def _until(self, when_ready: Callable[[Callable[[], object] | None], None]) -> None:
@@ -119,14 +122,10 @@ class Link:
         if _liveness.has_vanished(self._socket, self._silence):
             self.vanished = True
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self._shut_down()  # whoever reads it now sees the end
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # whoever reads it now sees the end
         else:
             self._watchdog = self._loop.call_later(_WATCH_SECONDS, self._watch)
-
-    def _shut_down(self) -> None:
-        # Closing alone would leave the connection open in any forked child.
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
 
 
 def _drop_pacing_on_loopback(sock: socket.socket) -> None:

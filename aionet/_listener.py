@@ -146,6 +146,9 @@ class Listener:
         size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))
         hello = handshake.decode_hello(await link.read_exactly(size))
         handshake.check_hello(hello, self._service, self._settings.token)
+        if link.has_hung_up():
+            # It gave up while our loop was busy, and must not take a sender's place.
+            raise ConnectionError("the connection closed during the handshake")
         session = self._sessions.get(hello.session) or self._start_session(hello, origin)
         if hello.attempt < session.attempt:
             raise _TryAgain("a newer connection of this session came first")

@@ -67,7 +67,7 @@ class Receiver:
         self._listener = listener_type(
             address, settings, service=STREAM_SERVICE, on_channel=self._add, limit=senders
         )
-        self._on_peer_lost = on_peer_lost
+        self._on_peer_lost, self._peer_timeout = on_peer_lost, peer_timeout
         self._roster = Roster(senders)
         self._turns = self._roster.turns
         self._changed = Signal()
@@ -98,6 +98,8 @@ class Receiver:
         (_log.warning if unread else _log.info)("closing", address=self.address, unread=unread)
         try:
             await self._listener.close(error)
+            if error is None or isinstance(error, Exception):
+                await self._callbacks.wait(self._peer_timeout)
         finally:
             await self._callbacks.close()
 

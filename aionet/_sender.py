@@ -124,12 +124,15 @@ class Sender:
         once, and is then left out while any other remains.
         """
         channels = self._remaining()
-        size = max(channel.outbox.measure(data) for channel in channels)
-        pending = channels
+        pending, size = channels, 0
         while pending:
+            for channel in channels:
+                channel.check_open()
             for channel in pending:
                 async with channel.turn_to_send():
                     await channel.wait_for_room(size)
+            # Measured after every wait, since another task may have changed `data`.
+            size = max(channel.outbox.measure(data) for channel in channels)
             pending = [each for each in channels if each.closed or not each.outbox.has_room(size)]
         for channel in channels:
             channel.put(data, copy)

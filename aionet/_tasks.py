@@ -25,6 +25,11 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
+    async def wait(self, timeout: float) -> None:
+        """Give the tasks this long to finish by themselves."""
+        if self._running:
+            await asyncio.wait(self._running, timeout=timeout)
+
     async def close(self) -> None:
         """Cancel every task and wait for it. If the caller is cancelled, that is raised after."""
         cancellation = None

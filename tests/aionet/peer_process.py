@@ -4,6 +4,7 @@ It prints a line when it is ready. Reading standard input blocks its event loop,
 """
 
 import asyncio
+import os
 import sys
 
 import aionet
@@ -28,6 +29,27 @@ async def receiver(address, peer_timeout):
                 sys.stdin.readline()
             count += 1
         print(count, flush=True)
+
+
+def fork_a_worker():
+    """It lives until standard input closes, which is after this process has been killed."""
+    if os.fork() == 0:
+        sys.stdin.read()
+        os._exit(0)
+
+
+async def forking_sender(address, peer_timeout):
+    async with aionet.Sender(address, name="child", peer_timeout=peer_timeout):
+        fork_a_worker()
+        print("ready", flush=True)
+        await asyncio.Event().wait()
+
+
+async def forking_receiver(address, peer_timeout):
+    async with aionet.Receiver(address, senders=1, peer_timeout=peer_timeout) as receiving:
+        fork_a_worker()
+        print(receiving.address, flush=True)
+        await asyncio.Event().wait()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 import struct
 import tracemalloc
 
@@ -190,3 +191,12 @@ async def test_a_listener_that_is_not_aionet_is_named_with_the_operation(answer,
         with pytest.raises(error, match=f"{address}.*{text}"):
             await aionet.Sender(address, connect_timeout=1).__aenter__()
         await served.wait()
+
+
+async def test_a_sender_that_gave_up_on_a_busy_receiver_takes_no_place():
+    async with aionet.Receiver(LOOPBACK, senders=1) as receiver:
+        with socket.create_connection(("127.0.0.1", receiver.address.rpartition(":")[2])) as early:
+            early.sendall(hello())
+        async with aionet.Sender(receiver.address) as sender:
+            await sender.send(1)
+        assert [each.data async for each in receiver] == [1]

@@ -181,3 +181,22 @@ async def test_a_sender_waits_for_its_receiver_to_start_and_logs_for_whom(tmp_pa
         await sender.send(1)
         await sender.__aexit__(None, None, None)
         assert await received(receiver, 1) == [1]
+
+
+async def test_a_killed_peer_is_lost_even_if_its_forked_worker_lives_on():
+    async with (
+        aionet.Receiver(LOOPBACK, senders=1, peer_timeout=0.5) as receiver,
+        peer_process("forking_sender", receiver.address, 0.5) as (process, _),
+    ):
+        process.kill()
+        with pytest.raises(aionet.PeerLost):
+            await receiver.recv(timeout=PATIENCE)
+    async with (
+        peer_process("forking_receiver", LOOPBACK, 0.5) as (process, address),
+        aionet.Sender(address, peer_timeout=0.5) as sender,
+    ):
+        process.kill()
+        await until(lambda: not sender.stats()[0].connected)
+        await sender.send(1)
+        with pytest.raises(aionet.PeerLost):
+            await sender.flush(timeout=PATIENCE)

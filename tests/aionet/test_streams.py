@@ -271,3 +271,52 @@ async def test_a_port_in_use_is_named():
     async with aionet.Receiver(LOOPBACK, senders=1) as receiver:
         with pytest.raises(OSError, match=f"cannot listen on {receiver.address}: .*in use"):
             await aionet.Receiver(receiver.address, senders=1).__aenter__()
+
+
+async def test_closing_waits_for_a_loss_callback_that_is_running():
+    finished = []
+
+    async def alert(loss):
+        await asyncio.sleep(0.05)
+        finished.append(loss.peer)
+
+    async with aionet.Receiver(LOOPBACK, senders=1, on_peer_lost=alert) as receiver:
+        with pytest.raises(ZeroDivisionError):
+            await send_all(receiver.address, "bad", (1 // number for number in [0]))
+        with pytest.raises(aionet.PeerLost):
+            await receiver.recv()
+    assert finished == ["bad"]
+
+
+async def test_a_broadcast_that_grows_while_it_waits_still_reaches_everybody():
+    async with (
+        aionet.Receiver(LOOPBACK, senders=1, queue_bytes=1) as first,
+        aionet.Receiver(LOOPBACK, senders=1, queue_bytes=1) as second,
+        aionet.Sender({0: first.address, 1: second.address}, queue_bytes=1000) as sender,
+    ):
+        for _ in range(2):
+            await sender.send(0, to=0)
+        count = await fill(sender, int, to=1)
+        message = [1]
+        waiting = asyncio.create_task(sender.broadcast(message))
+        await asyncio.wait([waiting], timeout=0.05)
+        message.append(bytes(990))
+        got = await asyncio.gather(received(first, 3), received(second, count + 1))
+        await waiting
+    assert got[0][-1] == got[1][-1] == message
+
+
+async def test_a_full_receiver_does_not_hide_anothers_loss_from_broadcast():
+    gone = await aionet.Receiver(LOOPBACK, senders=1).__aenter__()
+    async with (
+        aionet.Receiver(LOOPBACK, senders=1, queue_bytes=1) as full,
+        aionet.Sender({0: full.address, 1: gone.address}, queue_bytes=1) as sender,
+    ):
+        await gone.__aexit__(None, None, None)
+        count = await fill(sender, int, to=0)
+        await until(lambda: not sender.stats()[1].connected)
+        with pytest.raises(aionet.PeerLost, match=gone.address):
+            await sender.broadcast("first")
+        await received(full, count)
+        await sender.broadcast("second")
+        assert await received(full, 1) == ["second"]
