@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CYTHON_SOURCES := $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: build demo test lint bench interop
+.PHONY: build demo test test-checked lint bench interop
 
 build: .venv/compiled
 
@@ -11,6 +11,18 @@ demo: build
 
 test: build
 	$(BIN)/pytest
+
+# The buffers' tests, on a copy that is compiled with bounds checks and AddressSanitizer.
+CHECKED_TESTS ?= tests/rbcore --ignore tests/rbcore/service
+test-checked: .venv/installed
+	mkdir -p build/checked
+	tar -c --exclude '*.so' --exclude __pycache__ aionet rbcore training tests \
+		setup.py pyproject.toml README.md LICENSE | tar -x -C build/checked
+	cd build/checked && AIONET_CHECKED=1 $(CURDIR)/$(BIN)/python setup.py --quiet build_ext --inplace
+	cd build/checked && PYTHONPATH=. PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		$(CURDIR)/$(BIN)/pytest --capture=sys $(CHECKED_TESTS)
 
 lint: build
 	$(BIN)/ruff check .
