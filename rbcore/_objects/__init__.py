@@ -1,0 +1,1 @@
+"""The parts of `DequeBuffer`, which holds arbitrary Python objects."""
