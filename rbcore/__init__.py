@@ -6,13 +6,17 @@ from rbcore._replay import ReplayBuffer
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._transitions import TransitionBuffer
+from rbcore.buffer import Buffer, BufferedData, apply_middleware
 
 __all__ = [
     "Batch",
+    "Buffer",
+    "BufferedData",
     "NotEnoughData",
     "Prioritized",
     "ReplayBuffer",
     "SchemaError",
     "TransitionBuffer",
     "Uniform",
+    "apply_middleware",
 ]
