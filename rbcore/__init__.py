@@ -7,11 +7,13 @@ from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._transitions import TransitionBuffer
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
+from rbcore.deque_buffer import DequeBuffer
 
 __all__ = [
     "Batch",
     "Buffer",
     "BufferedData",
+    "DequeBuffer",
     "NotEnoughData",
     "Prioritized",
     "ReplayBuffer",
