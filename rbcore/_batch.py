@@ -15,16 +15,23 @@ class Batch(Mapping[str, Any]):
     Attributes:
         ids: each row's id, for `update_priorities`, `get`, `update` and `delete`.
         weights: each row's importance weight; all 1 unless rows were drawn by priority.
+            Windows have one weight each.
+        mask: for windows, true where there is a row and false in the padding. Otherwise None.
     """
 
-    __slots__ = ("_columns", "ids", "weights")
+    __slots__ = ("_columns", "ids", "mask", "weights")
 
     def __init__(
-        self, columns: Mapping[str, Any], ids: NDArray[np.int64], weights: NDArray[np.float32]
+        self,
+        columns: Mapping[str, Any],
+        ids: NDArray[np.int64],
+        weights: NDArray[np.float32],
+        mask: NDArray[np.bool_] | None = None,
     ) -> None:
         self._columns = columns
         self.ids = ids
         self.weights = weights
+        self.mask = mask
 
     def __getitem__(self, field: str) -> Any:
         return self._columns[field]
@@ -36,4 +43,5 @@ class Batch(Mapping[str, Any]):
         return len(self._columns)
 
     def __repr__(self) -> str:
-        return f"<Batch of {len(self.ids)} rows: {', '.join(self._columns)}>"
+        unit = "rows" if self.mask is None else "windows"
+        return f"<Batch of {len(self.ids)} {unit}: {', '.join(self._columns)}>"

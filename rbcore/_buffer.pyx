@@ -6,7 +6,6 @@ caller's runs under the lock, and a call that fails has changed nothing.
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport INFINITY
 
 from rbcore._chunks cimport read_chunk
 from rbcore._kernels cimport LARGE_COPY
@@ -27,6 +26,10 @@ cnp.import_array()
 
 LARGEST_COUNT = 2**31 - 1
 LARGEST_ID = 2**62
+NO_GROUPS = (
+    "a TransitionBuffer draws single transitions. For windows or groups, store the steps in a "
+    "ReplayBuffer, with an integer field such as 'episode'."
+)
 
 
 @cython.auto_pickle(False)
@@ -68,7 +71,9 @@ cdef class Buffer:
             self.adopt(schema)
         return self.storage.schema.read(data, priorities, streams, single, limit)
 
-    cdef int64_t insert(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop) except -1:
+    cdef int64_t insert(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1:
         cdef int64_t first_id
         with self.lock:
             first_id = self.ledger.next_id
@@ -77,6 +82,8 @@ cdef class Buffer:
                     self.storage.store(rows, owner, start, stop)
             elif start < stop:
                 self.storage.store(rows, owner, start, stop)
+            if self.indexes is not None:
+                self.indexes.follow_insert(stop - start)
         return first_id
 
     cdef object insert_all(self, Rows rows):
@@ -133,8 +140,7 @@ cdef class Buffer:
         """
         cdef Py_ssize_t count = as_count("batch_size", batch_size, LARGEST_COUNT)
         cdef bint possible
-        if not 0 <= beta < INFINITY:
-            raise ValueError(f"beta must be finite and not negative, not {beta}.")
+        check_beta(beta)
         if self.storage is None:
             raise self.shortage(count, replace)
         cdef Rows batch = self.storage.allocate(count)
@@ -146,6 +152,8 @@ cdef class Buffer:
             if possible:
                 self.ledger.draw(integers(ids), doubles(masses), count, replace)
                 self.fetch(integers(ids), batch)
+                if self.indexes is not None and self.ledger.max_uses:
+                    self.indexes.follow_removals(integers(ids), count)
                 self.ledger.to_ids(integers(ids), count)
         if not possible:
             raise self.shortage(count, replace)
@@ -162,6 +170,12 @@ cdef class Buffer:
             message += f", and each can be drawn only max_uses={self.max_uses} times"
         return NotEnoughData(f"{message}. Add more rows first.")
 
+    def sample_windows(self, batch_size, **options):
+        raise TypeError(NO_GROUPS)
+
+    def sample_groups(self, count, **options):
+        raise TypeError(NO_GROUPS)
+
     def update_priorities(self, ids, priorities):
         """Give rows new priorities. Ids that have gone are counted in `stale_updates`.
 
@@ -170,9 +184,12 @@ cdef class Buffer:
         """
         cdef cnp.ndarray rows = read_integers("ids", ids)
         cdef Py_ssize_t count = cnp.PyArray_SIZE(rows)
-        cdef cnp.ndarray values = read_priorities(priorities, count, self.ledger.selector.priority_limit)
+        cdef double limit = self.ledger.selector.priority_limit
+        cdef cnp.ndarray values = read_priorities(priorities, count, limit)
         with self.lock:
-            self.ledger.prioritize(integers(rows), doubles(values), count)
+            count = self.ledger.prioritize(integers(rows), doubles(values), count)
+            if self.indexes is not None and self.ledger.selector.weighted:
+                self.indexes.follow_priorities(integers(rows), count)
 
     def get(self, ids):
         """Return these rows as `sample` would, with weights of 1. This does not count as a use.
@@ -222,6 +239,8 @@ cdef class Buffer:
                     patch(storage, integers(targets), rows)
             else:
                 patch(storage, integers(targets), rows)
+            if self.indexes is not None:
+                self.indexes.follow_update(integers(targets), rows)
 
     def delete(self, ids):
         """Remove these rows. Ids that have gone are counted in `stale_updates`."""
@@ -233,10 +252,13 @@ cdef class Buffer:
                 slot = self.ledger.slot_to_change(integers(targets)[index])
                 if slot >= 0:
                     self.ledger.remove(slot)
+                    if self.indexes is not None:
+                        self.indexes.follow_removals(&slot, 1)
 
     def clear(self):
         """Forget all rows, priorities and open episodes. The schema stays, and ids go on rising."""
         with self.lock:
+            self.indexes = None
             self.ledger.clear()
             if self.storage is not None:
                 self.storage.clear()
@@ -262,6 +284,12 @@ cdef class Buffer:
     def _can_sample(self, int64_t batch_size, bint replace):
         with self.lock:
             return self.ledger.can_draw(batch_size, replace)
+
+    def _can_sample_windows(self, batch_size, length, by, pad, replace):
+        raise TypeError(NO_GROUPS)
+
+    def _can_sample_groups(self, count, by, replace):
+        raise TypeError(NO_GROUPS)
 
     def _layout(self):
         """Return, as plain data, what a `ChunkBuilder` needs in order to write to this buffer."""
@@ -308,11 +336,30 @@ cdef class Buffer:
     def _with_state(self, visit):
         """Call `visit` with the whole state, as numbers and live arrays, while nothing changes."""
         with self.lock:
-            return visit(self.ledger.state() | ({} if self.storage is None else self.storage.state()))
+            stored = {} if self.storage is None else self.storage.state()
+            return visit(self.ledger.state() | stored)
+
+    def _load(self, fill):
+        """Let `fill` write into an empty buffer's arrays, and take on the state that it returns.
+
+        The state is trusted. If `fill` raises, the buffer stays empty.
+        """
+        with self.lock:
+            if self.ledger.held:
+                raise ValueError("a snapshot loads only into an empty buffer. Clear it first.")
+            self.indexes = None
+            if self.ledger.ring.filled:
+                self.ledger.clear()
+                self.storage.clear()
+            state = fill({} if self.storage is None else self.storage.room())
+            self.ledger.restore(state)
+            if self.storage is not None:
+                self.storage.restore(state)  # NumPy skips copying an array onto itself
 
     def _restore(self, state):
         """Copy in the state of a buffer with the same settings and schema. It is trusted."""
         with self.lock:
+            self.indexes = None
             self.ledger.restore(state)
             if self.storage is not None:
                 self.storage.restore(state)
@@ -325,15 +372,3 @@ cdef void patch(Storage storage, const int64_t* ids, Rows rows) noexcept nogil:
         slot = storage.ledger.slot_to_change(ids[row])
         if slot >= 0:
             storage.patch(slot, rows, row)
-
-
-cdef inline cnp.ndarray empty(cnp.npy_intp count, int type_number):
-    return cnp.PyArray_EMPTY(1, &count, type_number, 0)
-
-
-cdef inline int64_t* integers(cnp.ndarray array) noexcept nogil:
-    return <int64_t*>cnp.PyArray_DATA(array)
-
-
-cdef inline double* doubles(cnp.ndarray array) noexcept nogil:
-    return <double*>cnp.PyArray_DATA(array)

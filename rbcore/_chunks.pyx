@@ -74,7 +74,7 @@ cdef class Pile:
 
 @cython.final
 cdef class ChunkBuilder:
-    """Checks rows as the buffer with this layout would, and packs them. For one thread at a time."""
+    """Checks rows as the buffer with this layout would, and packs them. Not thread-safe."""
 
     cdef Layout layout
     cdef double priority_limit
@@ -103,7 +103,8 @@ cdef class ChunkBuilder:
 
     def add(self, row, priority=None, stream=None):
         """Check and copy one row, and return how many are waiting."""
-        return self.append(self.layout.schema.read(row, priority, stream, True, self.priority_limit), 0, 1)
+        cdef Rows rows = self.layout.schema.read(row, priority, stream, True, self.priority_limit)
+        return self.append(rows, 0, 1)
 
     def prepare(self, columns, priorities=None, stream=None):
         """Check a whole batch, for `extend` to take in parts."""

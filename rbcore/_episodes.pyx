@@ -80,7 +80,9 @@ cdef class StepStorage(Storage):
         cdef int32_t following = self.links[slot].next
         return self.row(following) if following >= 0 else <char*>(self.tail(~following) + 1)
 
-    cdef int store(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
+    cdef int store(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1 nogil:
         cdef Py_ssize_t row
         cdef int64_t slot
         for row in range(start, stop):
@@ -98,17 +100,22 @@ cdef class StepStorage(Storage):
         memcpy(&self.links[slot].reward, value(rows, self.layout.reward, row), sizeof(float))
         self.links[slot].terminated = value(rows, self.layout.terminated, row)[0] != 0
 
-    cdef inline int link(self, int64_t slot, Rows rows, Py_ssize_t row, int64_t owner) except -1 nogil:
+    cdef inline int link(
+        self, int64_t slot, Rows rows, Py_ssize_t row, int64_t owner
+    ) except -1 nogil:
         """Join a step to its stream's episode, or begin a new one."""
         cdef int64_t stream = rows.streams[row * rows.stream_step]
         cdef int64_t last = self.streams.get(owner, stream)
         cdef Link* link = &self.links[slot]
-        if last >= 0 and self.layout.obs.matches(rows.cells, obs_index(rows, row), self.next_frame(last)):
+        cdef Py_ssize_t obs = obs_index(rows, row)
+        cdef bint resumed
+        if last >= 0 and self.layout.obs.matches(rows.cells, obs, self.next_frame(last)):
             link.previous = <int32_t>last
             link.next = self.links[last].next
             self.links[last].next = <int32_t>slot
         else:
-            link.previous = LOST if ABSENT < last < 0 and last == self.digest(self.row(slot)) else FIRST
+            resumed = ABSENT < last < 0 and last == self.digest(self.row(slot))
+            link.previous = LOST if resumed else FIRST
             link.next = ~self.new_tail(owner, stream)
         self.layout.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.next_frame(slot))
         if not self.has_whole_stack(slot):
@@ -173,7 +180,7 @@ cdef class StepStorage(Storage):
         return ~<int64_t>(result >> 2)
 
     cdef Rows allocate(self, Py_ssize_t count):
-        cdef Rows batch = self.outputs.allocate(count)
+        cdef Rows batch = self.outputs.allocate(count, 0)
         cdef cnp.npy_intp size = count
         cdef cnp.ndarray discount = cnp.PyArray_EMPTY(1, &size, cnp.NPY_FLOAT, 0)
         batch.arrays.append(discount)
@@ -302,6 +309,9 @@ cdef class StepStorage(Storage):
             "free_tail": self.free_tail,
             "streams": self.streams.items(),
         }
+
+    cdef dict room(self):
+        return {"rows": self.row_array, "links": self.link_array, "tails": self.tail_array}
 
     cdef int restore(self, state) except -1:
         self.row_array[: self.ledger.ring.filled] = state["rows"]

@@ -26,7 +26,9 @@ cdef class Ledger:
     cdef int64_t slot_of(self, int64_t row_id) noexcept nogil
     cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil
     cdef void to_ids(self, int64_t* slots, Py_ssize_t count) noexcept nogil
-    cdef void prioritize(self, int64_t* ids, double* priorities, Py_ssize_t count) noexcept nogil
+    cdef Py_ssize_t prioritize(
+        self, int64_t* ids, double* priorities, Py_ssize_t count
+    ) noexcept nogil
     cdef bint can_draw(self, int64_t count, bint replace) noexcept nogil
     cdef void draw(
         self, int64_t* slots, double* masses, Py_ssize_t count, bint replace
@@ -37,3 +39,19 @@ cdef class Ledger:
     cdef int clear(self) except -1
     cdef dict state(self)
     cdef int restore(self, state) except -1
+
+
+cdef inline bint is_present(Ledger ledger, int64_t slot) noexcept nogil:
+    """Whether a row is held, and a draw that is under way has not used it up."""
+    return ledger.status[slot] == OPEN and (
+        not ledger.max_uses or ledger.uses[slot] < ledger.max_uses
+    )
+
+
+cdef inline int64_t place_of(Ledger ledger, int64_t slot) noexcept nogil:
+    """Return a number that is larger for newer rows."""
+    return slot + (ledger.ring.capacity if slot < ledger.ring.head else 0)
+
+
+cdef inline int64_t slot_from_head(Ledger ledger, int64_t back) noexcept nogil:
+    return ledger.ring.head - back + (ledger.ring.capacity if back > ledger.ring.head else 0)

@@ -82,8 +82,7 @@ cdef class Ledger:
         cdef int64_t slot
         if not self.next_id - self.ring.filled <= row_id < self.next_id:
             return -1
-        slot = self.ring.head - (self.next_id - row_id)
-        slot += self.ring.capacity if slot < 0 else 0
+        slot = slot_from_head(self, self.next_id - row_id)
         return -1 if self.status[slot] == GONE else slot
 
     cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil:
@@ -92,13 +91,19 @@ cdef class Ledger:
         return slot
 
     cdef void to_ids(self, int64_t* slots, Py_ssize_t count) noexcept nogil:
-        cdef int64_t head = self.ring.head, capacity = self.ring.capacity, start = self.next_id - head
+        cdef int64_t head = self.ring.head, capacity = self.ring.capacity
+        cdef int64_t start = self.next_id - head
         cdef Py_ssize_t index
         for index in range(count):
             slots[index] += start - capacity * (slots[index] >= head)
 
-    cdef void prioritize(self, int64_t* ids, double* priorities, Py_ssize_t count) noexcept nogil:
-        """Set the priorities of the rows that are still held. Overwrites both arrays."""
+    cdef Py_ssize_t prioritize(
+        self, int64_t* ids, double* priorities, Py_ssize_t count
+    ) noexcept nogil:
+        """Set the priorities of the rows that are still held, and return how many those are.
+
+        Overwrites both arrays: `ids` then begins with those rows' slots.
+        """
         cdef Py_ssize_t index, kept = 0
         cdef int64_t slot
         for index in range(count):
@@ -109,6 +114,7 @@ cdef class Ledger:
                 priorities[kept] = priorities[index]
                 kept += 1
         self.selector.prioritize(ids, priorities, kept)
+        return kept
 
     cdef bint can_draw(self, int64_t count, bint replace) noexcept nogil:
         cdef int64_t rank, draws = 0, size = size_of(self.selector.drawable)
@@ -126,6 +132,7 @@ cdef class Ledger:
         """Choose a batch that `can_draw` allows. A row that this uses up keeps its data for now."""
         cdef Py_ssize_t index
         cdef int64_t slot
+        self.selector.cursor = self.ring.head
         if replace and not self.max_uses:
             self.selector.draw(&self.ring, self.random, slots, masses, count)
             return
@@ -168,10 +175,13 @@ cdef class Ledger:
         return 0
 
     cdef dict state(self):
+        filled = self.ring.filled
         return {
-            **self.own_arrays,
-            **self.selector.arrays(),
-            "filled": self.ring.filled,
+            "status": self.own_arrays["status"][:filled],
+            "uses": self.own_arrays["uses"][:filled],
+            "random": self.own_arrays["random"],
+            "masses": self.selector.arrays().get("sum_tree", np.empty(0))[:filled],
+            "filled": filled,
             "head": self.ring.head,
             "next_id": self.next_id,
             "held": self.held,
@@ -180,12 +190,20 @@ cdef class Ledger:
         }
 
     cdef int restore(self, state) except -1:
-        for name, array in {**self.own_arrays, **self.selector.arrays()}.items():
-            array[...] = state[name]
+        """Take on a state, and rebuild the selector from it."""
+        cdef const double[::1] masses = state["masses"]
+        cdef int64_t slot
+        if self.ring.filled:
+            self.clear()
+        for name, array in self.own_arrays.items():
+            array[: len(state[name])] = state[name]
         self.ring.filled = state["filled"]
         self.ring.head = state["head"]
         self.next_id = state["next_id"]
         self.held = state["held"]
         self.stale_updates = state["stale_updates"]
         self.top_priority = state["top_priority"]
+        for slot in range(self.ring.filled):
+            if self.status[slot] == OPEN and (not self.selector.weighted or masses[slot] > 0):
+                self.selector.restore(slot, masses[slot] if self.selector.weighted else 1)
         return 0

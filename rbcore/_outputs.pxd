@@ -14,4 +14,4 @@ cdef class Outputs:
     cdef list stacks, recyclers
     cdef double row_bytes
 
-    cdef Rows allocate(self, Py_ssize_t count)
+    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length)

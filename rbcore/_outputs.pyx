@@ -35,7 +35,9 @@ cdef class Recycler:
             return cnp.PyArray_EMPTY(ndim, shape, type_number, 0)
         for index in range(len(self.kept)):
             candidate = PyList_GET_ITEM(self.kept, index)
-            if references(candidate) == 1 and fits(<cnp.ndarray>candidate, type_number, ndim, shape):
+            if references(candidate) > 1:
+                continue
+            if fits(<cnp.ndarray>candidate, type_number, ndim, shape):
                 return <cnp.ndarray>candidate
         array = cnp.PyArray_EMPTY(ndim, shape, type_number, 0)
         self.kept.append(array)
@@ -65,25 +67,28 @@ cdef class Outputs:
         for index, stack in enumerate(stacks):
             self.row_bytes += (stack or 0) * schema.columns[<Py_ssize_t>index].nbytes
 
-    cdef Rows allocate(self, Py_ssize_t count):
-        cdef Rows rows = self.schema.new_rows(count)
+    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length):
+        """Return room for `count` rows or, unless `length` is 0, for that many windows."""
+        cdef Rows rows = self.schema.new_rows(count * (length or 1))
         cdef cnp.npy_intp shape[MAX_DIMS]
         cdef cnp.ndarray array
         cdef Column* column
         cdef Py_ssize_t field, stack
         cdef int axis, leading
+        cdef double nbytes
         shape[0] = count
         for field in range(len(self.stacks)):
             if self.stacks[field] is None:
                 rows.arrays.append(None)
                 continue
             column = &self.schema.columns[field]
-            shape[1] = stack = self.stacks[field]
-            leading = 1 + (stack > 1)
+            shape[1] = stack = length or self.stacks[field]
+            leading = 2 if length or stack > 1 else 1
             for axis in range(column.ndim):
                 shape[leading + axis] = column.shape[axis]
+            nbytes = <double>count * stack * column.nbytes
             array = (<Recycler>self.recyclers[field]).take(
-                column.type_number, leading + column.ndim, shape, <double>count * stack * column.nbytes
+                column.type_number, leading + column.ndim, shape, nbytes
             )
             rows.arrays.append(array)
             rows.cells[field].data = cnp.PyArray_BYTES(array)

@@ -59,7 +59,9 @@ cdef class Rows:
         cdef cnp.ndarray array
         cdef int overflow = 1
         if self.schema.kind != "steps":
-            raise TypeError("a ReplayBuffer has no streams. Drop stream=, or use a TransitionBuffer.")
+            raise TypeError(
+                "a ReplayBuffer has no streams. Drop stream=, or use a TransitionBuffer."
+            )
         if PyLong_Check(streams):
             self.stream = PyLong_AsLongLongAndOverflow(streams, &overflow)
         if not overflow:
@@ -112,7 +114,9 @@ cdef class Schema:
         self.fingerprint = int.from_bytes(digest, "little", signed=True)
         extent = sum([f.dtype.itemsize * math.prod([n or 1 for n in f.shape]) for f in self.fields])
         if extent >= 2**40:
-            raise SchemaError(f"one row of this schema would need {extent:,} bytes. Make it smaller.")
+            raise SchemaError(
+                f"one row of this schema would need {extent:,} bytes. Make it smaller."
+            )
         self.columns = <Column*>PyMem_Calloc(len(self.fields), sizeof(Column))
         if self.columns == NULL:
             raise MemoryError
@@ -230,7 +234,9 @@ cdef int describe(Column* column, dtype, tuple shape) except -1:
     return 0
 
 
-cdef inline bint has_shape(Column* column, cnp.ndarray array, bint single, Py_ssize_t count) noexcept:
+cdef inline bint has_shape(
+    Column* column, cnp.ndarray array, bint single, Py_ssize_t count
+) noexcept:
     cdef int axis, leading = not single
     cdef cnp.npy_intp* shape = cnp.PyArray_DIMS(array)
     if cnp.PyArray_NDIM(array) != column.ndim + leading:
@@ -309,7 +315,9 @@ cdef inline bint store_integer(Column* column, number, void* to) except -1:
 
 cdef cnp.ndarray read_priorities(priorities, Py_ssize_t count, double limit):
     """Return a checked float64 copy, with one priority for each row."""
-    cdef cnp.ndarray array = priorities if cnp.PyArray_CheckExact(priorities) else np.asarray(priorities)
+    cdef cnp.ndarray array = (
+        priorities if cnp.PyArray_CheckExact(priorities) else np.asarray(priorities)
+    )
     cdef const double* values
     cdef Py_ssize_t row
     if not cnp.PyArray_ISNUMBER(array) or cnp.PyArray_ISCOMPLEX(array):

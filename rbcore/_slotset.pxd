@@ -12,6 +12,9 @@ cdef class SlotSet:
     cdef void add(self, int64_t slot, int64_t count) noexcept nogil
     cdef void discard(self, int64_t slot) noexcept nogil
     cdef int64_t select(self, int64_t rank) noexcept nogil
+    cdef int64_t rank(self, int64_t slot) noexcept nogil
+    cdef int64_t first_from(self, int64_t slot) noexcept nogil
+    cdef int64_t last_before(self, int64_t slot) noexcept nogil
 
 
 cdef inline int64_t size_of(SlotSet slots) noexcept nogil:

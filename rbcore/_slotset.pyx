@@ -71,3 +71,26 @@ cdef class SlotSet:
             bits &= bits - 1
             rank -= 1
         return (node << 6) + lowest_bit(bits)
+
+    cdef int64_t rank(self, int64_t slot) noexcept nogil:
+        """Return how many members are smaller than the slot."""
+        cdef int64_t other, node = slot >> 6
+        cdef int64_t smaller = count_bits(self.words[node] & ((<uint64_t>1 << (slot & 63)) - 1))
+        cdef int level
+        for other in range(node & ~15, node):
+            smaller += count_bits(self.words[other])
+        for level in range(self.levels):
+            node >>= 4
+            for other in range(node & ~15, node):
+                smaller += self.counts[level][other]
+        return smaller
+
+    cdef int64_t first_from(self, int64_t slot) noexcept nogil:
+        """Return the first member from this slot on, going round. There must be one."""
+        return slot if contains(self, slot) else self.select(self.rank(slot) % size_of(self))
+
+    cdef int64_t last_before(self, int64_t slot) noexcept nogil:
+        """Return the last member before this slot, going round. There must be one."""
+        if slot and contains(self, slot - 1):
+            return slot - 1
+        return self.select((self.rank(slot) or size_of(self)) - 1)

@@ -13,7 +13,9 @@ cdef class Storage:
     cdef Ledger ledger
     cdef Outputs outputs
 
-    cdef int store(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop) except -1 nogil
+    cdef int store(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1 nogil
     cdef Rows allocate(self, Py_ssize_t count)
     cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil
     cdef dict arrange(self, Rows batch)
@@ -22,11 +24,12 @@ cdef class Storage:
     cdef int close_owner(self, int64_t owner) except -1
     cdef int clear(self) except -1
     cdef dict state(self)
+    cdef dict room(self)
     cdef int restore(self, state) except -1
 
 
 cdef class RowStorage(Storage):
-    cdef cnp.ndarray row_array, owner_array
+    cdef cnp.ndarray row_array, owner_array, blank_row
     cdef char* rows
     cdef int64_t* owners
     cdef bint has_owners

@@ -21,13 +21,15 @@ cdef class Storage:
         self.ledger = ledger
         self.outputs = Outputs(schema, stacks)
 
-    cdef int store(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
+    cdef int store(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1 nogil:
         """Copy rows in at the head, and enter them in the ledger."""
         return 0
 
     cdef Rows allocate(self, Py_ssize_t count):
         """Return room for `fetch` to fill. Needs no lock."""
-        return self.outputs.allocate(count)
+        return self.outputs.allocate(count, 0)
 
     cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil:
         pass
@@ -53,6 +55,10 @@ cdef class Storage:
         """Return views of the parts that are in use, and the counters."""
         return {}
 
+    cdef dict room(self):
+        """Return the whole arrays, for a snapshot to be read straight into."""
+        return {}
+
     cdef int restore(self, state) except -1:
         """Take on a state, after the ledger has."""
         return 0
@@ -64,16 +70,19 @@ cdef class RowStorage(Storage):
         self.row_array = allocate((ledger.ring.capacity, schema.row_bytes), np.uint8)
         # Who wrote each row, to tell writers' groups apart. Untouched while there is only one.
         self.owner_array = allocate((ledger.ring.capacity,), np.int64, sparse=True)
+        self.blank_row = allocate((schema.row_bytes,), np.uint8, sparse=True)
         self.rows = cnp.PyArray_BYTES(self.row_array)
         self.owners = <int64_t*>cnp.PyArray_DATA(self.owner_array)
 
-    cdef int store(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
-        cdef int64_t slot, count, index
+    cdef int store(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1 nogil:
+        cdef int64_t slot, count, index, width = self.layout.rest.width
         self.has_owners |= owner != 0
         while start < stop:
             slot = self.ledger.ring.head
             count = min(stop - start, self.ledger.ring.capacity - slot)
-            self.layout.rest.pack(rows.cells, start, count, self.rows + slot * self.layout.rest.width)
+            self.layout.rest.pack(rows.cells, start, count, self.rows + slot * width)
             if self.has_owners:
                 for index in range(slot, slot + count):
                     self.owners[index] = owner
@@ -82,12 +91,16 @@ cdef class RowStorage(Storage):
         return 0
 
     cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil:
+        """A negative slot is padding, and gives zeros."""
         cdef const char* sources[BLOCK]
+        cdef const char* blank = cnp.PyArray_BYTES(self.blank_row)
+        cdef int64_t slot
         cdef Py_ssize_t index, count, done = 0, width = self.layout.rest.width
         while done < batch.count:
             count = min(batch.count - done, <Py_ssize_t>BLOCK)
             for index in range(count):
-                sources[index] = self.rows + slots[done + index] * width
+                slot = slots[done + index]
+                sources[index] = blank if slot < 0 else self.rows + slot * width
             self.layout.rest.gather(sources, count, batch.cells, done, 1)
             done += count
 
@@ -100,6 +113,9 @@ cdef class RowStorage(Storage):
             "rows": self.row_array[:filled],
             "owners": self.owner_array[: filled if self.has_owners else 0],
         }
+
+    cdef dict room(self):
+        return {"rows": self.row_array, "owners": self.owner_array}
 
     cdef int restore(self, state) except -1:
         self.row_array[: self.ledger.ring.filled] = state["rows"]

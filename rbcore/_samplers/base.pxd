@@ -12,11 +12,13 @@ cdef class Selector:
     cdef SlotSet drawable
     cdef bint weighted
     cdef double priority_limit
+    cdef int64_t cursor  # for samplers that go in order; each batch starts it at the ring's head
 
     cdef void admit(self, int64_t slot, int64_t count, const double* priorities) noexcept nogil
     cdef void prioritize(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept nogil
+    cdef double mass(self, int64_t slot) noexcept nogil
     cdef void withdraw(self, int64_t slot) noexcept nogil
     cdef void restore(self, int64_t slot, double mass) noexcept nogil
     cdef void draw(

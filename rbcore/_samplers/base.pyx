@@ -32,11 +32,14 @@ cdef class Selector:
     ) noexcept nogil:
         pass
 
+    cdef double mass(self, int64_t slot) noexcept nogil:
+        return 1
+
     cdef void withdraw(self, int64_t slot) noexcept nogil:
         self.drawable.discard(slot)
 
     cdef void restore(self, int64_t slot, double mass) noexcept nogil:
-        """Undo `withdraw`, with the mass that `draw` gave."""
+        """Make a slot drawable, with a mass that `draw` or `mass` gave."""
         self.drawable.add(slot, 1)
 
     cdef void draw(

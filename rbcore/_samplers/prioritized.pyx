@@ -75,6 +75,9 @@ cdef class PrioritizedSelector(Selector):
             self.set_leaf(slots[index], priorities[index])
         self.tree.sum_slots(slots, count)
 
+    cdef double mass(self, int64_t slot) noexcept nogil:
+        return self.tree.levels[0][slot]
+
     cdef void withdraw(self, int64_t slot) noexcept nogil:
         self.drawable.discard(slot)
         self.tree.levels[0][slot] = 0

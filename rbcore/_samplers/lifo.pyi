@@ -1,0 +1,3 @@
+from rbcore._samplers.base import Sampler
+
+class Lifo(Sampler): ...
