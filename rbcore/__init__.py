@@ -3,6 +3,7 @@
 from rbcore._batch import Batch
 from rbcore._errors import NotEnoughData, SchemaError
 from rbcore._replay import ReplayBuffer
+from rbcore._samplers.fifo import Fifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._transitions import TransitionBuffer
@@ -14,6 +15,7 @@ __all__ = [
     "Buffer",
     "BufferedData",
     "DequeBuffer",
+    "Fifo",
     "NotEnoughData",
     "Prioritized",
     "ReplayBuffer",
