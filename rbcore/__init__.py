@@ -4,6 +4,7 @@ from rbcore._batch import Batch
 from rbcore._errors import NotEnoughData, SchemaError
 from rbcore._replay import ReplayBuffer
 from rbcore._samplers.fifo import Fifo
+from rbcore._samplers.lifo import Lifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._transitions import TransitionBuffer
@@ -16,6 +17,7 @@ __all__ = [
     "BufferedData",
     "DequeBuffer",
     "Fifo",
+    "Lifo",
     "NotEnoughData",
     "Prioritized",
     "ReplayBuffer",
