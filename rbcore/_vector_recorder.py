@@ -1,0 +1,164 @@
+"""Recording the steps of Gymnasium's vector environments, without importing Gymnasium."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbcore._errors import SchemaError
+from rbcore._transitions import TransitionBuffer
+
+_NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
+_OWN_FIELDS = {"obs", "action", "reward", "next_obs", "terminated", "truncated"}
+
+Mask = NDArray[np.bool_]
+
+
+class VectorRecorder:
+    """Steps a Gymnasium vector environment, and adds each true transition to a buffer.
+
+    Call its `reset` and `step` in place of the environment's. It follows the environment's
+    autoreset mode, so no row leads from one episode into the next, and an episode's last row has
+    its true final observation. Any number of recorders may share a buffer.
+
+    A Dict space becomes nested fields, and a Tuple space the fields "0", "1" and so on.
+    """
+
+    def __init__(self, buffer: TransitionBuffer, envs: Any) -> None:
+        if not isinstance(buffer, TransitionBuffer):
+            raise TypeError(f"buffer must be a TransitionBuffer, not {type(buffer).__name__}.")
+        if not hasattr(envs, "num_envs"):
+            raise TypeError(
+                f"envs must be a vector environment, not {type(envs).__name__}. "
+                "Make one with gymnasium.make_vec."
+            )
+        self._buffer = buffer
+        self._envs = envs
+        self._mode = _autoreset_mode(envs)
+        self._count: int = envs.num_envs
+        self._obs: Any = None  # our own copy, since an environment may reuse its arrays
+        self._ended: Mask = np.zeros(self._count, bool)  # and not yet reset
+        self._streams = _new_streams(self._count)
+
+    def reset(self, *, seed: Any = None, options: Mapping[str, Any] | None = None) -> Any:
+        """Reset the environments, and return their observations and info.
+
+        `options={"reset_mask": mask}` resets only some. An unfinished episode counts as truncated.
+        """
+        mask = np.array((options or {}).get("reset_mask", np.ones(self._count)), bool)
+        if self._obs is None and not mask.all():
+            raise RuntimeError("call the recorder's reset() without a reset_mask first.")
+        before, self._obs = self._obs, None
+        # Gymnasium removes the mask from the dict that it is given.
+        obs, info = self._envs.reset(seed=seed, options=None if options is None else dict(options))
+        after = _copy(obs, self._envs.single_observation_space)
+        if not mask.all():
+            _assign(after, ~mask, _select(before, ~mask))
+        # On its old stream, an episode that starts where the last one stopped would continue it.
+        self._streams = np.where(mask & ~self._ended, _new_streams(self._count), self._streams)
+        self._ended &= ~mask
+        self._obs = after
+        return obs, info
+
+    def step(self, actions: Any, *, extras: Mapping[str, Any] | None = None) -> Any:
+        """Step the environments, record that, and return their five results unchanged.
+
+        `extras` are more fields for these rows, each with one value for each environment.
+
+        Raises:
+            SchemaError: the actions or extras do not fit the buffer. Nothing is stepped.
+            RuntimeError: an environment needs `reset` first.
+        """
+        columns = self._begin(actions, extras or {})
+        self._obs = None  # if the step fails, nobody knows where the environments stand
+        result = self._envs.step(actions)
+        obs, reward, terminated, truncated, info = result
+        ended = np.logical_or(terminated, truncated)
+        current = next_obs = _copy(obs, self._envs.single_observation_space)
+        if self._mode == _SAME_STEP and ended.any():
+            next_obs = self._with_final_obs(obs, ended, info)
+        columns |= {"next_obs": next_obs, "reward": reward}
+        columns |= {"terminated": terminated, "truncated": truncated}
+        # An environment that had ended spent this step on its reset.
+        stepped, streams = ~self._ended, self._streams
+        if not stepped.all():
+            columns, streams = _select(columns, stepped), streams[stepped]
+        self._obs = current
+        if self._mode != _SAME_STEP:
+            self._ended = ended
+        self._buffer.extend(columns, stream=streams)
+        return result
+
+    def _begin(self, actions: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields that are known before a step, once it is sure that they fit."""
+        if self._obs is None:
+            raise RuntimeError("call the recorder's reset() first, and again after a failed call.")
+        if self._mode == _DISABLED and self._ended.any():
+            raise RuntimeError(
+                f"environments {np.flatnonzero(self._ended).tolist()} have ended, and autoreset is "
+                "off. Call the recorder's reset(options={'reset_mask': terminated | truncated})."
+            )
+        if taken := sorted(_OWN_FIELDS.intersection(extras)):
+            raise SchemaError(f"the recorder fills {taken} itself. Give your extras other names.")
+        action = _copy(actions, self._envs.single_action_space)
+        columns = {"obs": self._obs, "action": action, **_copy(extras, None)}
+        blanks = dict.fromkeys(("reward", "terminated", "truncated"), self._ended)
+        self._buffer._prepare({**columns, **blanks, "next_obs": self._obs})
+        return columns
+
+    def _with_final_obs(self, obs: Any, ended: Mask, info: Any) -> Any:
+        if not isinstance(info, Mapping) or "final_obs" not in info:
+            raise RuntimeError(
+                "an episode ended in same-step autoreset mode, but info has no 'final_obs'. "
+                "Remove the wrapper that drops it, or correct metadata['autoreset_mode']."
+            )
+        space = self._envs.single_observation_space
+        next_obs, finals = _copy(obs, space), info["final_obs"]
+        for index in np.flatnonzero(ended):
+            final = _select(finals, index) if isinstance(finals, Mapping) else finals[index]
+            _assign(next_obs, index, _copy(final, space))
+        return next_obs
+
+
+def _autoreset_mode(envs: Any) -> str:
+    # Before Gymnasium copied `metadata`, the newest vector environment overwrote the others'.
+    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+    if getattr(mode, "value", mode) not in _MODES:
+        mode = getattr(envs, "metadata", {}).get("autoreset_mode")
+    name = getattr(mode, "value", mode)
+    if name not in _MODES:
+        raise ValueError(
+            f"the environment's autoreset mode is {mode!r}, and a guess would corrupt the rows. "
+            "Set envs.metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
+        )
+    return str(name)
+
+
+def _new_streams(count: int) -> NDArray[np.int64]:
+    """Return streams that no other recorder has, nor had before a snapshot."""
+    return np.random.default_rng().integers(-(2**63), -(2**32), count)
+
+
+def _copy(value: Any, space: Any) -> Any:
+    """Return a space's value as new arrays, in nested dicts."""
+    parts = getattr(space, "spaces", None)
+    if isinstance(value, Mapping):
+        return {key: _copy(part, parts and parts.get(key)) for key, part in value.items()}
+    if isinstance(parts, tuple):
+        return {str(index): _copy(value[index], part) for index, part in enumerate(parts)}
+    return np.asarray(value).copy()
+
+
+def _select(columns: Any, where: Any) -> Any:
+    if isinstance(columns, Mapping):
+        return {key: _select(column, where) for key, column in columns.items()}
+    return np.asarray(columns)[where]
+
+
+def _assign(columns: Any, where: Any, values: Any) -> None:
+    if isinstance(columns, Mapping):
+        for key, column in columns.items():
+            _assign(column, where, values[key])
+    else:
+        columns[where] = values
