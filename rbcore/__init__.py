@@ -7,6 +7,7 @@ from rbcore._samplers.fifo import Fifo
 from rbcore._samplers.lifo import Lifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
+from rbcore._snapshot import load
 from rbcore._transitions import TransitionBuffer
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
 from rbcore.deque_buffer import DequeBuffer
@@ -25,4 +26,5 @@ __all__ = [
     "TransitionBuffer",
     "Uniform",
     "apply_middleware",
+    "load",
 ]
