@@ -9,6 +9,7 @@ from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._snapshot import load
 from rbcore._transitions import TransitionBuffer
+from rbcore._vector_recorder import VectorRecorder
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
 from rbcore.deque_buffer import DequeBuffer
 
@@ -25,6 +26,7 @@ __all__ = [
     "SchemaError",
     "TransitionBuffer",
     "Uniform",
+    "VectorRecorder",
     "apply_middleware",
     "load",
 ]
