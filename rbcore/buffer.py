@@ -28,7 +28,7 @@ def apply_middleware(func_name: str) -> Callable[[Callable[..., Result]], Callab
     def decorate(method: Callable[..., Result]) -> Callable[..., Result]:
         @wraps(method)
         def routed(buffer: "Buffer", /, *args: Any, **kwargs: Any) -> Result:
-            with buffer._lock:
+            with buffer._call_lock:
                 chain = partial(method, buffer)
                 for layer in reversed(buffer.middleware):
                     chain = partial(layer, func_name, chain)
@@ -47,7 +47,7 @@ class Buffer(ABC):
         self.middleware: list[Callable[..., Any]] = []
 
     @property
-    def _lock(self) -> AbstractContextManager[object]:
+    def _call_lock(self) -> AbstractContextManager[object]:
         """What is held while a call passes through the middleware."""
         return nullcontext()
 

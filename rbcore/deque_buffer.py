@@ -33,7 +33,7 @@ class DequeBuffer(Buffer):
         self._meta_index = MetaIndex(self.storage)
 
     @property
-    def _lock(self) -> AbstractContextManager[object]:
+    def _call_lock(self) -> AbstractContextManager[object]:
         return self.storage.lock
 
     @property
@@ -43,7 +43,7 @@ class DequeBuffer(Buffer):
 
     @meta_index.setter
     def meta_index(self, columns: Mapping[Any, Any]) -> None:
-        with self._lock:
+        with self._call_lock:
             self._meta_index.replace(columns)
 
     @apply_middleware("push")
@@ -126,7 +126,7 @@ class DequeBuffer(Buffer):
 
     def get_by_index(self, index: str) -> BufferedData:
         """Return the record with this id, or raise KeyError."""
-        with self._lock:
+        with self._call_lock:
             return self.storage.find(index)
 
     def import_data(
@@ -137,7 +137,7 @@ class DequeBuffer(Buffer):
         Each gets a new id. If one is refused, none goes in.
         """
         pairs = [_as_pair(item) for item in data_with_meta]
-        with self._lock:
+        with self._call_lock:
             for _, meta in pairs:
                 self.storage.check(meta)
             for data, meta in pairs:

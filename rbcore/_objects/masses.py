@@ -45,7 +45,8 @@ class Masses:
     def _flush(self) -> None:
         if not self._pending:
             return
-        nodes, values = np.array(list(self._pending)), np.array(list(self._pending.values()))
+        nodes = np.fromiter(self._pending, np.int64)
+        values = np.fromiter(self._pending.values(), np.float64)
         self._sums.set(nodes, values)
         values[values == 0] = np.inf
         for level in self._minima:

@@ -38,6 +38,9 @@ class PriorityExperienceReplay(Watcher):
     or another middleware count too. `buffer_size` is taken from the buffer.
     """
 
+    max_priority: float
+    _masses: Masses
+
     def __init__(
         self,
         buffer: DequeBuffer,
