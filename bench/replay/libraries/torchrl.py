@@ -6,20 +6,42 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict  # type: ignore[import-not-found]
-from torchrl.data import LazyTensorStorage, ReplayBuffer  # type: ignore[import-not-found]
+from torchrl import data  # type: ignore[import-not-found]
 
-from bench.replay.rows import CHUNK_ROWS, Columns, Rows
+from bench.replay.libraries import call_with_each
+from bench.replay.rows import Columns, Rows, pieces
 
 
 class Uniform:
-    def __init__(self, rows: Rows) -> None:
-        self._buffer = ReplayBuffer(storage=LazyTensorStorage(rows.capacity))
+    def __init__(self, rows: Rows, width: int = 1, **options: Any) -> None:
+        self._buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(rows.capacity), **options)
+        self._width, self._names = width, list(rows.example)
         for chunk in rows.chunks():
-            tensors = {name: torch.from_numpy(column) for name, column in chunk.items()}
-            self._buffer.extend(TensorDict(tensors, batch_size=[CHUNK_ROWS]))
+            self._buffer.extend(_tensors(chunk))
+
+    def writer(self, columns: Columns) -> Callable[[], None]:
+        if self._width == 1:
+            return call_with_each(self._buffer.add, _tensors(columns).unbind(0))
+        chunks = [_tensors(piece) for piece in pieces(columns, self._width)]
+        return call_with_each(self._buffer.extend, chunks)
 
     def sampler(self, batch_size: int) -> Callable[[], Any]:
         return partial(self._buffer.sample, batch_size)
 
     def columns(self, batch: Any) -> Columns:
-        return {name: tensor.numpy() for name, tensor in batch.items()}
+        return {name: batch[name].numpy() for name in self._names}
+
+
+class Windows(Uniform):
+    """Nothing is added, so the cache of episode boundaries stays warm: its best case."""
+
+    def __init__(self, rows: Rows, length: int) -> None:
+        slices = data.SliceSampler(
+            slice_len=length, traj_key="episode", truncated_key=None, cache_values=True
+        )
+        super().__init__(rows, sampler=slices)
+
+
+def _tensors(columns: Columns) -> Any:
+    tensors = {name: torch.from_numpy(column) for name, column in columns.items()}
+    return TensorDict(tensors, batch_size=[len(columns["reward"])])
