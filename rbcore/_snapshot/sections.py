@@ -15,6 +15,7 @@ from rbcore._snapshot.container import CHUNK, Reader, Writer, require
 from rbcore._snapshot.header import Header
 
 Array = NDArray[Any]
+Indices = NDArray[np.int64]
 State = Mapping[str, Any]
 
 _BLOCK_ROWS = 65536
@@ -63,12 +64,13 @@ class _Rows:
 
     def __init__(self, header: Header) -> None:
         self._header = header
+        self._oldest = header.head - header.stored
 
-    def slots(self, positions: Array) -> Array:
-        return (positions + (self._header.head - self._header.stored)) % self._header.capacity
+    def slots(self, positions: Indices) -> Indices:
+        return (positions + self._oldest) % self._header.capacity
 
-    def positions(self, slots: Array) -> Array:
-        return (slots - (self._header.head - self._header.stored)) % self._header.capacity
+    def positions(self, slots: Indices) -> Indices:
+        return (slots - self._oldest) % self._header.capacity
 
     def blocks(self, width: int = 1) -> Iterator[Array]:
         """Yield the slots, oldest first, in blocks that suit rows of `width` bytes."""
