@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 from rbcore._objects.draws import draw
+from rbcore._objects.pick import pick
 from rbcore.buffer import BufferedData
 
 
@@ -83,17 +84,10 @@ class Series:
 
     def sample(self, count: int, replace: bool) -> list[BufferedData]:
         """Draw uniformly. The caller has checked that there are enough records."""
-        if self._is_dense() or (not replace and 4 * count > self.count):
+        if not replace and 4 * count > self.count:
             return self.take(draw(self.count, count, replace))
         # At most half of the slots are empty, so drawing again beats walking the tree.
-        records = self._records
-        slots: list[int] = []
-        while len(slots) < count:
-            tried = draw(len(records), count - len(slots), True)
-            slots += [slot for slot in tried if records[slot] is not None]
-            if not replace:
-                slots = list(dict.fromkeys(slots))
-        return [records[slot] for slot in slots]
+        return pick(self._records, self._head, count, replace)
 
     def _is_dense(self) -> bool:
         return self._head + self.count == len(self._records)

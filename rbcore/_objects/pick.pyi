@@ -1,0 +1,3 @@
+from typing import Any
+
+def pick(items: list[Any], first: int, count: int, replace: bool) -> list[Any]: ...
