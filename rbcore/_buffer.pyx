@@ -189,7 +189,7 @@ cdef class Buffer:
         with self.lock:
             count = self.ledger.prioritize(integers(rows), doubles(values), count)
             if self.indexes is not None and self.ledger.selector.weighted:
-                self.indexes.follow_priorities(integers(rows), count)
+                self.indexes.follow_priorities(integers(rows), doubles(values), count)
 
     def get(self, ids):
         """Return these rows as `sample` would, with weights of 1. This does not count as a use.

@@ -41,7 +41,10 @@ cdef class Groups:
     cdef int add(self, int64_t count) except -1
     cdef int regroup(self, int64_t slot) except -1
     cdef void follow_presence(self, int64_t slot) noexcept
-    cdef void follow_priority(self, int64_t slot) noexcept
+    cdef void follow_priorities(
+        self, const int64_t* slots, const double* priorities, Py_ssize_t count
+    ) noexcept
+    cdef bint is_start(self, Starts starts, int64_t slot) noexcept
     cdef int64_t key_of(self, int64_t slot) noexcept
     cdef int32_t group_of(self, int64_t slot) except -1
     cdef int link(self, int32_t slot) except -1

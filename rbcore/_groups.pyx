@@ -20,6 +20,7 @@ from rbcore._memory import allocate
 cnp.import_array()
 
 cdef enum:
+    BLOCK = 256
     MOST_LENGTHS = 8
 
 
@@ -115,19 +116,30 @@ cdef class Groups:
             self.set_first(group, <int32_t>slot)
         self.review_windows(slot)
 
-    cdef void follow_priority(self, int64_t slot) noexcept:
+    cdef void follow_priorities(
+        self, const int64_t* slots, const double* priorities, Py_ssize_t count
+    ) noexcept:
+        """Starts take their priorities a block at a time, so that cache misses overlap."""
+        cdef int64_t block_slots[BLOCK]
+        cdef double block_priorities[BLOCK]
+        cdef Py_ssize_t index, size
         cdef Starts starts
         for starts in self.starts:
-            if not contains(self.ledger.selector.drawable, slot):
-                self.mark(starts.selector, slot, False)
-            elif contains(starts.selector.drawable, slot):
-                starts.selector.restore(slot, self.ledger.selector.mass(slot))
-            elif starts.length == WHOLE:
-                self.review(starts.selector, WHOLE, slot)
-            else:
-                self.mark(
-                    starts.selector, slot, self.run_from(slot, starts.length) == starts.length
-                )
+            size = 0
+            for index in range(count):
+                if contains(starts.selector.drawable, slots[index]):
+                    block_slots[size], block_priorities[size] = slots[index], priorities[index]
+                    size += 1
+                else:
+                    self.mark(starts.selector, slots[index], self.is_start(starts, slots[index]))
+                if size == BLOCK or index == count - 1:
+                    starts.selector.prioritize(block_slots, block_priorities, size)
+                    size = 0
+
+    cdef bint is_start(self, Starts starts, int64_t slot) noexcept:
+        if starts.length == WHOLE:
+            return self.groups[self.members[slot].group].first == slot
+        return self.run_from(slot, starts.length) == starts.length
 
     cdef int64_t key_of(self, int64_t slot) noexcept:
         cdef const char* row = self.storage.rows + slot * self.storage.layout.rest.width

@@ -16,4 +16,6 @@ cdef class Indexes:
     cdef int follow_insert(self, int64_t count) except -1
     cdef int follow_update(self, const int64_t* ids, Rows rows) except -1
     cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept
-    cdef void follow_priorities(self, const int64_t* slots, Py_ssize_t count) noexcept
+    cdef void follow_priorities(
+        self, const int64_t* slots, const double* priorities, Py_ssize_t count
+    ) noexcept

@@ -84,9 +84,9 @@ cdef class Indexes:
                 if slots[index] >= 0 and groups.ledger.status[slots[index]] == GONE:
                     groups.follow_presence(slots[index])
 
-    cdef void follow_priorities(self, const int64_t* slots, Py_ssize_t count) noexcept:
+    cdef void follow_priorities(
+        self, const int64_t* slots, const double* priorities, Py_ssize_t count
+    ) noexcept:
         cdef Groups groups
-        cdef Py_ssize_t index
         for groups in self.kept:
-            for index in range(count):
-                groups.follow_priority(slots[index])
+            groups.follow_priorities(slots, priorities, count)

@@ -1,6 +1,7 @@
 """The buffers' rules in plain Python, with no thought for speed."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 
 @dataclass
@@ -10,18 +11,24 @@ class Record:
     uses: int = 0
     episode: list = field(default_factory=list)
     position: int = 0
+    owner: int = 0
 
 
 class RowOracle:
-    def __init__(self, capacity, alpha, max_uses):
-        self.capacity, self.alpha, self.max_uses = capacity, alpha, max_uses
+    def __init__(self, capacity, sampler, max_uses):
+        self.capacity, self.max_uses = capacity, max_uses
+        self.alpha = getattr(sampler, "alpha", None)
+        self.direction = {"Fifo": 1, "Lifo": -1}.get(type(sampler).__name__)
         self.held = {}
+        self.written = {}  # the deleted too, until they are overwritten
         self.next_id = self.stale = self.top = 0
 
-    def add(self, row, priority):
+    def add(self, row, priority, owner=0):
         priority = (self.top or 1) if priority is None else priority
         self.top = max(self.top, priority)
-        self.held[self.next_id] = Record(dict(row), priority)
+        record = Record(dict(row), priority, owner=owner)
+        self.held[self.next_id] = self.written[self.next_id] = record
+        self.written.pop(self.next_id - self.capacity, None)
         self.held.pop(self.next_id - self.capacity, None)
         self.next_id += 1
         return self.next_id - 1
@@ -40,12 +47,12 @@ class RowOracle:
             del self.held[row_id]
 
     def use(self, row_id):
-        self.held[row_id].uses += 1
+        self.held[row_id].uses += self.max_uses is not None
         if self.held[row_id].uses == self.max_uses:
             del self.held[row_id]
 
     def clear(self):
-        self.held, self.top = {}, 0
+        self.held, self.written, self.top = {}, {}, 0
 
     def is_whole(self, row_id):
         return True
@@ -61,6 +68,26 @@ class RowOracle:
         draws = (self.max_uses or count) if replace else None
         return count <= sum(draws - self.held[i].uses if draws else 1 for i in self.drawable())
 
+    def next_in_order(self, candidates, previous):
+        ordered = sorted(candidates)[:: self.direction]
+        later = [i for i in ordered if previous is not None and (i - previous) * self.direction > 0]
+        return (later or ordered)[0]
+
+    def runs(self, key, length, pad):
+        """Map the first id of each window, or of each group if `length` is None, to all its ids."""
+        groups, runs = {}, {}
+        for row_id, record in self.written.items():
+            groups.setdefault((record.owner, key(record.row)), []).append(row_id)
+        for ids in groups.values():
+            if length is None:
+                found = [[i for i in ids if i in self.held]]
+            else:
+                spans = [ids[start : start + length] for start in range(len(ids))]
+                found = [list(takewhile(self.held.__contains__, span)) for span in spans]
+            runs |= {run[0]: run for run in found if run and (pad or len(run) >= (length or 1))}
+        drawable = self.drawable()
+        return {first: run for first, run in runs.items() if first in drawable}
+
     def weights(self, ids, beta):
         if self.alpha is None:
             return [1] * len(ids)
@@ -73,8 +100,8 @@ class RowOracle:
 
 
 class StepOracle(RowOracle):
-    def __init__(self, capacity, alpha, max_uses, n_step, gamma, stack):
-        super().__init__(capacity, alpha, max_uses)
+    def __init__(self, capacity, sampler, max_uses, n_step, gamma, stack):
+        super().__init__(capacity, sampler, max_uses)
         self.n_step, self.gamma, self.stack = n_step, gamma, stack
         self.open = {}
 

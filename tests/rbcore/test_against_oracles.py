@@ -1,4 +1,7 @@
+import copy
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +16,13 @@ from tests.rbcore.oracles import RowOracle, StepOracle
 priorities = st.sampled_from([0.0, 0.25, 1.0, 7.0])
 ages = st.lists(st.integers(0, 14), max_size=4)
 routes = st.sampled_from(["add", "extend", "chunk"])
+labels = st.sampled_from([0, 0, 0, 1, -2])
+keys = {"episode": lambda row: row["episode"], ("inner", "part"): lambda row: row["inner"]["part"]}
 options = {
     "capacity": st.integers(1, 12),
-    "alpha": st.sampled_from([None, 0.0, 0.6]),
+    "sampler": st.sampled_from(
+        [rbcore.Uniform(), *map(rbcore.Prioritized, [0, 0.6]), rbcore.Fifo(), rbcore.Lifo()]
+    ),
     "max_uses": st.sampled_from([None, None, 1, 3]),
 }
 
@@ -33,8 +40,43 @@ def row_of(batch, index):
     return batch[index].tolist()
 
 
-def sampler_for(alpha):
-    return rbcore.Uniform() if alpha is None else rbcore.Prioritized(alpha)
+def draw_runs(buffer, count, by, length, pad, replace):
+    """Return the ids, rows and weight of each window, or of each group if `length` is None."""
+    if length is None:
+        return [
+            (
+                group.ids.tolist(),
+                [row_of(group, i) for i in range(len(group.ids))],
+                group.weights[0],
+            )
+            for group in buffer.sample_groups(count, by=by, replace=replace)
+        ]
+    batch = buffer.sample_windows(count, length=length, by=by, pad=pad, replace=replace)
+    assert not batch["inner"]["x"][~batch.mask].any()
+    assert (batch.ids[~batch.mask] == -1).all()
+    return [
+        (
+            batch.ids[n, :size].tolist(),
+            [row_of(batch, (n, i)) for i in range(size)],
+            batch.weights[n],
+        )
+        for n, size in enumerate(batch.mask.sum(axis=1))
+    ]
+
+
+def can_run_out(oracle, count, key, length, pad, replace, taken):
+    runs = {i: run for i, run in oracle.runs(key, length, pad).items() if i not in taken}
+    if not oracle.max_uses or not (replace or length):
+        return len(runs) < (1 if replace else count)
+    for first, run in runs.items() if count > 1 else ():
+        after = copy.copy(oracle)
+        after.held = {row_id: copy.copy(record) for row_id, record in oracle.held.items()}
+        for row_id in run:
+            after.use(row_id)
+        now_taken = taken if replace else (*taken, first)
+        if can_run_out(after, count - 1, key, length, pad, replace, now_taken):
+            return True
+    return not runs
 
 
 class BufferMachine(RuleBasedStateMachine):
@@ -73,8 +115,11 @@ class BufferMachine(RuleBasedStateMachine):
         assert len(batch.ids if replace else set(batch.ids)) == count
         assert batch.weights.tolist() == pytest.approx(self.oracle.weights(batch.ids, 0.5))
         self.check(batch)
-        for row_id in batch.ids if self.oracle.max_uses else ():
-            self.oracle.use(row_id)
+        previous = None
+        for row_id in batch.ids:
+            if self.oracle.direction:
+                assert row_id == self.oracle.next_in_order(self.oracle.drawable(), previous)
+            self.oracle.use(previous := row_id)
 
     @rule(ages=ages, priority=priorities)
     def update_priorities(self, ages, priority):
@@ -100,11 +145,16 @@ class BufferMachine(RuleBasedStateMachine):
         self.buffer.clear()
         self.oracle.clear()
 
+    def copied(self):
+        twin = self.build()
+        self.buffer._with_state(twin._restore)
+        return twin
+
     @rule()
-    def move_state_to_a_new_buffer(self):
-        copy = self.build()
-        self.buffer._with_state(copy._restore)
-        self.buffer = copy
+    def save_and_load(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.buffer.save(Path(folder) / "buffer")
+            self.buffer = rbcore.load(Path(folder) / "buffer")
 
     @invariant()
     def holds_what_the_oracle_holds(self):
@@ -120,38 +170,112 @@ class BufferMachine(RuleBasedStateMachine):
 
 class RowMachine(BufferMachine):
     @initialize(**options)
-    def start(self, capacity, alpha, max_uses):
-        schema = {"reward": "float32", "inner": {"x": ("int16", (3,)), "flag": "bool"}}
+    def start(self, capacity, sampler, max_uses):
+        schema = {
+            "reward": "float32",
+            "episode": "int64",
+            "inner": {"x": ("int16", (3,)), "flag": "bool", "part": "uint8"},
+        }
         self.build = lambda: rbcore.ReplayBuffer(
-            capacity, sampler=sampler_for(alpha), schema=schema, max_uses=max_uses, seed=0
+            capacity, sampler=sampler, schema=schema, max_uses=max_uses, seed=0
         )
         self.buffer = self.build()
-        self.oracle = RowOracle(capacity, alpha, max_uses)
+        self.oracle = RowOracle(capacity, sampler, max_uses)
 
-    @rule(route=routes, count=st.integers(1, 15), priority=st.none() | priorities)
-    def add(self, route, count, priority):
-        numbers = range(self.oracle.next_id, self.oracle.next_id + count)
-        rows = [{"reward": n / 2, "inner": {"x": [n, -n, 3], "flag": n % 3 == 0}} for n in numbers]
-        given = [priority and priority * (n % 3) for n in numbers]
-        expected = [self.oracle.add(*pair) for pair in zip(rows, given, strict=True)]
-        assert self.write(route, rows, given, [None] * count, 1) == expected
+    @rule(
+        route=routes,
+        episodes=st.lists(labels, min_size=1, max_size=15),
+        priority=st.none() | priorities,
+    )
+    def add(self, route, episodes, priority):
+        owner = int(route == "chunk")
+        numbered = list(enumerate(episodes, self.oracle.next_id))
+        rows = [
+            {
+                "reward": n / 2,
+                "episode": episode,
+                "inner": {"x": [n, -n, 3], "flag": n % 3 == 0, "part": n % 2},
+            }
+            for n, episode in numbered
+        ]
+        given = [priority and priority * (n % 3) for n, _ in numbered]
+        expected = [self.oracle.add(*pair, owner) for pair in zip(rows, given, strict=True)]
+        assert self.write(route, rows, given, [None] * len(rows), owner) == expected
+
+    @rule(ages=ages, episode=labels)
+    def move_to_another_group(self, ages, episode):
+        self.buffer.update(self.ids(ages), {"episode": [episode] * len(ages)})
+        for record in filter(None, map(self.oracle.find, self.ids(ages))):
+            record.row["episode"] = episode
+
+    @rule(
+        count=st.integers(1, 4),
+        by=st.sampled_from(list(keys)),
+        length=st.none() | st.integers(1, 4),
+        pad=st.booleans(),
+        replace=st.booleans(),
+    )
+    def sample_runs(self, count, by, length, pad, replace):
+        twin = self.copied()  # its index is new, and this buffer's has a history
+        if length:
+            possible = self.buffer._can_sample_windows(count, length, by, pad, replace)
+        else:
+            possible = self.buffer._can_sample_groups(count, by, replace)
+        request = (count, by, length, pad, replace)
+        if not possible:
+            self.check_refusal(*request)
+            return
+        drawn = draw_runs(self.buffer, *request)
+        assert drawn == draw_runs(twin, *request)
+        assert len(drawn) == count
+        firsts = [ids[0] for ids, _, _ in drawn]
+        assert [run[2] for run in drawn] == pytest.approx(self.oracle.weights(firsts, 0.4))
+        previous, before = None, self.oracle.runs(keys[by], length, pad)
+        for index, (ids, rows, _) in enumerate(drawn):
+            runs = self.oracle.runs(keys[by], length, pad) if replace or length else before
+            runs = {i: run for i, run in runs.items() if replace or i not in firsts[:index]}
+            assert ids == runs[ids[0]]
+            assert rows == [self.oracle.expected(row_id) for row_id in ids]
+            if self.oracle.direction:
+                assert ids[0] == self.oracle.next_in_order(runs, previous)
+            previous = ids[0]
+            for row_id in ids:
+                self.oracle.use(row_id)
+
+    def check_refusal(self, count, by, length, pad, replace):
+        with pytest.raises(rbcore.NotEnoughData):
+            draw_runs(self.buffer, count, by, length, pad, replace)
+        # Some order of draws must run out. Under max_uses, not every order has to.
+        assert can_run_out(self.oracle, count, keys[by], length, pad, replace, ())
+
+    @invariant()
+    def offers_exactly_the_windows_and_groups_that_the_oracle_does(self):
+        if self.oracle.max_uses:
+            return
+        for length in (None, 2, 3):
+            expected = sorted(self.oracle.runs(keys["episode"], length, False).values())
+            if expected:
+                drawn = draw_runs(self.buffer, len(expected), "episode", length, False, False)
+                assert sorted(ids for ids, _, _ in drawn) == expected
+            with pytest.raises(rbcore.NotEnoughData):
+                draw_runs(self.buffer, len(expected) + 1, "episode", length, False, False)
 
 
 class StepMachine(BufferMachine):
     @initialize(n_step=st.integers(1, 4), stack=st.integers(1, 4), **options)
-    def start(self, capacity, alpha, max_uses, n_step, stack):
+    def start(self, capacity, sampler, max_uses, n_step, stack):
         self.build = lambda: rbcore.TransitionBuffer(
             capacity,
             n_step=n_step,
             gamma=0.5,
             frame_stack=stack,
-            sampler=sampler_for(alpha),
+            sampler=sampler,
             schema={"obs": {"time": "int32", "image": ("uint8", (3,))}, "action": "int64"},
             max_uses=max_uses,
             seed=0,
         )
         self.buffer = self.build()
-        self.oracle = StepOracle(capacity, alpha, max_uses, n_step, 0.5, stack)
+        self.oracle = StepOracle(capacity, sampler, max_uses, n_step, 0.5, stack)
         self.frames = 0
         self.latest = {}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from rbcore import NotEnoughData, Prioritized, ReplayBuffer, Uniform
+from rbcore import Fifo, Lifo, NotEnoughData, Prioritized, ReplayBuffer, Uniform
 from rbcore._sumtree import SumTree
 
 
@@ -37,6 +37,45 @@ def test_rows_are_drawn_in_proportion_to_a_power_of_their_priority(priorities, a
     batch = prioritized(priorities, alpha).sample(100_000)
     assert_follows(batch["x"], np.power(priorities, alpha) * (np.array(priorities) > 0))
     assert np.isfinite(batch.weights).all()
+
+
+def test_uniform_without_replacement_makes_every_pair_as_likely():
+    buffer = ReplayBuffer(4, seed=0)
+    buffer.extend({"x": np.arange(4)})
+    pairs = [buffer.sample(2, replace=False).ids @ [4, 1] for _ in range(5000)]
+    assert_follows(pairs, 1 - np.eye(4).ravel())
+
+
+@pytest.mark.parametrize("beta", [0, 0.4, 1])
+def test_weights_follow_the_formula(beta):
+    priorities = np.arange(1.0, 51)
+    batch = prioritized(priorities, 0.6).sample(20, beta=beta)
+    weights = (50 * priorities[batch.ids] ** 0.6 / (priorities**0.6).sum()) ** -beta
+    np.testing.assert_allclose(batch.weights, weights / weights.max(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("sampler", "step"), [(Fifo(), 1), (Lifo(), -1)])
+@pytest.mark.parametrize("kept", [1.0, 0.3, 0.001])
+def test_ordered_samplers_go_through_the_rows_that_are_left(sampler, step, kept):
+    buffer = ReplayBuffer(40_000, sampler=sampler)
+    ids = buffer.extend({"x": np.arange(55_000)})
+    held = (ids >= 15_000) & (np.random.default_rng(0).random(len(ids)) < kept)
+    buffer.delete(ids[~held])
+    expected = ids[held][::step]
+    np.testing.assert_equal(buffer.sample(2 * len(expected))["x"], np.tile(expected, 2))
+    np.testing.assert_equal(buffer.sample(len(expected), replace=False)["x"], expected)
+
+
+@pytest.mark.parametrize(("sampler", "order"), [(Fifo(), [0, 1, 2, 3]), (Lifo(), [2, 1, 3, 0])])
+def test_one_use_makes_a_queue_or_a_stack(sampler, order):
+    buffer = ReplayBuffer(4, sampler=sampler, max_uses=1)
+    buffer.extend({"x": [0, 1, 2]})
+    first = buffer.sample(2)["x"].tolist()
+    buffer.add({"x": 3})
+    rest = buffer.sample(len(buffer))["x"].tolist()
+    assert first + rest == order
+    with pytest.raises(NotEnoughData):
+        buffer.sample(1)
 
 
 def test_deleting_a_row_shares_its_probability_out():
