@@ -121,7 +121,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(tree: Mapping[str, Any]) -> Columns:
-    flat = {}
+    flat: dict[str, NDArray[Any]] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{inner}": np.asarray(leaf) for inner, leaf in value.items()}

@@ -53,7 +53,8 @@ class Uniform:
 
     def writer(self, columns: Columns) -> Callable[[], None]:
         steps = map(nest, pieces(columns, self._buffer.n_envs))
-        add, calls = self._buffer.add, [(*map(step.get, THEIR_NAMES), []) for step in steps]
+        calls: list[tuple[Any, ...]] = [(*map(step.get, THEIR_NAMES), []) for step in steps]
+        add = self._buffer.add
 
         def write() -> None:
             for arguments in calls:
