@@ -5,6 +5,8 @@ import math
 import sys
 from collections.abc import Mapping
 
+from training._text import one_line
+
 
 def print_result(figures: Mapping[str, object]) -> None:
     """Write the one JSON object that ends standard output."""
@@ -18,9 +20,3 @@ def print_result(figures: Mapping[str, object]) -> None:
 
 def print_error(error: Exception) -> None:
     print(f"aionet: {one_line(str(error))}", file=sys.stderr, flush=True)
-
-
-def one_line(text: str) -> str:
-    """Join the lines of `text`, and escape whatever a terminal would obey."""
-    joined = " ".join(line.strip() for line in text.splitlines())
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in joined)

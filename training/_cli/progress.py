@@ -9,7 +9,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from training._cli.output import one_line
+from training._text import one_line
 
 _SECONDS_BETWEEN_LINES = 1.0
 

@@ -1,0 +1,152 @@
+"""Reads `lc.csv`, also after an editor or a spreadsheet has saved it again."""
+
+import codecs
+import csv
+import io
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from training._errors import SetupError
+
+Values = list[float | None]
+
+_DELIMITERS = ",;\t|"
+_EMPTY = {"", "-", "na", "n/a", "#n/a", "null", "none"}
+_COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_REPAIR = "Correct it, or resume the run, which writes the file again."
+
+
+@dataclass
+class Curves:
+    epochs: list[int] = field(default_factory=list)
+    columns: dict[str, Values] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What was left out, and why."""
+
+
+def read_text(path: Path) -> str:
+    """Decode a file, whatever byte-order mark and line endings its editor chose."""
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_curves(path: Path) -> Curves:
+    """Return the rows in order of epoch, or raise a `SetupError` that names the line."""
+    try:
+        return _parse(read_text(path))
+    except OSError as error:
+        raise SetupError(f"cannot read {str(path)!r}: {error.strerror}.") from None
+    except (ValueError, csv.Error) as error:
+        raise SetupError(f"{str(path)!r}: {error}. {_REPAIR}") from None
+
+
+def _parse(text: str) -> Curves:
+    header, lines = _find_header(text)
+    rows = [(number, cells) for number, cells in lines if any(cells) and cells != header]
+    named = _named_columns(header)
+    curves = Curves()
+    if rows and not text.endswith("\n") and len(rows[-1][1]) <= max(named.values()):
+        curves.notes.append(f"Line {rows.pop()[0]} of lc.csv is cut short, and is left out.")
+    at, width = named.pop("epoch"), max(index for index, name in enumerate(header) if name) + 1
+    comma = _has_decimal_commas(rows)
+    by_epoch: dict[int, Values] = {}
+    for number, cells in rows:
+        if not any(map(_is_number, cells[at : at + 1])) and _is_remark(cells, at):
+            curves.notes.append(f"Line {number} of lc.csv has no epoch, and is left out.")
+            continue
+        try:
+            if len(cells) < width or any(cells[len(header) :]):
+                raise ValueError(f"there are {len(cells)} cells, but the header has {width}")
+            epoch = _epoch(cells[at], comma)
+            if epoch in by_epoch:
+                raise ValueError(f"epoch {epoch} comes a second time")
+            by_epoch[epoch] = [_number(cells[index], comma) for index in named.values()]
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    curves.epochs = sorted(by_epoch)
+    for index, name in enumerate(named):
+        curves.columns[name] = [by_epoch[epoch][index] for epoch in curves.epochs]
+    return curves
+
+
+def _find_header(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """Return the first row that has an `epoch` cell among others, and the numbered rows below."""
+    for skipped, line in enumerate(itertools.islice(io.StringIO(text), 50)):
+        for delimiter in _DELIMITERS:
+            header = next(_rows(line, delimiter, 0))[1]
+            if len(header) > 1 and "epoch" in map(str.lower, header):
+                below = text.split("\n", skipped + 1)[skipped + 1 :]
+                return header, _rows("".join(below), delimiter, skipped + 1)
+    raise ValueError("there is no header with an 'epoch' column")
+
+
+def _rows(text: str, delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        yield skipped + reader.line_num, [cell.strip() for cell in cells]
+
+
+def _named_columns(header: list[str]) -> dict[str, int]:
+    named: dict[str, int] = {}
+    for index, title in enumerate(header):
+        name = title.lower() if title.lower() in ("epoch", "lr") else title
+        if name in named:
+            raise ValueError(f"the header has {name!r} twice")
+        if name:
+            named[name] = index
+    return named
+
+
+def _is_remark(cells: list[str], at: int) -> bool:
+    """Whether a row is a note or a total, as opposed to an epoch whose number is damaged."""
+    label = "".join(cells[at : at + 1])
+    return not label[:1].isdigit() and not label[1:2].isdigit()
+
+
+def _has_decimal_commas(rows: list[tuple[int, list[str]]]) -> bool:
+    """Whether some cell can only be read with a decimal comma, and none only with a point."""
+    found = False
+    for _, cells in rows:
+        for cell in cells:
+            if "." in cell and _is_number(cell):
+                return False
+            if "," in cell and not _COMMA_OR_THOUSANDS.fullmatch(cell):
+                found = found or _is_number(cell.replace(",", "."))
+    return found
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _number(cell: str, decimal_comma: bool) -> float | None:
+    try:
+        return float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        if cell.lower() in _EMPTY:
+            return None
+        if "\N{MINUS SIGN}" in cell:
+            return _number(cell.replace("\N{MINUS SIGN}", "-"), decimal_comma)
+        raise ValueError(f"{cell[:40]!r} is not a plain number such as 1234.5") from None
+
+
+def _epoch(cell: str, decimal_comma: bool) -> int:
+    value = _number(cell, decimal_comma)
+    if value is None or not math.isfinite(value) or not value.is_integer():
+        raise ValueError(f"epoch {cell[:40]!r} is not a whole number")
+    return int(value)

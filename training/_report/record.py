@@ -1,0 +1,128 @@
+"""Gathers what a run folder says. Only `lc.csv` is essential; other damage becomes a note."""
+
+import json
+import math
+import tomllib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from training._layout import LAYOUT_FILE, Layout
+from training._report.curves import Values, read_curves, read_text
+
+T = TypeVar("T")
+
+_FAILURES_AT_EACH_END = 50
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One metric, with its values by loader."""
+
+    metric: str
+    unit: str
+    series: dict[str, Values]
+
+
+@dataclass(frozen=True)
+class Best:
+    loader: str
+    metric: str
+    unit: str
+    epoch: int
+    value: float
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    epochs: list[int]
+    panels: list[Panel]
+    best: Best | None
+    settings: dict[str, str]
+    failures: list[dict[str, Any]]
+    """The first and the last ones, if there are many."""
+    failure_count: int
+    notes: list[str]
+
+
+def read_run(folder: Path) -> RunRecord:
+    curves = read_curves(folder / "lc.csv")
+    notes = curves.notes
+
+    def optional(name: str, parse: Callable[[str], T]) -> T | None:
+        try:
+            return parse(read_text(folder / name))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError) as error:
+            notes.append(f"{name} cannot be read, and is left out: {error}.")
+            return None
+
+    layout = optional(LAYOUT_FILE, Layout.parse) or Layout([], {})
+    settings = optional("config.toml", lambda text: dict(_flatten(tomllib.loads(text))))
+    failures, count = optional("errors.jsonl", lambda text: _failures(text, notes)) or ([], 0)
+    panels = _panels(curves.columns, layout)
+    best = _best(curves.epochs, panels, layout)
+    name = folder.resolve().name
+    return RunRecord(name, curves.epochs, panels, best, settings or {}, failures, count, notes)
+
+
+def _panels(columns: dict[str, Values], layout: Layout) -> list[Panel]:
+    """Group the columns by metric. One that the layout does not know stands alone."""
+    rest = dict(columns)
+    spelling = {name.casefold(): name for name in columns}
+    panels: dict[str, Panel] = {}
+    for column, loader, metric in layout.columns():
+        name = column if column in columns else spelling.get(column.casefold(), column)
+        if name in rest:
+            panel = panels.setdefault(metric, Panel(metric, layout.units[metric], {}))
+            panel.series[loader] = rest.pop(name)
+    if all(value is None for value in rest.get("lr", ())):
+        rest.pop("lr", None)
+    alone = sorted(rest, key=lambda name: name == "lr")
+    return [*panels.values(), *(Panel(name, "", {"": rest[name]}) for name in alone)]
+
+
+def _best(epochs: list[int], panels: list[Panel], layout: Layout) -> Best | None:
+    for panel in panels:
+        for loader, values in panel.series.items():
+            if (loader, panel.metric) == layout.best:
+                points = zip(epochs, values, strict=True)
+                valid = [(x, y) for x, y in points if y is not None and not math.isnan(y)]
+                if valid:
+                    point = (max if layout.maximize else min)(valid, key=lambda point: point[1])
+                    return Best(loader, panel.metric, panel.unit, *point)
+    return None
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            yield prefix + key, value
+        else:
+            yield prefix + key, json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _failures(text: str, notes: list[str]) -> tuple[list[dict[str, Any]], int]:
+    first: list[dict[str, Any]] = []
+    last: deque[dict[str, Any]] = deque(maxlen=_FAILURES_AT_EACH_END)
+    count, damaged = 0, []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if isinstance(record, dict):
+            count += 1
+            (first if count <= _FAILURES_AT_EACH_END else last).append(record)
+        elif line.strip():
+            damaged.append(number)
+    if damaged:
+        more = f" So are {len(damaged) - 1:,} more." if damaged[1:] else ""
+        notes.append(f"Line {damaged[0]} of errors.jsonl is damaged, and is left out.{more}")
+    return [*first, *last], count

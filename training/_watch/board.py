@@ -1,0 +1,67 @@
+"""The rows of `lc.csv` as TensorBoard scalars."""
+
+import importlib.util
+import time
+from pathlib import Path
+from typing import Any
+
+from training._errors import SetupError
+from training._events import EpochEvent, Row
+from training._layout import Layout
+from training._watch.observer import Observer
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise SetupError(
+            "tensorboard=True needs TensorBoard. Run: pip install 'aionet-rl[tensorboard]'"
+        )
+
+
+class Board(Observer):
+    """Keeps one event file, which each start writes afresh from the checkpoint's history.
+
+    So a crash at any moment neither repeats a point nor loses one. torch's `SummaryWriter` would
+    start a thread, and may drop what it has queued.
+    """
+
+    def __init__(self, folder: Path, layout: Layout, history: list[Row]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event_type = Event
+        self._tags = {"lr": "lr"}
+        self._tags |= {column: f"{metric}/{loader}" for column, loader, metric in layout.columns()}
+        folder.mkdir(exist_ok=True)
+        for earlier in folder.glob("events.out.tfevents.*.aionet"):
+            earlier.unlink()
+        # A TensorBoard that is already running moves on only to a name that sorts later.
+        path = folder / f"events.out.tfevents.{time.time():.6f}.aionet"
+        self._writer = RecordWriter(path.open("wb"))
+        try:
+            self._write(file_version="brain.Event:2")
+            # This tells it to forget the points that it has read from the earlier file.
+            self._write(step=0, session_log=SessionLog(status=SessionLog.START))
+            self._add(history)
+        except BaseException:
+            self.close()
+            raise
+
+    def epoch_ended(self, event: EpochEvent) -> None:
+        self._add([event.row])
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _add(self, rows: list[Row]) -> None:
+        for row in rows:
+            values = [
+                {"tag": tag, "simple_value": row[column]}
+                for column, tag in self._tags.items()
+                if row[column] is not None
+            ]
+            self._write(step=row["epoch"], summary={"value": values})
+        self._writer.flush()
+
+    def _write(self, **fields: Any) -> None:
+        self._writer.write(self._event_type(wall_time=time.time(), **fields).SerializeToString())
