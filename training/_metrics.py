@@ -1,15 +1,17 @@
 """Metrics over a step's outputs. They add up in float64, so batch sizes do not change them."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from training._errors import SetupError, unknown
+from training._events import Figures
 
 Outputs = Mapping[str, Any]
 Floats = NDArray[np.float64]
@@ -30,59 +32,86 @@ def as_floats(value: Any) -> Floats:
 
 
 class Metric(ABC):
-    """One column of figures. Each pass over a loader updates a fresh deep copy of it."""
+    """One column of figures. Subclass it for a metric of your own.
 
-    suffix = ""
+    Each step is measured as a float64 array, the arrays of all steps and ranks are merged into
+    one, and that gives the value. The metric itself keeps no state, so loaders can share it.
+
+    Args:
+        unit: shown beside the figures.
+        scale: multiplies the value, as from eV to meV.
+    """
+
+    _suffix = ""
 
     def __init__(self, name: str, *, unit: str | None = None, scale: float = 1.0) -> None:
         if not isinstance(name, str) or not name:
             raise SetupError(f"a metric's name must be a non-empty string, not {name!r}.")
-        self.name = name + self.suffix
-        self.unit = unit
-        self.scale = float(scale)
+        self.name = name + self._suffix
+        self.unit = None if unit is None else self._text("unit", unit)
+        self.scale = self._number("scale", scale)
+
+    @abstractmethod
+    def measure(self, outputs: Outputs, rows: float) -> Any:
+        """Return what one step of `rows` rows contributes: numbers, an array or a tensor."""
+
+    def merge(self, parts: list[Floats]) -> Floats:
+        """Return one array that stands for all `parts`: by default, their sum.
+
+        A part comes from `measure` or from an earlier merge. Their lengths may differ, as when a
+        metric keeps every row with `np.concatenate(parts)`.
+        """
+        if len(shapes := {part.shape for part in parts}) > 1:
+            raise SetupError(
+                f"metric {self.name!r} cannot add up measurements of the shapes {sorted(shapes)}. "
+                "Return sums from measure(), or override merge()."
+            )
+        return np.asarray(np.sum(parts, axis=0))
+
+    @abstractmethod
+    def value(self, merged: Floats) -> float | None:
+        """Return the figure before scaling, or `None` to leave the cell empty."""
 
     @property
-    def needs(self) -> tuple[str, ...]:
-        """The metrics that `value` reads."""
+    def _needs(self) -> tuple[str, ...]:
+        """The metrics that `_figure` reads."""
         return ()
 
-    @abstractmethod
-    def update(self, outputs: Outputs, rows: float) -> None:
-        """Count one step, whose batch had `rows` rows."""
+    def _figure(self, merged: Floats | None, earlier: Figures) -> float | None:
+        return None if merged is None else self.value(merged)
 
-    @abstractmethod
-    def merge(self, other: Self) -> None:
-        """Count all that another copy of this metric has counted."""
+    def _text(self, setting: str, given: object) -> str:
+        if not isinstance(given, str):
+            raise SetupError(f"metric {self.name!r}: {setting} must be a string, not {given!r}.")
+        return given
 
-    @abstractmethod
-    def value(self, earlier: Mapping[str, float | None]) -> float | None:
-        """Return the figure before scaling, or `None` if nothing was counted."""
+    def _number(self, setting: str, given: Any) -> float:
+        if isinstance(given, bool) or not hasattr(given, "__float__") or not math.isfinite(given):
+            raise SetupError(
+                f"metric {self.name!r}: {setting} must be a finite number, not {given!r}."
+            )
+        return float(given)
+
+
+class Derived(Metric):
+    """A metric that takes nothing from the steps, and overrides `_figure` instead."""
+
+    def measure(self, outputs: Outputs, rows: float) -> tuple[()]:
+        return ()
+
+    def value(self, merged: Floats) -> None:
+        return None
 
 
 class Average(Metric):
-    """A metric whose whole state is a sum and a count."""
+    """A metric that measures a sum and a count."""
 
-    total = 0.0
-    count = 0.0
+    def value(self, merged: Floats) -> float | None:
+        total, count = merged.tolist()
+        return self._finish(total / count) if count else None
 
-    @abstractmethod
-    def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
-        """Return one step's sum and count."""
-
-    def finish(self, mean: float) -> float:
+    def _finish(self, mean: float) -> float:
         return mean
-
-    def update(self, outputs: Outputs, rows: float) -> None:
-        total, count = self.measure(outputs, rows)
-        self.total += total
-        self.count += count
-
-    def merge(self, other: Self) -> None:
-        self.total += other.total
-        self.count += other.count
-
-    def value(self, earlier: Mapping[str, float | None]) -> float | None:
-        return self.finish(self.total / self.count) if self.count else None
 
 
 class Mean(Average):
@@ -94,7 +123,7 @@ class Mean(Average):
 
     def __init__(self, name: str, key: str, *, unit: str | None = None, scale: float = 1.0) -> None:
         super().__init__(name, unit=unit, scale=scale)
-        self._key = key
+        self._key = self._text("key", key)
 
     def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
         value = output(outputs, self._key)
@@ -117,8 +146,8 @@ class _PredictionError(Average):
         scale: float = 1.0,
     ) -> None:
         super().__init__(name, unit=unit, scale=scale)
-        self._prediction = prediction
-        self._target = target
+        self._prediction = self._text("prediction", prediction)
+        self._target = self._text("target", target)
 
     def _pair(self, outputs: Outputs) -> tuple[Floats, Floats]:
         prediction = as_floats(output(outputs, self._prediction))
@@ -141,7 +170,7 @@ class RMSE(_PredictionError):
     A 1-D prediction is one scalar a row. A vector with a NaN in its target is left out.
     """
 
-    suffix = "_RMSE"
+    _suffix = "_RMSE"
 
     def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
         prediction, target = self._pair(outputs)
@@ -149,34 +178,34 @@ class RMSE(_PredictionError):
         errors = (prediction - target)[~unlabelled]
         return float(np.square(errors).sum()), len(errors)
 
-    def finish(self, mean: float) -> float:
+    def _finish(self, mean: float) -> float:
         return math.sqrt(mean)
 
 
 class ComponentRMSE(_PredictionError):
     """The root mean square error of single components. Those with a NaN target are left out."""
 
-    suffix = "_ComponentRMSE"
+    _suffix = "_ComponentRMSE"
 
     def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
         errors = self._labelled_errors(outputs)
         return float(np.square(errors).sum()), errors.size
 
-    def finish(self, mean: float) -> float:
+    def _finish(self, mean: float) -> float:
         return math.sqrt(mean)
 
 
 class MAE(_PredictionError):
     """The mean absolute error of single components. Those with a NaN target are left out."""
 
-    suffix = "_MAE"
+    _suffix = "_MAE"
 
     def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
         errors = self._labelled_errors(outputs)
         return float(np.abs(errors).sum()), errors.size
 
 
-class WeightedTotal(Metric):
+class WeightedTotal(Derived):
     """A weighted sum of metrics listed before it, as reported: `{"Energy_RMSE": 1.0, ...}`.
 
     It is empty when any of them is: a sum with a term missing would pass for an improvement.
@@ -191,24 +220,48 @@ class WeightedTotal(Metric):
         scale: float = 1.0,
     ) -> None:
         super().__init__(name, unit=unit, scale=scale)
-        if not weights:
-            raise SetupError(f"metric {name!r} has no weights. Name at least one other metric.")
-        self._weights = {term: float(weight) for term, weight in weights.items()}
+        if not isinstance(weights, Mapping) or not weights:
+            raise SetupError(
+                f"metric {name!r} has no weights. Map at least one other metric's name to a number."
+            )
+        self._weights = {
+            term: self._number(f"the weight of {term!r}", weight)
+            for term, weight in weights.items()
+        }
 
     @property
-    def needs(self) -> tuple[str, ...]:
+    def _needs(self) -> tuple[str, ...]:
         return tuple(self._weights)
 
-    def update(self, outputs: Outputs, rows: float) -> None:
-        """Its terms do the counting."""
-
-    def merge(self, other: Self) -> None:
-        """Its terms do the counting."""
-
-    def value(self, earlier: Mapping[str, float | None]) -> float | None:
+    def _figure(self, merged: Floats | None, earlier: Figures) -> float | None:
         total = 0.0
         for term, weight in self._weights.items():
             if (figure := earlier[term]) is None:
                 return None
             total += weight * figure
         return total
+
+
+_KINDS = {kind.__name__: kind for kind in (Mean, RMSE, ComponentRMSE, MAE, WeightedTotal)}
+
+
+def metric_from_settings(settings: Mapping[str, Any]) -> Metric:
+    """Return the built-in metric that `"kind"` names, with the other entries as its arguments."""
+    arguments = dict(settings)
+    kind = arguments.pop("kind", None)
+    if not isinstance(kind, str):
+        raise SetupError(
+            f'metric {dict(settings)!r} needs a "kind". '
+            f"Choose from: {', '.join(map(repr, _KINDS))}."
+        )
+    if kind not in _KINDS:
+        raise unknown("kind of metric", kind, _KINDS)
+    parameters = inspect.signature(_KINDS[kind]).parameters
+    for name in arguments:
+        if name not in parameters:
+            raise unknown(f"setting of {kind}", name, parameters)
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise SetupError(f"metric {dict(settings)!r} lacks {name!r}. Add it.")
+    metric: Metric = _KINDS[kind](**arguments)
+    return metric

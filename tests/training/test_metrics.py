@@ -1,12 +1,15 @@
 import math
+import tomllib
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import rankdata
 
 from training import MAE, RMSE, ComponentRMSE, ErrorRecorder, Mean, SetupError, WeightedTotal
+from training._metrics import Metric
 
 
 def figures(metrics, *steps):
@@ -33,12 +36,11 @@ def test_uneven_batches_and_merged_tallies_give_the_figures_of_the_whole_set(siz
         p = torch.tensor(pred[rows], requires_grad=True)
         outputs = {"p": p, "t": target[rows], "loss": p.square().mean()}
         tallies[index % 2].update(({"x": p}, "label"), outputs)
-    tallies[0].merge(tallies[1])
 
     vectors = (pred - target).reshape(-1, width[-1] if width else 1).tolist()
     squares = [sum(c * c for c in v) for v in vectors if not any(map(math.isnan, v))]
     parts = [c for v in vectors for c in v if not math.isnan(c)]
-    assert tallies[0].figures() == pytest.approx(
+    assert tallies[0].figures([tally.pack() for tally in tallies]) == pytest.approx(
         {
             "E_RMSE": math.sqrt(sum(squares) / len(squares)),
             "E_ComponentRMSE": math.sqrt(sum(c * c for c in parts) / len(parts)),
@@ -92,5 +94,118 @@ def test_shapes_that_would_broadcast_are_refused():
     ],
 )
 def test_a_recorder_refuses_metrics_that_do_not_fit(metrics, message):
+    with pytest.raises(SetupError, match=message):
+        ErrorRecorder(metrics)
+
+
+class Accuracy(Metric):
+    def measure(self, outputs, rows):
+        return (outputs["score"].round() == outputs["label"]).sum(), rows
+
+    def value(self, merged):
+        return merged[0] / merged[1]
+
+
+class AUC(Metric):
+    merges = 0
+
+    def measure(self, outputs, rows):
+        return torch.stack([outputs["score"], outputs["label"]], dim=1)
+
+    def merge(self, parts):
+        self.merges += 1
+        return np.concatenate(parts)
+
+    def value(self, merged):
+        ranks = rankdata(merged[:, 0])[merged[:, 1] == 1]
+        return (ranks.mean() - (len(ranks) + 1) / 2) / (len(merged) - len(ranks))
+
+
+@pytest.mark.parametrize("shares", [(1,), (0.9, 0.1), (0.5, 0, 0.5)])
+def test_own_metrics_are_exact_over_uneven_steps_and_ranks(shares):
+    rng = np.random.default_rng(0)
+    score, label = rng.random(900).round(2), rng.integers(2, size=900).astype(float)
+    recorder = ErrorRecorder([AUC("AUC"), Accuracy("Accuracy", unit="%", scale=100)])
+    tallies = [recorder._tally() for _ in shares]
+    for rows in np.array_split(np.arange(900), 400):
+        outputs = {"score": torch.tensor(score[rows], requires_grad=True)}
+        outputs["label"] = torch.tensor(label[rows])
+        tallies[rng.choice(len(shares), p=shares)].update(None, outputs)
+    gaps = score[label == 1][:, None] - score[label == 0]
+    expected = {
+        "AUC": np.mean((gaps > 0) + (gaps == 0) / 2),
+        "Accuracy": 100 * np.mean(score.round() == label),
+    }
+    packs = [tally.pack() for tally in tallies]
+    for tally in tallies:
+        assert tally.figures(packs) == pytest.approx(expected, rel=1e-12)
+
+
+def test_an_own_metric_that_saw_no_step_is_empty():
+    assert figures([AUC("AUC"), Accuracy("A")]) == {"AUC": None, "A": None}
+
+
+def test_a_metric_that_keeps_every_row_is_not_merged_over_and_over():
+    metric, outputs = AUC("AUC"), {"score": torch.tensor([0.0, 1]), "label": torch.tensor([0.0, 1])}
+    assert figures([metric], *[outputs] * 4000) == {"AUC": 1}
+    assert metric.merges < 8
+
+
+@pytest.mark.parametrize(
+    ("measure", "message"),
+    [
+        (lambda outputs: outputs["scores"], "no step output called 'scores'. Choose from: 'score'"),
+        (lambda outputs: outputs["score"], r"shapes \[\(1,\), \(2,\)\].*override merge"),
+        (lambda outputs: None, "returned None"),
+    ],
+)
+def test_mistakes_in_an_own_metric_are_named(measure, message):
+    class Mistaken(Accuracy):
+        def measure(self, outputs, rows):
+            return measure(outputs)
+
+    with pytest.raises(SetupError, match=message):
+        figures([Mistaken("M")], {"score": torch.ones(2)}, {"score": torch.ones(1)})
+
+
+def test_built_in_metrics_can_be_named_in_toml():
+    settings = tomllib.loads("""
+        metrics = [
+            { kind = "RMSE", name = "F", prediction = "p", target = "t", unit = "mN", scale = 10 },
+            { kind = "ComponentRMSE", name = "F", prediction = "p", target = "t" },
+            { kind = "MAE", name = "F", prediction = "p", target = "t" },
+            { kind = "Mean", name = "Loss", key = "loss" },
+            { kind = "WeightedTotal", name = "Total", weights = { F_RMSE = 0.5, Loss = 2 } },
+        ]
+    """)
+    assert figures(settings["metrics"], {"p": [[3, 4]], "t": [[0, 0]], "loss": 1}) == {
+        "F_RMSE": 50,
+        "F_ComponentRMSE": math.sqrt(12.5),
+        "F_MAE": 3.5,
+        "Loss": 1,
+        "Total": 27,
+    }
+
+
+MEAN = {"kind": "Mean", "name": "L", "key": "loss"}
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ([MEAN | {"kind": "rmse"}], "no kind of metric called 'rmse'. Choose from: 'Mean', 'RMSE'"),
+        ([{"name": "L"}], "needs a .kind.. Choose from: 'Mean'"),
+        ([MEAN | {"units": "eV"}], "called 'units'. Choose from: 'name', 'key', 'unit', 'scale'"),
+        ([{"kind": "Mean", "name": "L"}], "lacks 'key'"),
+        ([MEAN | {"key": ["loss"]}], "key must be a string"),
+        ([MEAN | {"unit": 3}], "unit must be a string"),
+        ([MEAN | {"scale": "1e3"}], "scale must be a finite number"),
+        ([MEAN | {"scale": math.nan}], "scale must be a finite number"),
+        ([{"kind": "WeightedTotal", "name": "T", "weights": ["L"]}], "has no weights"),
+        ([{"kind": "WeightedTotal", "name": "T", "weights": {"L": "x"}}], "weight of 'L' must"),
+        (MEAN, "must be a list"),
+    ],
+)
+def test_settings_that_name_no_metric_are_refused_with_the_choices(metrics, message):
     with pytest.raises(SetupError, match=message):
         ErrorRecorder(metrics)

@@ -1,23 +1,17 @@
 """A column of lc.csv that is read once an epoch, rather than gathered from the steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from training._metrics import Metric, Outputs
+from training._events import Figures
+from training._metrics import Derived, Floats
 
 
-class Gauge(Metric):
+class Gauge(Derived):
     """Calls `read` on the run's thread, at the end of each pass over a loader."""
 
     def __init__(self, name: str, read: Callable[[], float]) -> None:
         super().__init__(name)
-        # Each pass copies its metrics. A function is copied as itself, a bound method is not.
-        self._read: Callable[[], float] = lambda: read()
+        self._read = read
 
-    def update(self, outputs: Outputs, rows: float) -> None:
-        """The steps have no say."""
-
-    def merge(self, other: Metric) -> None:
-        """This process's reading stands."""
-
-    def value(self, earlier: Mapping[str, float | None]) -> float:
+    def _figure(self, merged: Floats | None, earlier: Figures) -> float:
         return self._read()
