@@ -1,0 +1,1 @@
+"""The epoch runner against other training loops."""

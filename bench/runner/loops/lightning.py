@@ -1,0 +1,40 @@
+"""Lightning in `barebones` mode, which switches off all that could slow a step."""
+
+from time import perf_counter
+from typing import Any
+
+import lightning  # type: ignore[import-not-found]
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bench.runner.workload import Batch, loss_of, make_optimizer
+
+
+class Module(lightning.LightningModule):  # type: ignore[misc]
+    """Adds up the loss by hand, as `barebones` has no `log`. Set-up is not timed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.total, self.rows = 0.0, 0
+
+    def configure_optimizers(self) -> Optimizer:
+        return make_optimizer(self.model)
+
+    def on_train_epoch_start(self) -> None:
+        self.start = perf_counter()
+
+    def training_step(self, batch: Batch) -> Tensor:
+        loss = loss_of(self.model, batch)
+        self.total += loss.item() * len(batch[0])
+        self.rows += len(batch[0])
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        self.seconds = perf_counter() - self.start
+
+
+def train(model: nn.Module, loader: Any) -> tuple[float, float]:
+    module = Module(model)
+    lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(module, loader)
+    return module.total / module.rows, module.seconds
