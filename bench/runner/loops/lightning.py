@@ -1,7 +1,7 @@
 """Lightning in `barebones` mode, which switches off all that could slow a step."""
 
+from collections.abc import Iterator
 from time import perf_counter
-from typing import Any
 
 import lightning  # type: ignore[import-not-found]
 from torch import Tensor, nn
@@ -34,7 +34,20 @@ class Module(lightning.LightningModule):  # type: ignore[misc]
         self.seconds = perf_counter() - self.start
 
 
-def train(model: nn.Module, loader: Any) -> tuple[float, float]:
-    module = Module(model)
+class OneLoader:
+    """Hides a list, which Lightning would take for several loaders."""
+
+    def __init__(self, batches: list[Batch]) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._batches)
+
+
+def train(model: nn.Module, batches: list[Batch]) -> tuple[float, float]:
+    module, loader = Module(model), OneLoader(batches)
     lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(module, loader)
     return module.total / module.rows, module.seconds
