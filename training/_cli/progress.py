@@ -12,6 +12,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from training._text import one_line
 
 _SECONDS_BETWEEN_LINES = 1.0
+_BAR_COLUMNS = 16
+# The clock, the bar, and room for the terminal to echo "^C" twice. If that wrapped the line, the
+# next redraw would land below the bar and leave it on screen.
+_RESERVED_COLUMNS = len("00:00:00 ") + _BAR_COLUMNS + len(" ^C^C")
 
 
 class Display(logging.Handler):
@@ -22,7 +26,7 @@ class Display(logging.Handler):
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bar = Progress(
             TimeElapsedColumn(),
-            BarColumn(bar_width=16),
+            BarColumn(bar_width=_BAR_COLUMNS),
             TextColumn("{task.description}", markup=False),
             console=self._console,
             refresh_per_second=4,
@@ -53,6 +57,7 @@ class Display(logging.Handler):
         parts = (f"{name} {value:.4g}" for name, value in figures.items())
         text = "  ".join([f"steps {done:,}/{total:,}", *parts])
         if self._console.is_interactive:
+            text = text[: max(self._console.width - _RESERVED_COLUMNS, 0)]
             self._bar.update(self._task, completed=done, total=total, description=text)
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()

@@ -70,7 +70,7 @@ def _value_axis(low: float, high: float) -> _Axis:
 
 
 def _label(value: float) -> str:
-    return f"{value:,.10g}" if not value or 1e-3 <= abs(value) < 1e7 else _scientific(value)
+    return f"{value:,.10g}" if not value or 1e-4 <= abs(value) < 1e7 else _scientific(value)
 
 
 def _scientific(value: float) -> str:

@@ -13,10 +13,12 @@ from pathlib import Path
 from training._errors import SetupError
 
 Values = list[float | None]
+Rows = list[tuple[int, list[str]]]
 
 _DELIMITERS = ",;\t|"
 _EMPTY = {"", "-", "na", "n/a", "#n/a", "null", "none"}
-_COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_DOUBTFUL = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_DIGIT_FIRST = re.compile(r"\W*\d")
 _REPAIR = "Correct it, or resume the run, which writes the file again."
 
 
@@ -53,25 +55,25 @@ def read_curves(path: Path) -> Curves:
 
 def _parse(text: str) -> Curves:
     header, lines = _find_header(text)
-    rows = [(number, cells) for number, cells in lines if any(cells) and cells != header]
     named = _named_columns(header)
-    curves = Curves()
-    if rows and not text.endswith("\n") and len(rows[-1][1]) <= max(named.values()):
+    curves, width, at = Curves(), max(named.values()) + 1, named.pop("epoch")
+    rows = [(number, cells) for number, cells in lines if any(cells) and cells != header]
+    if rows and not text.endswith("\n") and len(rows[-1][1]) < width:
         curves.notes.append(f"Line {rows.pop()[0]} of lc.csv is cut short, and is left out.")
-    at, width = named.pop("epoch"), max(index for index, name in enumerate(header) if name) + 1
-    comma = _has_decimal_commas(rows)
+    rows = _without_remarks(rows, at, curves.notes)
+    for name in [name for name, index in named.items() if _is_text_column(rows, index)]:
+        curves.notes.append(f"Column {name!r} of lc.csv holds text, and is left out.")
+        del named[name]
+    marks = _decimal_marks(rows)
     by_epoch: dict[int, Values] = {}
     for number, cells in rows:
-        if not any(map(_is_number, cells[at : at + 1])) and _is_remark(cells, at):
-            curves.notes.append(f"Line {number} of lc.csv has no epoch, and is left out.")
-            continue
         try:
             if len(cells) < width or any(cells[len(header) :]):
                 raise ValueError(f"there are {len(cells)} cells, but the header has {width}")
-            epoch = _epoch(cells[at], comma)
+            epoch = _epoch(cells[at], marks)
             if epoch in by_epoch:
                 raise ValueError(f"epoch {epoch} comes a second time")
-            by_epoch[epoch] = [_number(cells[index], comma) for index in named.values()]
+            by_epoch[epoch] = [_number(cells[index], marks) for index in named.values()]
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
     curves.epochs = sorted(by_epoch)
@@ -108,22 +110,35 @@ def _named_columns(header: list[str]) -> dict[str, int]:
     return named
 
 
-def _is_remark(cells: list[str], at: int) -> bool:
-    """Whether a row is a note or a total, as opposed to an epoch whose number is damaged."""
-    label = "".join(cells[at : at + 1])
-    return not label[:1].isdigit() and not label[1:2].isdigit()
+def _without_remarks(rows: Rows, at: int, notes: list[str]) -> Rows:
+    """Drop notes and totals, but not an epoch whose number is damaged."""
+    kept = []
+    for number, cells in rows:
+        if at < len(cells) and _DIGIT_FIRST.match(cells[at]):
+            kept.append((number, cells))
+        else:
+            notes.append(f"Line {number} of lc.csv has no epoch, and is left out.")
+    return kept
 
 
-def _has_decimal_commas(rows: list[tuple[int, list[str]]]) -> bool:
-    """Whether some cell can only be read with a decimal comma, and none only with a point."""
+def _is_text_column(rows: Rows, index: int) -> bool:
     found = False
     for _, cells in rows:
-        for cell in cells:
-            if "." in cell and _is_number(cell):
+        if index < len(cells) and cells[index].lower() not in _EMPTY:
+            if _DIGIT_FIRST.match(cells[index]) or _is_number(cells[index]):
                 return False
-            if "," in cell and not _COMMA_OR_THOUSANDS.fullmatch(cell):
-                found = found or _is_number(cell.replace(",", "."))
+            found = True
     return found
+
+
+def _decimal_marks(rows: Rows) -> set[str]:
+    """The marks that some cell uses for decimals beyond doubt. Points matter only beside commas."""
+
+    def used(mark: str) -> bool:
+        cells = (cell for _, cells in rows for cell in cells if mark in cell)
+        return any(not _DOUBTFUL.fullmatch(c) and _is_number(c.replace(",", ".")) for c in cells)
+
+    return set(filter(used, ",.")) if used(",") else {"."}
 
 
 def _is_number(cell: str) -> bool:
@@ -134,19 +149,22 @@ def _is_number(cell: str) -> bool:
     return True
 
 
-def _number(cell: str, decimal_comma: bool) -> float | None:
+def _number(cell: str, marks: set[str]) -> float | None:
+    plain = cell.replace("\N{MINUS SIGN}", "-")
+    if "," in marks or "," in plain:
+        if (doubtful := _DOUBTFUL.fullmatch(plain)) and marks != {doubtful[1]}:
+            raise ValueError(f"the {doubtful[1]!r} in {cell!r} may mark decimals or thousands")
+        plain = plain.replace(",", ".")
     try:
-        return float(cell.replace(",", ".") if decimal_comma else cell)
+        return float(plain)
     except ValueError:
         if cell.lower() in _EMPTY:
             return None
-        if "\N{MINUS SIGN}" in cell:
-            return _number(cell.replace("\N{MINUS SIGN}", "-"), decimal_comma)
         raise ValueError(f"{cell[:40]!r} is not a plain number such as 1234.5") from None
 
 
-def _epoch(cell: str, decimal_comma: bool) -> int:
-    value = _number(cell, decimal_comma)
+def _epoch(cell: str, marks: set[str]) -> int:
+    value = _number(cell, marks)
     if value is None or not math.isfinite(value) or not value.is_integer():
         raise ValueError(f"epoch {cell[:40]!r} is not a whole number")
     return int(value)

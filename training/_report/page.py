@@ -33,7 +33,8 @@ circle { fill: currentColor } .grid { stroke: var(--line) } .axis { stroke: var(
 table { border-collapse: collapse } figure table { width: 100%; font-size: 13px }
 th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; vertical-align: top;
   border-top: 1px solid var(--line); white-space: pre-wrap }
-th { font-weight: 500; color: var(--soft) } figure td { font-variant-numeric: tabular-nums }
+th { font-weight: 500; color: var(--soft); min-width: 4em }
+figure th, figure td + td { white-space: nowrap; padding-right: .6rem }
 .empty { color: var(--soft) } .bad { color: var(--bad) }
 details { padding: .4rem 0; border-top: 1px solid var(--line) } summary { cursor: pointer }
 pre { white-space: pre-wrap; font-size: 13px }

@@ -73,10 +73,10 @@ def read_run(folder: Path) -> RunRecord:
 def _panels(columns: dict[str, Values], layout: Layout) -> list[Panel]:
     """Group the columns by metric. One that the layout does not know stands alone."""
     rest = dict(columns)
-    spelling = {name.casefold(): name for name in columns}
+    spelling = {_letters(name): name for name in columns}
     panels: dict[str, Panel] = {}
     for column, loader, metric in layout.columns():
-        name = column if column in columns else spelling.get(column.casefold(), column)
+        name = column if column in columns else spelling.get(_letters(column), column)
         if name in rest:
             panel = panels.setdefault(metric, Panel(metric, layout.units[metric], {}))
             panel.series[loader] = rest.pop(name)
@@ -84,6 +84,11 @@ def _panels(columns: dict[str, Values], layout: Layout) -> list[Panel]:
         rest.pop("lr", None)
     alone = sorted(rest, key=lambda name: name == "lr")
     return [*panels.values(), *(Panel(name, "", {"": rest[name]}) for name in alone)]
+
+
+def _letters(name: str) -> str:
+    """What is left of a column's name when someone has retyped it as a title."""
+    return "".join(name.casefold().replace("_", " ").split())
 
 
 def _best(epochs: list[int], panels: list[Panel], layout: Layout) -> Best | None:
