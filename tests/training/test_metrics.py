@@ -8,8 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import rankdata
 
-from training import MAE, RMSE, ComponentRMSE, ErrorRecorder, Mean, SetupError, WeightedTotal
-from training._metrics import Metric
+from training import (
+    MAE,
+    RMSE,
+    ComponentRMSE,
+    ErrorRecorder,
+    Mean,
+    Metric,
+    SetupError,
+    WeightedTotal,
+)
 
 
 def figures(metrics, *steps):
