@@ -26,8 +26,8 @@ class Board(Observer):
     """
 
     def __init__(self, folder: Path, layout: Layout, history: list[Row]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
         self._event_type = Event
         self._tags = {"lr": "lr"}

@@ -91,4 +91,4 @@ class TerminalDisplay(Display):
 class _Screen(io.StringIO):
     """Collects what rich renders, in characters that standard error can encode."""
 
-    encoding = property(lambda _: getattr(sys.stderr, "encoding", None))  # type: ignore[assignment]
+    encoding = property(lambda _: getattr(sys.stderr, "encoding", None))
