@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from training._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
     from training._events import EpochEvent, RunResult, StepEvent
-    from training._metrics import MAE, RMSE, ComponentRMSE, Mean, WeightedTotal
+    from training._metrics import MAE, RMSE, ComponentRMSE, Mean, Metric, WeightedTotal
+    from training._ranks import RankError
     from training._recipes.policy import load_policy
     from training._recorder import ErrorRecorder
     from training._runner import EpochRunner
@@ -25,7 +26,9 @@ __all__ = [
     "EpochRunner",
     "ErrorRecorder",
     "Mean",
+    "Metric",
     "NonFiniteError",
+    "RankError",
     "ReplayLoader",
     "RunFolderError",
     "RunResult",
@@ -39,7 +42,8 @@ __all__ = [
 _HOMES = {
     "_errors": ("CheckpointError", "NonFiniteError", "RunFolderError", "SetupError"),
     "_events": ("EpochEvent", "RunResult", "StepEvent"),
-    "_metrics": ("MAE", "RMSE", "ComponentRMSE", "Mean", "WeightedTotal"),
+    "_metrics": ("MAE", "RMSE", "ComponentRMSE", "Mean", "Metric", "WeightedTotal"),
+    "_ranks": ("RankError",),
     "_recipes.policy": ("load_policy",),
     "_recorder": ("ErrorRecorder",),
     "_runner": ("EpochRunner",),

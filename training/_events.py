@@ -13,7 +13,11 @@ Figures = dict[str, float | None]
 
 @dataclass(slots=True)
 class StepEvent:
-    """A training step that has reached the model. Skipped steps have none."""
+    """A training step that has reached the model. Skipped steps have none.
+
+    Every rank sees every step. On one whose shard has run out, `batch` is `None` and `outputs`
+    is empty.
+    """
 
     epoch: int
     step: int
@@ -22,6 +26,7 @@ class StepEvent:
     outputs: Mapping[str, Any] = field(repr=False)
     stop: Callable[[], None] = field(repr=False)
     """Ends the run, as `EpochRunner.stop` does."""
+    rank: int = 0
 
 
 @dataclass(slots=True)
@@ -38,6 +43,7 @@ class EpochEvent:
     seconds: float
     stop: Callable[[], None] = field(repr=False)
     """Ends the run, as `EpochRunner.stop` does."""
+    rank: int = 0
 
 
 @dataclass(frozen=True, slots=True)

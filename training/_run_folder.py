@@ -12,8 +12,7 @@ import json
 import os
 import re
 import shutil
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -122,15 +121,8 @@ class RunFolder:
         with (self.path / "lc.csv").open("ab") as file:
             file.write(_csv_lines([row.values()]))
 
-    def add_failure(self, error: BaseException, **place: Any) -> None:
-        lines = traceback.format_exception(error)
-        record = {
-            "format": ERRORS_FORMAT,
-            **place,
-            "error": type(error).__name__,
-            "message": str(error),
-            "traceback": "".join(lines),
-        }
+    def add_failure(self, failure: Mapping[str, Any], *, skipped: bool) -> None:
+        record = {"format": ERRORS_FORMAT, "skipped": skipped, **failure}
         with (self.path / "errors.jsonl").open("a", encoding="ascii") as file:
             file.write(json.dumps(record) + "\n")
 

@@ -2,28 +2,34 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from aionet._log import get_logger
+from rbcore._buffer import Buffer
 from training._config import plain_config
 from training._errors import SetupError, unknown, whole_number
 from training._events import EpochEvent, Figures, RunResult, StepEvent
 from training._feeds import Feed, Loader, check_loader, open_feed
-from training._journal import FolderJournal, Journal
+from training._journal import Journal, open_journal
+from training._metrics import Outputs
+from training._ranks import Failure, Ranks, join_ranks
 from training._recorder import ErrorRecorder
-from training._run_folder import open_run_folder
 from training._state import Progress, RunState, Stateful
-from training._trainer import Trainer
-from training._worker import Worker
+from training._trainer import Outcome, Steps, Trainer
+from training._watch import Layout, Observer, Watch
+from training._worker import Abandoned, Worker
 
 Event = TypeVar("Event")
 Callbacks = Callable[[Event], object] | Iterable[Callable[[Event], object]] | None
+
+_NO_BATCH = object()
 
 log = get_logger(__name__)
 
@@ -34,6 +40,9 @@ class EpochRunner:
     Steps, plain callbacks and checkpoints run on a thread of the run's own, so the event loop
     stays free. Async loaders and callbacks run on the loop. The thread waits for a callback that
     is async or returns an awaitable, so the model holds still meanwhile.
+
+    Under torchrun, or in a process group, every rank must run, each on its own shards. The ranks
+    step, skip, stop and fail together, and rank 0 alone uses `run_dir`.
 
     Args:
         loaders: by name, anything that can be iterated again each epoch, sync or async.
@@ -48,9 +57,12 @@ class EpochRunner:
         config: settings to keep in `config.toml` and in each checkpoint.
         prefetch: how many batches are prepared ahead of the step. Never across epochs.
         max_failures: how many failed steps the whole run may skip.
-        state: by name, more objects with `state_dict` and `load_state_dict` to save and resume.
+        state: by name, more to save and resume: replay buffers, or objects with `state_dict` and
+            `load_state_dict`.
         after_step: called with a `StepEvent` after each training step that succeeded.
         after_epoch: called with an `EpochEvent`, before that epoch's checkpoint is written.
+        progress: show bars and each epoch's metrics on standard error; plain lines off a terminal.
+        tensorboard: also write each epoch's row to `run_dir/tensorboard`. Needs that extra.
 
     Raises:
         SetupError: an argument is out of range, or names something that does not exist.
@@ -73,9 +85,11 @@ class EpochRunner:
         config: Mapping[str, Any] | None = None,
         prefetch: int = 2,
         max_failures: int = 0,
-        state: Mapping[str, Stateful] | None = None,
+        state: Mapping[str, Stateful | Buffer] | None = None,
         after_step: Callbacks[StepEvent] = None,
         after_epoch: Callbacks[EpochEvent] = None,
+        progress: bool = True,
+        tensorboard: bool = False,
     ) -> None:
         self._trainer = trainer
         self._recorder = recorder
@@ -102,6 +116,13 @@ class EpochRunner:
         self._state = RunState(trainer, state or {}, plain_config(config))
         self._after_step = _checked_callbacks("after_step", after_step)
         self._after_epoch = _checked_callbacks("after_epoch", after_epoch)
+        self._watch = Watch(
+            Layout.of(loaders, recorder, best, maximize),
+            epochs=self._epochs,
+            run_dir=self._run_dir,
+            progress=progress,
+            tensorboard=tensorboard,
+        )
         self._run: _Run | None = None
         self._stopping = False
 
@@ -116,6 +137,7 @@ class EpochRunner:
             CheckpointError: the checkpoint to resume from is damaged, or of another model.
             SetupError: a loader is empty, or a step's outputs do not fit the metrics.
             NonFiniteError: a loss or gradient is not finite, and `max_failures` is used up.
+            RankError: another rank failed, was cancelled, or cannot be reached.
             Exception: whatever a step (likewise), a loader or a callback raised.
         """
         if self._run is not None:
@@ -135,24 +157,32 @@ class EpochRunner:
         """
         self._stopping = True
         if (run := self._run) is not None:
-            run.interrupt_training()
+            run.stop()
 
-    @contextlib.contextmanager
-    def _open_journal(self) -> Iterator[Journal]:
-        if self._run_dir is None:
-            yield Journal()
-        else:
-            with open_run_folder(self._run_dir, resume=self._resume) as folder:
-                yield FolderJournal(folder, self._state, self._checkpoint_every)
+    def _shared_settings(self) -> dict[str, Any]:
+        """What has to be the same on all ranks."""
+        return {
+            "loaders": list(self._loaders),
+            "metrics": self._recorder.names,
+            "train_loader": self._train_loader,
+            "best": (self._best_column, self._maximize),
+            "epochs": (self._start_epoch, self._epochs),
+            "max_failures": self._max_failures,
+            "state": self._state.names,
+        }
 
 
 class _Run:
     """One call of `EpochRunner.run`."""
 
     def __init__(self, runner: EpochRunner) -> None:
-        self.worker = Worker(on_cancel=self._interrupt)
+        self.worker = Worker(on_cancel=self._on_cancel)
         self._runner = runner
+        self._ranks = Ranks()
+        self._cancelled = False
+        self._abandoning = False
         self._journal = Journal()
+        self._observer = Observer()
         self._progress = Progress(
             runner._columns, runner._best_column, runner._maximize, epoch=runner._start_epoch - 1
         )
@@ -165,24 +195,67 @@ class _Run:
     def main(self) -> RunResult:
         runner = self._runner
         torch.init_num_threads()  # A new thread does not start with the user's set_num_threads.
-        with runner._open_journal() as self._journal:
-            self._progress = progress = self._journal.begin(self._progress)
+        if (gpu := runner._trainer._gpu) is not None:
+            torch.cuda.set_device(gpu)  # Nor with the user's device.
+        with join_ranks(self, cuda=gpu is not None) as self._ranks, contextlib.ExitStack() as stack:
             try:
-                while progress.epoch < runner._epochs and not runner._stopping:
-                    self._epoch = progress.epoch + 1
+                self._begin(stack)
+                while not (stopped := self._stopping()) and self._progress.epoch < runner._epochs:
+                    self._epoch = self._progress.epoch + 1
                     self._run_epoch()
-            except Exception as error:
-                self._record(error, skipped=False)
+            except BaseException as error:
+                if (cause := self._fail(error)) is not None:
+                    raise cause from None
                 raise
-        return progress.result(stopped=runner._stopping)
+        return self._progress.result(stopped=stopped)
 
-    def interrupt_training(self) -> None:
+    def stop(self) -> None:
+        """From any thread: end the training pass, here and on the other ranks."""
+        self._runner._stopping = True
+        self._ranks.announce_stop()
         if (feed := self._feeds.get(self._runner._train_loader)) is not None:
             feed.interrupt()
 
-    def _interrupt(self) -> None:
+    def abandon(self) -> None:
+        """From any thread: unwind as if cancelled, because another rank is ending the run."""
+
+        def cancel() -> None:
+            self._abandoning = True
+            self.worker._cancel()
+            self._abandoning = False
+
+        self.worker.loop.call_soon_threadsafe(cancel)
+
+    def _on_cancel(self) -> None:
+        if not self._abandoning:
+            self._cancelled = True
+            self._ranks.announce_cancel()
         for feed in list(self._feeds.values()):
             feed.interrupt()
+
+    def _stopping(self) -> bool:
+        return self._ranks.any(self._runner._stopping)
+
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        runner, ranks = self._runner, self._ranks
+        if self._cancelled:
+            ranks.announce_cancel()  # It came before the ranks had met.
+        if ranks.size > 1:
+            runner._trainer._check_for_many_ranks()
+            ranks.start_alike(runner._trainer._module, runner._shared_settings())
+        journal = stack.enter_context(
+            open_journal(
+                runner._run_dir,
+                runner._state,
+                ranks,
+                resume=runner._resume,
+                every=runner._checkpoint_every,
+            )
+        )
+        self._progress = journal.begin(self._progress)
+        self._journal = journal  # Only now, so that a refusal changes no file.
+        if ranks.rank == 0:
+            self._observer = stack.enter_context(runner._watch.open(self._progress.history))
 
     def _run_epoch(self) -> None:
         runner, progress, trainer = self._runner, self._progress, self._runner._trainer
@@ -190,7 +263,7 @@ class _Run:
         metrics: dict[str, Figures] = {}
         for name in runner._loaders:
             metrics[name] = self._run_loader(name)
-            if runner._stopping and progress.steps == steps_before:
+            if progress.steps == steps_before and self._stopping():
                 return
         self._loader = self._batch = None
 
@@ -200,41 +273,79 @@ class _Run:
         if progress.steps > steps_before:
             trainer._end_epoch(watched)
         is_best, seconds = progress.best_epoch == self._epoch, time.monotonic() - started
-        self._notify(
-            runner._after_epoch,
-            EpochEvent(
-                self._epoch, progress.steps, dict(row), metrics, is_best, seconds, runner.stop
-            ),
+        event = EpochEvent(
+            self._epoch, progress.steps, dict(row), metrics, is_best, seconds, runner.stop
         )
+        event.rank = self._ranks.rank
+        self._notify(runner._after_epoch, event)
         self._journal.add_epoch(progress)
+        self._observer.epoch_ended(event)
         log.info("epoch completed", row=row, is_best=is_best, seconds=round(seconds, 3))
 
     def _run_loader(self, name: str) -> Figures:
-        runner, progress = self._runner, self._progress
+        runner, progress, ranks = self._runner, self._progress, self._ranks
         train = name == runner._train_loader
         tally = runner._recorder._tally()
-        with runner._trainer._steps(train=train) as step, self._open_feed(name) as feed:
-            for batch in self._batches(feed, stoppable=train):
-                outputs = step(batch)
-                if isinstance(outputs, Exception):
-                    self._skip_or_raise(outputs)
-                    continue
-                tally.update(batch, outputs)
-                feed.give_back(batch, outputs)
+        with runner._trainer._steps(ranks, train=train) as steps, self._open_feed(name) as feed:
+            self._observer.pass_began(self._epoch, name, runner._loaders[name])
+            for batch, outputs in self._good_steps(feed, steps, train=train):
+                if outputs is not None:
+                    tally.update(batch, outputs)
+                    feed.give_back(batch, outputs)
                 if train:
                     progress.steps += 1
-                    event = StepEvent(self._epoch, progress.steps, batch, outputs, runner.stop)
+                    event = StepEvent(
+                        self._epoch, progress.steps, batch, outputs or {}, runner.stop, ranks.rank
+                    )
                     self._notify(runner._after_step, event)
-        return tally.figures()
+        own = tally.pack()
+        # Schedulers and `best` act on the figures, so all ranks go by the same ones.
+        return ranks.share(tally.figures([own, *ranks.collect(own)]))
+
+    def _good_steps(
+        self, feed: Feed, steps: Steps, *, train: bool
+    ) -> Iterator[tuple[Any, Outputs | None]]:
+        """Step with the other ranks until all have run out, and give each batch and its outputs.
+
+        Both are `None` for a step that only other ranks had a batch for.
+        """
+        batches = self._batches(feed, stoppable=train)
+        for self._batch in itertools.count(1):
+            batch = next(batches, _NO_BATCH)
+            active = batch is not _NO_BATCH
+            batch = steps.place(batch) if active else None
+            outcome: Outcome | None = steps.attempt(batch) if active else None
+            error = outcome if isinstance(outcome, Exception) else None
+            try:
+                turn = self._ranks.vote(
+                    active=active,
+                    cut=train and not active and self._runner._stopping,
+                    failure=None if error is None else self._failure(error),
+                )
+            except BaseException:
+                steps.undo()
+                raise
+            if not turn.active:
+                steps.undo()
+                break
+            if turn.failures:
+                steps.undo()
+                self._skip_or_raise(error, turn.failures)
+            if not isinstance(outcome, Exception) and not (train and turn.failures):
+                steps.keep(turn)
+                yield batch, outcome
+            if active:
+                self._observer.batch_done()
+        if self._batch == 1 and not (train and self._stopping()):
+            self._check_may_be_empty(feed)
 
     def _batches(self, feed: Feed, *, stoppable: bool) -> Iterator[Any]:
-        """Number the batches of one pass, until it ends or the run is stopped or cancelled."""
+        """Give this rank's batches, until they end or the run is stopped or cancelled."""
 
         def stopped() -> bool:
             self.worker.check()
             return stoppable and self._runner._stopping
 
-        self._batch = 1
         if stopped():
             return
         for batch in feed:
@@ -243,11 +354,14 @@ class _Run:
             yield batch
             if stopped():
                 return
-            self._batch += 1
-        if not stopped() and self._batch == 1 and not feed.may_be_empty:
+        self.worker.check()
+
+    def _check_may_be_empty(self, feed: Feed) -> None:
+        if not self._ranks.any(feed.may_be_empty):
+            where = " on any rank" if self._ranks.size > 1 else ""
             raise SetupError(
-                f"loader {self._loader!r} gave no batch in epoch {self._epoch}. Check its data, "
-                "or set its may_be_empty attribute if that is expected."
+                f"loader {self._loader!r} gave no batch{where} in epoch {self._epoch}. Check its "
+                "data, or set its may_be_empty attribute if that is expected."
             )
 
     @contextlib.contextmanager
@@ -273,20 +387,35 @@ class _Run:
             if pending is not None and inspect.isawaitable(pending):
                 self.worker.start(pending).result()
 
-    def _skip_or_raise(self, error: Exception) -> None:
+    def _skip_or_raise(self, own: Exception | None, failures: Sequence[Failure]) -> None:
         budget = self._runner._max_failures
         if self._progress.failures >= budget:
+            if own is None:
+                raise Abandoned  # The rank that failed gives the cause.
             if budget:
-                error.add_note(f"The run has already skipped max_failures={budget} steps.")
-            raise error
+                own.add_note(f"The run has already skipped max_failures={budget} steps.")
+            raise own
         self._progress.failures += 1
-        self._record(error, skipped=True)
+        self._journal.add_failures(failures, skipped=True)
+        self._observer.step_skipped(own or failures[0].as_error())
+        if own is not None:
+            log.warning("step skipped", **self._place(), error=own)
 
-    def _record(self, error: Exception, *, skipped: bool) -> None:
-        place = {"epoch": self._epoch, "loader": self._loader, "step": self._batch}
-        self._journal.add_failure(error, **place, skipped=skipped)
-        if skipped:
-            log.warning("step skipped", **place, error=error)
+    def _fail(self, error: BaseException) -> BaseException | None:
+        """End all ranks, and record why. Return what to raise instead, if another is the cause."""
+        own = None if isinstance(error, Abandoned) else self._failure(error)
+        failures, cause = self._ranks.fail(own)
+        try:
+            self._journal.add_failures(failures, skipped=False)
+        except OSError as trouble:
+            (cause or error).add_note(f"This could not be written to errors.jsonl: {trouble}")
+        return cause
+
+    def _failure(self, error: BaseException) -> Failure:
+        return Failure.of(error, rank=self._ranks.rank, **self._place())
+
+    def _place(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "loader": self._loader, "step": self._batch}
 
 
 def _checked_loaders(loaders: Mapping[str, Loader]) -> dict[str, Loader]:

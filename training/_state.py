@@ -9,8 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from rbcore._buffer import Buffer
+from training._buffer_state import BufferState
 from training._errors import CheckpointError, SetupError
 from training._events import Row, RunResult
+from training._ranks.codec import encode
 from training._trainer import Trainer
 
 
@@ -64,8 +67,9 @@ class RunState:
     """The objects whose state a checkpoint holds."""
 
     def __init__(
-        self, trainer: Trainer, registered: Mapping[str, Stateful], config: dict[str, Any]
+        self, trainer: Trainer, given: Mapping[str, Stateful | Buffer], config: dict[str, Any]
     ) -> None:
+        registered = {n: BufferState(p) if isinstance(p, Buffer) else p for n, p in given.items()}
         for name, part in registered.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise SetupError(
@@ -73,11 +77,19 @@ class RunState:
                     "load_state_dict(). Wrap it in an object that has both."
                 )
         self._trainer = trainer
-        self._registered = dict(registered)
+        self._registered = registered
         self.config = config
 
-    def capture(self, progress: Progress) -> dict[str, Any]:
-        """Return a checkpoint's contents. They share memory with the model."""
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._registered)
+
+    def capture(self, progress: Progress, others: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return a checkpoint's contents. They share memory with the model.
+
+        `others` holds what `capture_rank` gave on rank 1, rank 2 and so on.
+        """
+        first = self.capture_rank()
         own = {
             f"{name}_state_dict": None if part is None else part.state_dict()
             for name, part in self._own_parts().items()
@@ -86,13 +98,20 @@ class RunState:
             **own,
             "config": self.config,
             "epoch": progress.epoch,
-            "state": {name: part.state_dict() for name, part in self._registered.items()},
+            **first,
+            "ranks": [_without_repeats(other, first) for other in others],
             "classes": self._classes(),
-            "rng": _rng_state(),
             "progress": {**vars(progress), "history": _history_as_table(progress)},
         }
 
-    def restore(self, saved: dict[str, Any], fresh: Progress, *, source: str) -> Progress:
+    def capture_rank(self) -> dict[str, Any]:
+        """Return the part of a checkpoint that may differ between ranks."""
+        state = {name: part.state_dict() for name, part in self._registered.items()}
+        return {"state": state, "rng": _rng_state()}
+
+    def restore(
+        self, saved: dict[str, Any], fresh: Progress, *, source: str, rank: int
+    ) -> Progress:
         """Put a checkpoint's contents back, and return its progress.
 
         Raises:
@@ -107,8 +126,11 @@ class RunState:
 
         if cause := self._misfit(saved, fresh):
             raise refusal(cause)
+        kept = [saved, *saved.get("ranks", ())]
+        own = kept[rank] if rank < len(kept) else {"state": {}, "rng": _rng_state()}
+        states = {**saved["state"], **own["state"]}
         loads = [(n, p, saved[f"{n}_state_dict"]) for n, p in self._own_parts().items()]
-        loads += [(f"state {n!r}", p, saved["state"][n]) for n, p in self._registered.items()]
+        loads += [(f"state {n!r}", p, states[n]) for n, p in self._registered.items()]
         for name, part, state in loads:
             try:
                 if part is not None:
@@ -116,13 +138,13 @@ class RunState:
             except Exception as error:
                 detail = " ".join(str(error).split()).rstrip(".")
                 raise refusal(f"its {name} does not fit ({detail})") from error
-        _set_rng_state(saved["rng"])
+        _set_rng_state(own["rng"])
         return Progress(**{**saved["progress"], "history": _history_from_table(saved["progress"])})
 
     def _own_parts(self) -> dict[str, Stateful | None]:
         trainer = self._trainer
         return {
-            "model": trainer.model,
+            "model": trainer._module,
             "optimizer": trainer.optimizer,
             "scheduler": trainer.scheduler,
         }
@@ -136,10 +158,10 @@ class RunState:
         """Say how the checkpoint differs from this run, before any of it is loaded."""
         if "progress" not in saved:
             return "it does not record a run's progress"
-        before, now = saved["model_state_dict"], self._trainer.model.state_dict()
+        before, now = saved["model_state_dict"], self._trainer._module.state_dict()
         if odd := sorted(before.keys() ^ now.keys()):
             return f"it holds a different model (only one of the two has {odd[0]!r})"
-        for key, value in self._trainer.model.named_parameters():
+        for key, value in self._trainer._module.named_parameters():
             if key in before and not torch.nn.parameter.is_lazy(value):
                 shapes = tuple(before[key].shape), tuple(value.shape)
                 if shapes[0] != shapes[1]:
@@ -153,6 +175,16 @@ class RunState:
             if saved["progress"][field] != getattr(fresh, field):
                 return f"it has {field} {saved['progress'][field]!r}, not {getattr(fresh, field)!r}"
         return None
+
+
+def _without_repeats(other: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the registered state that a rank has in common with rank 0."""
+    differing = {
+        name: state
+        for name, state in other["state"].items()
+        if not torch.equal(encode(state), encode(first["state"][name]))
+    }
+    return {**other, "state": differing}
 
 
 def _history_as_table(progress: Progress) -> dict[str, torch.Tensor]:

@@ -7,14 +7,17 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from training._device import to_device, usable_device
 from training._errors import NonFiniteError, SetupError, unknown
 from training._metrics import Outputs, as_floats, output
+from training._ranks import Ranks, Turn
 
-Step = Callable[[Any], Outputs | Exception]
-"""Runs one batch. It returns a failure that may be skipped, and raises one that may not."""
+Outcome = Outputs | Exception
+"""A step's outputs, or a failure that may be skipped. One that may not is raised."""
 
 
 class Trainer:
@@ -27,6 +30,8 @@ class Trainer:
         scheduler_interval: whether the scheduler steps after each `"epoch"` or each `"step"`.
         clip_grad_norm: the largest Euclidean norm of all gradients together.
         eval_grad: keep autograd on during evaluation, as forces need.
+        device: where the model goes now, and each batch before its step. Under torchrun, `"cuda"`
+            is the rank's own GPU. By default nothing is moved.
 
     Raises:
         SetupError: the arguments do not fit together.
@@ -42,6 +47,7 @@ class Trainer:
         scheduler_interval: Literal["epoch", "step"] = "epoch",
         clip_grad_norm: float | None = None,
         eval_grad: bool = False,
+        device: str | torch.device | None = None,
     ) -> None:
         if not callable(step):
             raise SetupError(f"step must be a function of (model, batch), not {step!r}.")
@@ -60,6 +66,20 @@ class Trainer:
         self._scheduler_interval = scheduler_interval
         self._clip_grad_norm = clip_grad_norm
         self._eval_grad = eval_grad
+        self._device = None if device is None else usable_device(device)
+        if self._device is not None:
+            model.to(self._device)
+            if optimizer is not None and optimizer.state:  # Loading puts it beside the parameters.
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    @property
+    def _module(self) -> nn.Module:
+        """The model without a DDP wrapper."""
+        return self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
+
+    @property
+    def _gpu(self) -> torch.device | None:
+        return next((p.device for p in self.model.parameters() if p.is_cuda), None)
 
     @property
     def _follows_metric(self) -> bool:
@@ -71,13 +91,27 @@ class Trainer:
         rate = None if optimizer is None else optimizer.param_groups[0].get("lr")
         return None if rate is None else float(rate)
 
+    def _check_for_many_ranks(self) -> None:
+        if self.optimizer is None and any(p.requires_grad for p in self.model.parameters()):
+            raise SetupError(
+                "with optimizer=None, the ranks' models would drift apart. Give the Trainer the "
+                "optimizer, or use one rank. To evaluate only, call model.requires_grad_(False)."
+            )
+        if isinstance(self.model, DistributedDataParallel) and self.model.static_graph:
+            raise SetupError("DDP's static_graph hangs on uneven steps. Pass the plain model.")
+
     @contextlib.contextmanager
-    def _steps(self, *, train: bool) -> Iterator[Step]:
-        """Set the modes for one pass over a loader, on this thread, and give its step."""
+    def _steps(self, ranks: Ranks, *, train: bool) -> Iterator["Steps"]:
+        """Set the modes for one pass over a loader, on this thread, and give its steps."""
         self.model.train(train)
-        buffers = _BufferBackup(self.model)
-        with torch.set_grad_enabled(train or self._eval_grad):
-            yield (lambda batch: self._train(batch, buffers)) if train else self._forward
+        ranks.align_buffers(self.model)
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.set_grad_enabled(train or self._eval_grad))
+            if isinstance(self.model, DistributedDataParallel):
+                # `ranks` does the wrapper's work, in a way that survives a missing or failed step.
+                modes.enter_context(self.model.no_sync())
+                self.model.require_forward_param_sync = False
+            yield _TrainingSteps(self, ranks) if train else Steps(self)
 
     def _end_epoch(self, watched: float | None) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -86,9 +120,20 @@ class Trainer:
         elif self.scheduler is not None and self._scheduler_interval == "epoch":
             self.scheduler.step()
 
-    def _forward(self, batch: Any) -> Outputs | Exception:
+
+class Steps:
+    """The steps of one pass that leaves the model alone. Each is attempted, then kept or undone."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def place(self, batch: Any) -> Any:
+        device = self._trainer._device
+        return batch if device is None else to_device(batch, device)
+
+    def attempt(self, batch: Any) -> Outcome:
         try:
-            outputs = self._step(self.model, batch)
+            outputs = self._trainer._step(self._trainer.model, batch)
         except Exception as error:
             return error
         if not isinstance(outputs, Mapping):
@@ -99,45 +144,68 @@ class Trainer:
             return NonFiniteError(f"the loss is {loss}. Check the batch and the learning rate.")
         return outputs
 
-    def _train(self, batch: Any, buffers: "_BufferBackup") -> Outputs | Exception:
-        if self.optimizer is None:
-            outcome = self._forward(batch)
-        else:
-            outcome = self._optimize(self.optimizer, batch, buffers)
-        by_step = self._scheduler_interval == "step"
-        if by_step and self.scheduler is not None and not isinstance(outcome, Exception):
-            self.scheduler.step()
-        return outcome
+    def keep(self, turn: Turn) -> None:
+        """Let the step reach the model."""
 
-    def _optimize(
-        self, optimizer: Optimizer, batch: Any, buffers: "_BufferBackup"
-    ) -> Outputs | Exception:
-        buffers.save()
-        optimizer.zero_grad()
-        outcome = self._forward(batch)
-        if not isinstance(outcome, Exception):
-            _loss_to_minimise(outcome).backward()  # type: ignore[no-untyped-call]
-            outcome = self._check_and_clip(optimizer) or outcome
+    def undo(self) -> None:
+        """Leave the model as it was before the step."""
+
+
+class _TrainingSteps(Steps):
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        super().__init__(trainer)
+        self._ranks = ranks
+        self._optimizer = trainer.optimizer
+        self._buffers = _BufferBackup(trainer.model)
+        self._norm = 0.0
+        self._pending = False
+
+    def attempt(self, batch: Any) -> Outcome:
+        if self._optimizer is None:
+            return super().attempt(batch)
+        self._pending = True
+        self._buffers.save()
+        self._optimizer.zero_grad()
+        outcome = super().attempt(batch)
         if isinstance(outcome, Exception):
-            buffers.restore()
-            optimizer.zero_grad()
-        else:
-            optimizer.step()
+            return outcome
+        _loss_to_minimise(outcome).backward()  # type: ignore[no-untyped-call]
+        gradients = _gradients(self._optimizer)
+        if self._ranks.size > 1 and any(gradient.is_sparse for gradient in gradients):
+            raise SetupError("ranks cannot average sparse gradients. Use sparse=False.")
+        self._norm = _total_norm(gradients)
+        if not math.isfinite(self._norm):
+            return NonFiniteError(
+                f"the gradients' norm is {self._norm}, though the loss is finite. "
+                "torch.autograd.set_detect_anomaly(True) finds the operation."
+            )
         return outcome
 
-    def _check_and_clip(self, optimizer: Optimizer) -> NonFiniteError | None:
-        groups = optimizer.param_groups
-        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-        with torch.no_grad():
-            norm = _total_norm(gradients)
-            if not math.isfinite(norm):
-                return NonFiniteError(
-                    f"the gradients' norm is {norm}, though the loss is finite. "
-                    "torch.autograd.set_detect_anomaly(True) finds the operation."
-                )
-            if self._clip_grad_norm is not None and norm > self._clip_grad_norm:
-                torch._foreach_mul_(gradients, self._clip_grad_norm / (norm + 1e-6))
-        return None
+    def keep(self, turn: Turn) -> None:
+        trainer = self._trainer
+        self._pending = False
+        self._ranks.copy_buffers(trainer.model, turn)
+        if self._optimizer is not None:
+            self._optimize(self._optimizer, turn)
+        if trainer.scheduler is not None and trainer._scheduler_interval == "step":
+            trainer.scheduler.step()
+
+    def undo(self) -> None:
+        if self._pending and self._optimizer is not None:
+            self._pending = False
+            self._buffers.restore()
+            self._optimizer.zero_grad()
+
+    def _optimize(self, optimizer: Optimizer, turn: Turn) -> None:
+        limit = self._trainer._clip_grad_norm
+        if self._ranks.size > 1:
+            self._ranks.average_gradients(_parameters(optimizer), turn)
+            if limit is not None:
+                self._norm = _total_norm(_gradients(optimizer))
+        if limit is not None and self._norm > limit:
+            with torch.no_grad():
+                torch._foreach_mul_(_gradients(optimizer), limit / (self._norm + 1e-6))
+        optimizer.step()
 
 
 class _BufferBackup:
@@ -178,6 +246,15 @@ def _loss_to_minimise(outputs: Outputs) -> Tensor:
     return loss
 
 
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [p.grad for p in _parameters(optimizer) if p.grad is not None]
+
+
+@torch.no_grad()
 def _total_norm(gradients: list[Tensor]) -> float:
     if not gradients:
         return 0.0

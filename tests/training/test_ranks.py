@@ -1,0 +1,75 @@
+"""Two real ranks under torchrun. One launch runs all the scenarios, as it takes seconds."""
+
+import collections
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import training
+from tests.training import line, on_two_ranks
+from training._ranks.codec import decode, encode
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += ["-m", on_two_ranks.__name__, root]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[2], env=environment, stderr=subprocess.PIPE, text=True
+    ) as torchrun:
+        try:
+            _, errors = torchrun.communicate(timeout=150)
+        finally:
+            torchrun.terminate()  # It ends its ranks, which a kill would leave behind.
+    assert torchrun.returncode == 0, errors
+    return root
+
+
+@pytest.mark.parametrize("scenario", on_two_ranks.SCENARIOS)
+def test_on_two_ranks(launch, scenario):
+    for rank in range(2):
+        trouble = json.loads((launch / f"{scenario}.{rank}.json").read_text())
+        assert trouble is None, f"rank {rank}: {trouble}"
+
+
+async def test_one_rank_can_resume_a_run_of_two(launch):
+    folder = launch / "the_users_group_and_ddp_wrapper_are_used_and_kept"
+    result = await line.make_runner(epochs=3, run_dir=folder, resume=True).run()
+    assert [row["epoch"] for row in result.history] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [None, True, 2**80, -0.0, float("inf"), "\ud800", b"", b"\0a", 1 + 2j, ["list"]],
+        {1: (2, {3}), (4, "a"): torch.Size([5]), "kinds": [torch.int8, torch.device("cpu")]},
+        collections.Counter({3: 1}),
+        [
+            np.float64(0.1),
+            np.str_("a"),
+            np.arange(6, dtype=">i2").reshape(2, 3).T,
+            np.empty((0, 2)),
+        ],
+        [torch.tensor(True), torch.eye(3, dtype=torch.bfloat16)[:, 1], torch.empty(0, 3)],
+        torch.nn.BatchNorm1d(2).state_dict(),
+    ],
+)
+def test_state_crosses_between_ranks_unchanged(value):
+    arrived = decode(encode(value))
+    assert repr(arrived) == repr(value)
+    assert getattr(arrived, "_metadata", None) == getattr(value, "_metadata", None)
+
+
+def test_an_object_that_would_need_a_pickle_is_refused():
+    with pytest.raises(training.SetupError, match="cannot exchange a PosixPath"):
+        encode({"where": Path()})

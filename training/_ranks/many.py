@@ -1,0 +1,202 @@
+"""Ranks that go through a run in step.
+
+Each exchange starts with the same roll call, so a rank that fails anywhere can answer the
+next one, whichever it is. For the same reason, gradients are averaged after the backward
+pass and not by DDP's hooks within it, which a rank without a batch would never reach.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from training._errors import SetupError
+from training._ranks.alarm import Alarm
+from training._ranks.codec import decode, encode
+from training._ranks.one import Failure, RankError, Ranks, Turn
+from training._worker import Abandoned
+
+T = TypeVar("T")
+
+_YES, _CUT, _ENDING = 1, 2, 4
+_NOTHING = torch.empty(0, dtype=torch.uint8)
+
+
+class ManyRanks(Ranks):
+    def __init__(self, group: dist.ProcessGroup, alarm: Alarm) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self._group = group
+        self._alarm = alarm
+        self._cancelled = False
+        self._ending = False
+        self._lost = False
+
+    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> Turn:
+        message = _NOTHING if failure is None else encode(vars(failure))
+        flags, sizes = self._roll_call(_YES * active | _CUT * cut, message)
+        if any(flag & _CUT for flag in flags):
+            return Turn((), ())
+        failures = [Failure(**fields) for fields in self._spread(message, sizes).values()]
+        return Turn([rank for rank, flag in enumerate(flags) if flag & _YES], failures)
+
+    def any(self, flag: bool) -> bool:
+        return any(self._roll_call(_YES * flag, _NOTHING)[0])
+
+    def collect(self, value: T) -> list[T]:
+        message = encode(value) if self.rank else _NOTHING
+        _, sizes = self._roll_call(0, message)
+        with self._in_contact():
+            if self.rank:
+                dist.send(message, 0, self._group)
+                return []
+            messages = [torch.empty(size, dtype=torch.uint8) for size in sizes[1:]]
+            for rank, message in enumerate(messages, start=1):
+                dist.recv(message, rank, self._group)
+        return [decode(message) for message in messages]
+
+    def share(self, value: T) -> T:
+        message = _NOTHING if self.rank else encode(value)
+        shared: T = self._spread(message, self._roll_call(0, message)[1])[0]
+        return shared if self.rank else value
+
+    def start_alike(self, model: nn.Module, settings: dict[str, Any]) -> None:
+        tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+        if any(map(nn.parameter.is_lazy, tensors.values())):
+            raise SetupError("the model has lazy layers, which ranks cannot share. Call it once.")
+        if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            raise SetupError("SyncBatchNorm hangs on uneven or failed steps. Use BatchNorm.")
+        layout = {f"model's {key}": (tuple(t.shape), t.dtype) for key, t in tensors.items()}
+        mine = {**settings, **layout}
+        first = self.share(mine)
+        for key in {**first, **mine}:
+            if mine.get(key) != first.get(key):
+                raise SetupError(
+                    f"the ranks differ in their {key}: {mine.get(key)}, but {first.get(key)} on "
+                    "rank 0. Set every rank up alike."
+                )
+        self._roll_call(0, _NOTHING)
+        self._copy(tensors.values(), source=0)
+
+    def align_buffers(self, model: nn.Module) -> None:
+        self._roll_call(0, _NOTHING)
+        self._copy(model.buffers(), source=0)
+
+    @torch.no_grad()
+    def average_gradients(self, parameters: list[Tensor], turn: Turn) -> None:
+        with self._in_contact():
+            if self.rank not in turn.active:
+                for parameter in parameters:
+                    parameter.grad = None  # Left over from this rank's last batch.
+            for alike in _by_kind(p for p in parameters if p.requires_grad):
+                # A parameter that no rank used keeps no gradient, so the optimizer leaves it be.
+                used = alike[0].new_tensor([p.grad is not None for p in alike])
+                gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in alike)
+                flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), used])
+                dist.all_reduce(flat.div_(len(turn.active)), group=self._group_for(flat))
+                *means, used = flat.split([*(p.numel() for p in alike), len(alike)])
+                for parameter, mean, is_used in zip(alike, means, used.tolist(), strict=True):
+                    if is_used:
+                        if parameter.grad is None:
+                            parameter.grad = torch.empty_like(parameter)
+                        parameter.grad.copy_(mean.view(parameter.shape))
+
+    def copy_buffers(self, model: nn.Module, turn: Turn) -> None:
+        self._copy(model.buffers(), source=turn.active[0])
+
+    def announce_stop(self) -> None:
+        self._alarm.stop()
+
+    def announce_cancel(self) -> None:
+        self._cancelled = True
+        self._alarm.abandon()
+
+    def fail(self, failure: Failure | None) -> tuple[Sequence[Failure], BaseException | None]:
+        own = [] if failure is None else [failure]
+        if self._lost:
+            return own, None
+        self._alarm.abandon()
+        try:
+            if not self._ending:
+                self._gather(_ENDING, 0)
+            message = encode((failure and vars(failure), self._cancelled))
+            causes = self._spread(message, self._gather(_ENDING, len(message))[1])
+        except RankError as error:
+            return own, None if own or self._cancelled else error
+        failures = [Failure(**fields) for fields, _ in causes.values() if fields]
+        if own:
+            return failures, None
+        if failures:
+            return failures, failures[0].as_error()
+        if self._cancelled:
+            return [], Abandoned()
+        rank = next((rank for rank, (_, cancelled) in causes.items() if cancelled), None)
+        return [], RankError(f"{'a rank' if rank is None else f'rank {rank}'} was cancelled.")
+
+    def close(self) -> None:
+        self._alarm.close()
+        del self._group  # Its threads last as long as any reference to it.
+
+    def _roll_call(self, flags: int, message: Tensor) -> tuple[list[int], list[int]]:
+        """Return every rank's flags, and the size of its message."""
+        answers = self._gather(flags, len(message))
+        if any(flag & _ENDING for flag in answers[0]):
+            self._ending = True
+            raise Abandoned
+        return answers
+
+    def _gather(self, flags: int, size: int) -> tuple[list[int], list[int]]:
+        answers = torch.empty(self.size, 2, dtype=torch.int64)
+        with self._in_contact():
+            dist.all_gather(list(answers), torch.tensor([flags, size]), self._group)
+        all_flags, sizes = answers.T.tolist()
+        return all_flags, sizes
+
+    def _spread(self, own: Tensor, sizes: list[int]) -> dict[int, Any]:
+        """Return the message of each rank that has one."""
+        messages = {
+            rank: own if rank == self.rank else torch.empty(size, dtype=torch.uint8)
+            for rank, size in enumerate(sizes)
+            if size
+        }
+        with self._in_contact():
+            for rank, message in messages.items():
+                dist.broadcast(message, rank, self._group)
+        return {rank: decode(message) for rank, message in messages.items()}
+
+    @torch.no_grad()
+    def _copy(self, tensors: Iterable[Tensor], *, source: int) -> None:
+        with self._in_contact():
+            for alike in _by_kind(tensors):
+                flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+                dist.broadcast(flat.view(torch.uint8), source, self._group_for(flat))
+                for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                    # An expanded constant cannot be written to.
+                    if not torch.equal(tensor, part := part.view(tensor.shape)):
+                        tensor.copy_(part)
+
+    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
+        return self._group if tensor.is_cpu else None
+
+    @contextlib.contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        """After an exchange that broke off half-way, no other may be tried."""
+        try:
+            yield
+        except Exception as error:
+            self._lost = True
+            cause = str(error).partition("\n")[0]
+            raise RankError(
+                f"rank {self.rank} lost contact with another rank. See that rank's output. {cause}"
+            ) from error
+
+
+def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    kinds: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    return kinds.values()

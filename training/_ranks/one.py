@@ -1,0 +1,119 @@
+"""What the epoch loop asks of its ranks, with the answers for a rank that is alone."""
+
+import dataclasses
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+from torch import Tensor, nn
+
+from training._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
+
+T = TypeVar("T")
+
+
+class RankError(RuntimeError):
+    """Another rank of the run failed, was cancelled, or cannot be reached."""
+
+
+_SHARED_ERRORS = {
+    kind.__name__: kind for kind in (SetupError, RunFolderError, CheckpointError, NonFiniteError)
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """An exception as text, which can go to another rank and into `errors.jsonl`."""
+
+    rank: int
+    epoch: int
+    loader: str | None
+    step: int | None
+    error: str
+    message: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException, **place: Any) -> Self:
+        lines = "".join(traceback.format_exception(error))
+        return cls(**place, error=type(error).__name__, message=str(error), traceback=lines)
+
+    def as_error(self) -> Exception:
+        """Return what the other ranks raise."""
+        if kind := _SHARED_ERRORS.get(self.error):
+            return kind(f"rank {self.rank}: {self.message}")
+        error = RankError(f"rank {self.rank} failed: {self.error}: {self.message}")
+        error.add_note(self.traceback)
+        return error
+
+
+class Turn(NamedTuple):
+    """How one step went on all ranks."""
+
+    active: Sequence[int]
+    """The ranks that had a batch. With none, the pass is over."""
+    failures: Sequence[Failure]
+
+
+class Listener(Protocol):
+    """What a rank does, on any thread, when another one stops or fails."""
+
+    def stop(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
+_STEPPED, _OVER = Turn((0,), ()), Turn((), ())
+
+
+class Ranks:
+    """Every rank makes the same calls in the same order, or else calls `fail` and no other.
+
+    Any call may raise because another rank has failed.
+    """
+
+    rank = 0
+    size = 1
+
+    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> Turn:
+        """Compare steps. One rank that wants the pass `cut` ends it for all."""
+        if failure is not None:
+            return Turn((0,), (failure,))
+        return _STEPPED if active else _OVER
+
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank."""
+        return flag
+
+    def collect(self, value: T) -> list[T]:
+        """On rank 0, return the values of the other ranks, in order. Elsewhere, return none."""
+        return []
+
+    def share(self, value: T) -> T:
+        """Return rank 0's value."""
+        return value
+
+    def start_alike(self, model: nn.Module, settings: dict[str, Any]) -> None:
+        """Refuse ranks that are set up differently, and give each the model of rank 0."""
+
+    def align_buffers(self, model: nn.Module) -> None:
+        """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
+
+    def average_gradients(self, parameters: list[Tensor], turn: Turn) -> None:
+        """Straight after `vote`: give every rank the mean gradients of the active ones."""
+
+    def copy_buffers(self, model: nn.Module, turn: Turn) -> None:
+        """Straight after `vote`: give every rank the buffers of the first active one."""
+
+    def announce_stop(self) -> None:
+        """From any thread: have the other ranks stop, even while they wait for a batch."""
+
+    def announce_cancel(self) -> None:
+        """From any thread: have the other ranks give up, even while they wait for a batch."""
+
+    def fail(self, failure: Failure | None) -> tuple[Sequence[Failure], BaseException | None]:
+        """End the run on all ranks, because of `failure` or, without one, of being abandoned.
+
+        Return the failures of all ranks, and what to raise if the cause lies on another.
+        """
+        return ([] if failure is None else [failure]), None
