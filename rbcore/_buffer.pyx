@@ -245,15 +245,11 @@ cdef class Buffer:
     def delete(self, ids):
         """Remove these rows. Ids that have gone are counted in `stale_updates`."""
         cdef cnp.ndarray targets = read_integers("ids", ids)
-        cdef Py_ssize_t index
-        cdef int64_t slot
+        cdef Py_ssize_t count
         with self.lock:
-            for index in range(cnp.PyArray_SIZE(targets)):
-                slot = self.ledger.slot_to_change(integers(targets)[index])
-                if slot >= 0:
-                    self.ledger.remove(slot)
-                    if self.indexes is not None:
-                        self.indexes.follow_removals(&slot, 1)
+            count = self.ledger.delete(integers(targets), cnp.PyArray_SIZE(targets))
+            if self.indexes is not None:
+                self.indexes.follow_removals(integers(targets), count)
 
     def clear(self):
         """Forget all rows, priorities and open episodes. The schema stays, and ids go on rising."""

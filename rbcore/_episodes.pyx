@@ -28,7 +28,8 @@ cdef enum:
     FIRST = -1  # no step came before
     LOST = -2  # the step before has been overwritten
     BLOCK = 256
-    BLOCK_BYTES = 65536
+    BLOCK_BYTES = 32768
+    LARGE_FRAME = 1024
 
 cdef struct Link:
     int32_t next  # a slot, or the complement of a tail's index
@@ -221,8 +222,8 @@ cdef class StepStorage(Storage):
         )
         for index in range(count):
             sources[index] = self.next_frame(cursors[index])
-        self.layout.next_obs.gather(sources, count, cells, first * self.stack + newest, self.stack)
         self.fetch_frames(self.layout.next_obs, cursors, count, cells, first, newest)
+        self.layout.next_obs.gather(sources, count, cells, first * self.stack + newest, self.stack)
 
     cdef void fetch_frames(
         self,
@@ -236,12 +237,24 @@ cdef class StepStorage(Storage):
         """Fill the first `depth` frames of each stack, walking the cursors back in time."""
         cdef const char* sources[BLOCK]
         cdef Py_ssize_t index, position
+        if packing.width >= LARGE_FRAME and depth <= BLOCK:
+            # One stack at a time, oldest frame first: the hardware prefetches rising addresses.
+            for index in range(count):
+                for position in range(depth - 1, -1, -1):
+                    sources[position] = self.step_back(&cursors[index])
+                packing.gather(sources, depth, cells, (first + index) * self.stack, 1)
+            return
         for position in range(depth - 1, -1, -1):
             for index in range(count):
-                sources[index] = self.row(cursors[index])
-                if position and self.links[cursors[index]].previous >= 0:
-                    cursors[index] = self.links[cursors[index]].previous
+                sources[index] = self.step_back(&cursors[index])
             packing.gather(sources, count, cells, first * self.stack + position, self.stack)
+
+    cdef inline const char* step_back(self, int64_t* cursor) noexcept nogil:
+        """Return the cursor's frame, and move it to the step before, if its episode has one."""
+        cdef const char* frame = self.row(cursor[0])
+        if self.links[cursor[0]].previous >= 0:
+            cursor[0] = self.links[cursor[0]].previous
+        return frame
 
     cdef void sum_rewards(
         self, int64_t* cursors, Py_ssize_t count, float* rewards, float* discounts

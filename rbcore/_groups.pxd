@@ -7,6 +7,7 @@ from rbcore._samplers.base cimport Selector
 from rbcore._storage cimport RowStorage
 
 cdef enum:
+    BLOCK = 256  # rows that are handled together
     NONE = -1
     WHOLE = 0  # in place of a window's length: the whole group
 
@@ -41,6 +42,7 @@ cdef class Groups:
     cdef int add(self, int64_t count) except -1
     cdef int regroup(self, int64_t slot) except -1
     cdef void follow_presence(self, int64_t slot) noexcept
+    cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept

@@ -20,7 +20,6 @@ from rbcore._memory import allocate
 cnp.import_array()
 
 cdef enum:
-    BLOCK = 256
     MOST_LENGTHS = 8
 
 
@@ -115,6 +114,32 @@ cdef class Groups:
         ):
             self.set_first(group, <int32_t>slot)
         self.review_windows(slot)
+
+    cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept:
+        """Take note of up to BLOCK rows that have gone, each step for all of them at once."""
+        cdef int64_t cursors[BLOCK]
+        cdef Py_ssize_t index, size, going
+        cdef int64_t back, older
+        cdef Group* group
+        cdef Starts starts
+        for index in range(count):
+            group = &self.groups[self.members[slots[index]].group]
+            if group.first == slots[index]:
+                self.set_first(group, self.present_from(group.first))
+        for starts in self.starts:
+            memcpy(cursors, slots, count * sizeof(int64_t))
+            size = count
+            for back in range(0 if starts.length == WHOLE else starts.length):
+                starts.selector.withdraw_many(cursors, size)
+                going = 0
+                for index in range(size):
+                    older = self.members[cursors[index]].older
+                    if older != NONE and is_present(self.ledger, older):
+                        cursors[going] = older
+                        going += 1
+                size = going
+                if not size:
+                    break
 
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count

@@ -2,6 +2,7 @@
 
 cimport cython
 
+from rbcore._groups cimport BLOCK
 from rbcore._ledger cimport GONE
 
 from rbcore._errors import SchemaError
@@ -78,11 +79,17 @@ cdef class Indexes:
     cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept:
         """Take note of those among these rows that have gone."""
         cdef Groups groups
-        cdef Py_ssize_t index
+        cdef Py_ssize_t index, size
+        cdef int64_t gone[BLOCK]
         for groups in self.kept:
+            size = 0
             for index in range(count):
                 if slots[index] >= 0 and groups.ledger.status[slots[index]] == GONE:
-                    groups.follow_presence(slots[index])
+                    gone[size] = slots[index]
+                    size += 1
+                if size == BLOCK or index == count - 1:
+                    groups.follow_removals(gone, size)
+                    size = 0
 
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count

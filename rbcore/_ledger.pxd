@@ -23,6 +23,7 @@ cdef class Ledger:
     cdef void admit_weighted(self, int64_t count, const double* priorities) noexcept nogil
     cdef void hide(self, int64_t slot) noexcept nogil
     cdef void remove(self, int64_t slot) noexcept nogil
+    cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil
     cdef int64_t slot_of(self, int64_t row_id) noexcept nogil
     cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil
     cdef void to_ids(self, int64_t* slots, Py_ssize_t count) noexcept nogil

@@ -77,6 +77,20 @@ cdef class Ledger:
         self.status[slot] = GONE
         self.held -= 1
 
+    cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil:
+        """Remove the rows that are still held, and return how many. `ids` gets their slots."""
+        cdef Py_ssize_t index, removed = 0
+        cdef int64_t slot
+        for index in range(count):
+            slot = self.slot_to_change(ids[index])
+            if slot >= 0:
+                self.status[slot] = GONE
+                ids[removed] = slot
+                removed += 1
+        self.held -= removed
+        self.selector.withdraw_many(ids, removed)
+        return removed
+
     cdef int64_t slot_of(self, int64_t row_id) noexcept nogil:
         """Return the row's slot, or -1 if it is not held."""
         cdef int64_t slot

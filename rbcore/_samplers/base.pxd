@@ -20,6 +20,7 @@ cdef class Selector:
     ) noexcept nogil
     cdef double mass(self, int64_t slot) noexcept nogil
     cdef void withdraw(self, int64_t slot) noexcept nogil
+    cdef void withdraw_many(self, const int64_t* slots, Py_ssize_t count) noexcept nogil
     cdef void restore(self, int64_t slot, double mass) noexcept nogil
     cdef void draw(
         self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count

@@ -38,6 +38,12 @@ cdef class Selector:
     cdef void withdraw(self, int64_t slot) noexcept nogil:
         self.drawable.discard(slot)
 
+    cdef void withdraw_many(self, const int64_t* slots, Py_ssize_t count) noexcept nogil:
+        """As `withdraw`, but cache misses overlap. The slots need not be drawable."""
+        cdef Py_ssize_t index
+        for index in range(count):
+            self.drawable.discard(slots[index])
+
     cdef void restore(self, int64_t slot, double mass) noexcept nogil:
         """Make a slot drawable, with a mass that `draw` or `mass` gave."""
         self.drawable.add(slot, 1)

@@ -83,6 +83,12 @@ cdef class PrioritizedSelector(Selector):
         self.tree.levels[0][slot] = 0
         self.tree.sum_range(slot, 1)
 
+    cdef void withdraw_many(self, const int64_t* slots, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t index
+        for index in range(count):
+            self.set_leaf(slots[index], 0)
+        self.tree.sum_slots(slots, count)
+
     cdef void restore(self, int64_t slot, double mass) noexcept nogil:
         self.drawable.add(slot, 1)
         self.tree.levels[0][slot] = mass

@@ -262,15 +262,22 @@ class RowMachine(BufferMachine):
 
 
 class StepMachine(BufferMachine):
-    @initialize(n_step=st.integers(1, 4), stack=st.integers(1, 4), **options)
-    def start(self, capacity, sampler, max_uses, n_step, stack):
+    # Large frames are gathered in another order than small ones.
+    @initialize(
+        n_step=st.integers(1, 4),
+        stack=st.integers(1, 4),
+        width=st.sampled_from([3, 3, 3, 1024]),
+        **options,
+    )
+    def start(self, capacity, sampler, max_uses, n_step, stack, width):
+        self.width = width
         self.build = lambda: rbcore.TransitionBuffer(
             capacity,
             n_step=n_step,
             gamma=0.5,
             frame_stack=stack,
             sampler=sampler,
-            schema={"obs": {"time": "int32", "image": ("uint8", (3,))}, "action": "int64"},
+            schema={"obs": {"time": "int32", "image": ("uint8", (width,))}, "action": "int64"},
             max_uses=max_uses,
             seed=0,
         )
@@ -281,7 +288,7 @@ class StepMachine(BufferMachine):
 
     def new_frame(self):
         self.frames += 1
-        return {"time": self.frames, "image": [self.frames % 256, 1, 2]}
+        return {"time": self.frames, "image": [self.frames % 256] + [1] * (self.width - 1)}
 
     def new_step(self, key, event):
         obs = self.new_frame() if event == "jump" or key not in self.latest else self.latest[key]
