@@ -105,6 +105,7 @@ class Learner:
             resume=self._run.resume,
             config=self._run.config,
             prefetch=4,
+            progress=False,  # the command has a progress line of its own
             state={"score": self._score},
             after_step=self._after_step,
             after_epoch=self._after_epoch,
