@@ -15,7 +15,7 @@ def train(model: nn.Module, loader: Any) -> tuple[float, float]:
         model, make_optimizer(model), lambda model, batch: {"loss": loss_of(model, batch)}
     )
     recorder = training.ErrorRecorder([training.Mean("loss", "loss")])
-    runner = training.EpochRunner(trainer, {"train": loader}, recorder, epochs=1)
+    runner = training.EpochRunner(trainer, {"train": loader}, recorder, epochs=1, progress=False)
     return asyncio.run(_timed(runner))
 
 
