@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -53,13 +54,12 @@ def _start_default_group(backend: str) -> None:
     # torchrun's store outlives a group, and would hand a later one the addresses of the first.
     prefix = f"aionet/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
     hook = sys.excepthook
-    dist.init_process_group(
-        backend, store=dist.PrefixStore(prefix, store), rank=rank, world_size=size
-    )
+    store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     sys.excepthook = hook  # torch replaces it for good.
 
 
 @functools.cache
-def _rendezvous() -> tuple[dist.Store, int, int]:
-    meeting: tuple[dist.Store, int, int] = next(dist.rendezvous("env://"))
-    return meeting
+def _rendezvous() -> Any:
+    """Return torchrun's store, this rank, and the number of ranks."""
+    return next(dist.rendezvous("env://"))  # type: ignore[attr-defined]

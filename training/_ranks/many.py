@@ -97,7 +97,7 @@ class ManyRanks(Ranks):
                 gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in alike)
                 flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), used])
                 dist.all_reduce(flat.div_(len(turn.active)), group=self._group_for(flat))
-                *means, used = flat.split([*(p.numel() for p in alike), len(alike)])
+                *means, used = torch.split(flat, [*(p.numel() for p in alike), len(alike)])
                 for parameter, mean, is_used in zip(alike, means, used.tolist(), strict=True):
                     if is_used:
                         if parameter.grad is None:
@@ -173,7 +173,9 @@ class ManyRanks(Ranks):
             for alike in _by_kind(tensors):
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
                 dist.broadcast(flat.view(torch.uint8), source, self._group_for(flat))
-                for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                for tensor, part in zip(
+                    alike, torch.split(flat, [t.numel() for t in alike]), strict=True
+                ):
                     # An expanded constant cannot be written to.
                     if not torch.equal(tensor, part := part.view(tensor.shape)):
                         tensor.copy_(part)
