@@ -36,7 +36,7 @@ def make_loader(kind: str, steps: int, rows: int) -> Any:
     targets = inputs.sin().sum(dim=1, keepdim=True)
     if kind == "dataloader":
         return DataLoader(TensorDataset(inputs, targets), batch_size=rows)
-    batches: list[Batch] = list(zip(inputs.split(rows), targets.split(rows), strict=True))
+    batches: list[Batch] = list(zip(inputs.chunk(steps), targets.chunk(steps), strict=True))
     return batches if kind == "list" else {"io": WaitsOnIO, "async": Awaited}[kind](batches)
 
 
