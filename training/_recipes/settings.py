@@ -34,8 +34,8 @@ def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Parse a settings file, whatever byte-order mark and line endings its editor chose."""
+def read_text(path: Path) -> str:
+    """Read a small file, whatever byte-order mark and line endings its editor chose."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -46,9 +46,15 @@ def read_toml(path: Path) -> dict[str, Any]:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError:
         raise InputError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a settings file."""
+    try:
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{str(path)!r} is not valid TOML: {error}.") from None
 
