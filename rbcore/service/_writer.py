@@ -49,6 +49,9 @@ class Writer:
         self._last_sealed = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._stopped = False
+        self._loop = asyncio.get_running_loop()
+        self._woken = False
+        self._limit = 0  # how many rows `builder` may hold
 
         row_bytes = schema_bytes(info["layout"]["schema"]) + _ROW_OVERHEAD
         limit = min(max_bytes, info["max_message_bytes"])
@@ -108,6 +111,18 @@ class Writer:
                 self.advance()
                 taken = end
 
+    def admit_from_thread(self, rows: int = 1) -> bool:
+        """Whether a thread that keeps the loop still may put that many rows in `builder`.
+
+        If so, the loop will send them. Rows that fill a chunk or the allowance are the loop's job.
+        """
+        if self.stalled or len(self.builder) + rows >= self._limit:
+            return False
+        if self._timer is None and not self._woken:
+            self._loop.call_soon_threadsafe(self._on_wake)
+            self._woken = True
+        return True
+
     async def wait_until_done(self, target: int, wait: Wait) -> None:
         """Return once the server has dealt with the first `target` rows."""
         wait.table = self._table
@@ -121,7 +136,7 @@ class Writer:
             self.seal()
             return
         if held and self._timer is None and not self._stopped:
-            self._timer = asyncio.get_running_loop().call_later(LINGER, self._on_timer)
+            self._timer = self._loop.call_later(LINGER, self._on_timer)
         self._refresh()
 
     def seal(self) -> None:
@@ -159,6 +174,10 @@ class Writer:
             self._timer.cancel()
         self._refresh()
 
+    def _on_wake(self) -> None:
+        self._woken = False
+        self.advance()
+
     def _on_timer(self) -> None:
         self._timer = None
         self.seal()
@@ -174,5 +193,6 @@ class Writer:
     def _refresh(self) -> None:
         room = self._room
         self.stalled = room <= 0 or self._stopped or self._rejection is not None
+        self._limit = min(self._chunk_rows, len(self.builder) + room)
         # Without a timer, the very next row has to start one.
-        self.mark = 1 if self._timer is None else min(self._chunk_rows, len(self.builder) + room)
+        self.mark = 1 if self._timer is None else self._limit
