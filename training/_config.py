@@ -11,7 +11,8 @@ import tomli_w
 
 from training._errors import SetupError
 
-_HEADER = "# The settings of an aionet run (format 1).\n"
+MARK = "# The settings of an aionet run"
+_HEADER = f"{MARK} (format 1).\n"
 
 
 def plain_config(config: Mapping[str, Any] | None) -> dict[str, Any]:

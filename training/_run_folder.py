@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from aionet._log import get_logger
+from training._config import MARK
 from training._errors import RunFolderError
 from training._events import Row
 from training._files import replacing
@@ -73,10 +74,16 @@ def _lock(descriptor: int, name: str) -> None:
 
 def _refuse_another_run(path: Path, resume: bool) -> None:
     found = sorted(name for name in os.listdir(path) if _RUN_FILE.fullmatch(name))
+    is_foreign = LAST not in found and "config.toml" in found
+    if is_foreign and not (path / "config.toml").read_bytes().startswith(MARK.encode()):
+        raise RunFolderError(
+            f"run folder {str(path)!r} holds a config.toml that no run wrote, and a run would "
+            "replace it. Move that file, or choose another folder."
+        )
     if found and not resume:
         raise RunFolderError(
             f"run folder {str(path)!r} holds another run ({found[0]}). "
-            "Resume that run, or choose another folder."
+            "Resume that run, delete it, or choose another folder."
         )
     if LAST in found:
         return

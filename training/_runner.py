@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rbcore._buffer import Buffer
 from training._config import plain_config
 from training._errors import SetupError, unknown, whole_number
 from training._events import EpochEvent, RunResult, StepEvent
 from training._feeds import Loader, check_loader
 from training._loop import Run
 from training._recorder import ErrorRecorder
-from training._state import RunState, Stateful
+from training._state import Registered, RunState
 from training._trainer import Trainer
 from training._watch import Layout, Watch
 
@@ -71,7 +70,7 @@ class EpochRunner:
         config: Mapping[str, Any] | None = None,
         prefetch: int = 2,
         max_failures: int = 0,
-        state: Mapping[str, Stateful | Buffer] | None = None,
+        state: Mapping[str, Registered] | None = None,
         after_step: Callbacks[StepEvent] = None,
         after_epoch: Callbacks[EpochEvent] = None,
         progress: bool = True,
@@ -87,6 +86,12 @@ class EpochRunner:
         self._best_column = _best_column(best, loaders, recorder)
         if best is None and trainer._follows_metric:
             raise SetupError("ReduceLROnPlateau needs a metric: pass best=(loader, metric).")
+        wanted = "max" if maximize else "min"
+        if trainer._follows_metric and getattr(trainer.scheduler, "mode", wanted) != wanted:
+            raise SetupError(
+                f"with maximize={bool(maximize)}, ReduceLROnPlateau needs mode={wanted!r}, "
+                "or it would cut the rate while the metric improves."
+            )
         if resume and run_dir is None:
             raise SetupError("resume=True needs the run_dir to resume from.")
         if checkpoint_every is not None:

@@ -13,6 +13,7 @@ from rbcore._buffer import Buffer
 from training._buffer_state import BufferState
 from training._errors import CheckpointError, SetupError
 from training._events import Row, RunResult
+from training._generator_state import Generator, GeneratorState
 from training._ranks.codec import encode
 from training._trainer import Trainer
 
@@ -63,13 +64,24 @@ class Progress:
         return value > self.best_value if self.maximize else value < self.best_value
 
 
+Registered = Stateful | Buffer | Generator
+
+
+def _as_stateful(part: Registered) -> Stateful:
+    if isinstance(part, Buffer):
+        return BufferState(part)
+    if isinstance(part, torch.Generator | np.random.Generator | random.Random):
+        return GeneratorState(part)
+    return part
+
+
 class RunState:
     """The objects whose state a checkpoint holds."""
 
     def __init__(
-        self, trainer: Trainer, given: Mapping[str, Stateful | Buffer], config: dict[str, Any]
+        self, trainer: Trainer, given: Mapping[str, Registered], config: dict[str, Any]
     ) -> None:
-        registered = {n: BufferState(p) if isinstance(p, Buffer) else p for n, p in given.items()}
+        registered = {name: _as_stateful(part) for name, part in given.items()}
         for name, part in registered.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise SetupError(
