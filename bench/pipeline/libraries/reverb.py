@@ -1,0 +1,76 @@
+"""Reverb, with an item for each row, since only items can be sampled.
+
+It has no call that appends several rows, so an actor walks through its chunks.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from importlib import import_module
+from typing import Any
+
+from bench.pipeline.isolation import require_isolation
+from bench.pipeline.libraries import TABLE
+from bench.replay.rows import Columns
+
+require_isolation()  # before TensorFlow is even imported
+reverb = import_module("reverb")
+tf = import_module("tensorflow")
+
+ITEMS_IN_FLIGHT = 256
+
+
+@asynccontextmanager
+async def server(example: Columns, capacity: int) -> AsyncIterator[object]:
+    table = reverb.Table(
+        TABLE,
+        sampler=reverb.selectors.Uniform(),
+        remover=reverb.selectors.Fifo(),
+        max_size=capacity,
+        rate_limiter=reverb.rate_limiters.MinSize(1),
+        signature={name: tf.TensorSpec(v.shape, v.dtype) for name, v in example.items()},
+    )
+    serving = reverb.Server([table])
+    try:
+        yield (
+            f"localhost:{serving.port}",
+            lambda: table.info.rate_limiter_info.insert_stats.completed,
+        )
+    finally:
+        serving.stop()
+
+
+def _rows(columns: Columns) -> list[Columns]:
+    """Keep NumPy's scalars, because Reverb would take Python's floats for float64."""
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+@asynccontextmanager
+async def writer(address: str, example: Columns, width: int) -> AsyncIterator[object]:
+    # This writer makes its items in C++, which a trajectory writer leaves to Python.
+    structured = reverb.structured_writer
+    step = structured.create_reference_step(dict.fromkeys(example))
+    config = structured.create_config({name: step[name][-1] for name in example}, TABLE)
+    stream = reverb.Client(address).structured_writer([config])
+
+    async def write(rows: Sequence[Columns]) -> None:
+        for row in rows:
+            stream.append(row)
+        stream.flush(block_until_num_items=ITEMS_IN_FLIGHT)
+
+    async def flush() -> None:
+        stream.flush()
+
+    yield _rows, write, flush
+
+
+@asynccontextmanager
+async def sampler(address: str, size: int) -> AsyncIterator[object]:
+    dataset = reverb.TrajectoryDataset.from_table_signature(
+        address, TABLE, max_in_flight_samples_per_worker=2 * size
+    )
+    batches = dataset.batch(size).as_numpy_iterator()
+
+    async def sample() -> Any:
+        return next(batches).data
+
+    yield sample
