@@ -7,6 +7,7 @@ from rbcore._buffer import Buffer
 from rbcore._schema import Rows
 
 LOCAL_OWNER = 0  # the owner of what goes through the buffer's own add and extend
+LOCAL_NAME = "local"  # what the status calls code in the server's own process
 
 
 class Feed:
@@ -16,8 +17,11 @@ class Feed:
     finished a chunk. It runs inside the table's bookkeeping, so it must not call the table.
     """
 
-    def __init__(self, owner: int, on_insert: Callable[[int, int, bool], None]) -> None:
+    def __init__(
+        self, owner: int, client: str, on_insert: Callable[[int, int, bool], None]
+    ) -> None:
         self.owner = owner
+        self.client = client
         self.waiting = 0
         self._on_insert = on_insert
         self._chunks: deque[Rows] = deque()

@@ -19,18 +19,26 @@ class Violation(Exception):
 class Intake:
     """Takes chunks within the client's credit, and confirms their rows as they go in."""
 
-    def __init__(self, name: str, table: Table, outbox: Outbox, window: int) -> None:
+    def __init__(self, name: str, table: Table, client: str, outbox: Outbox, window: int) -> None:
         self._name = name
         self._table = table
         self._outbox = outbox
         self._window = window
         # Random, so that it also differs from the owners in a buffer loaded from a file.
-        self._feed = Feed(1 + secrets.randbits(62), self._confirm)
+        self._feed = Feed(1 + secrets.randbits(62), client, self._confirm)
         self._costs: deque[int] = deque()
         self._cost_received = 0
         self._cost_done = 0
         self._rows_done = 0
         self._rows_rejected = 0
+
+    @property
+    def rows_inserted(self) -> int:
+        return self._rows_done - self._rows_rejected
+
+    @property
+    def rows_waiting(self) -> int:
+        return self._feed.waiting
 
     def receive(self, count: int, arrays: list[Any]) -> None:
         if self._cost_received - self._cost_done >= self._window:

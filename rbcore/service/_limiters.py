@@ -3,9 +3,13 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from rbcore import Fifo
+from rbcore._buffer import Buffer
 from rbcore.service._checks import check_amount, check_count
+
+_SCANNED_SLOTS = 4096
 
 
 class Counts(NamedTuple):
@@ -25,6 +29,18 @@ class Limiter(ABC):
         """How many rows the table must hold before anything is drawn."""
         return self._min_size
 
+    def _check(self, buffer: Buffer) -> None:
+        """Raise `ValueError` if it cannot work with this buffer."""
+        if self._min_size > buffer.capacity:
+            raise ValueError(
+                f"{self!r} waits for more rows than the buffer's capacity of "
+                f"{buffer.capacity}. Lower min_size, or use a larger buffer."
+            )
+
+    def _free(self, buffer: Buffer) -> int:
+        """How many rows the buffer itself can take next."""
+        return sys.maxsize
+
     @abstractmethod
     def _room(self, counts: Counts, starved: bool) -> int:
         """How many rows may go in now. `starved`: samplers wait, and none can be served."""
@@ -33,8 +49,8 @@ class Limiter(ABC):
         """Whether that many rows may be drawn now."""
         return counts.size >= self._min_size
 
-    def _refusal(self, rows: int) -> str | None:
-        """Why a batch of that many rows could never be drawn, if so."""
+    def _refusal(self, rows: int, least: int) -> str | None:
+        """Why a batch of `rows`, or `least` without its padding, could never be drawn, if so."""
         return None
 
     def _describe(self, counts: Counts) -> str:
@@ -106,7 +122,7 @@ class SamplesPerInsert(Limiter):
     def _credit(self, counts: Counts) -> float:
         return self._ratio * counts.inserted + self._tolerance - counts.sampled
 
-    def _refusal(self, rows: int) -> str | None:
+    def _refusal(self, rows: int, least: int) -> str | None:
         if rows <= 2 * self._tolerance:
             return None
         return (
@@ -120,3 +136,65 @@ class SamplesPerInsert(Limiter):
             f"{super()._describe(counts)}, so {self._room(counts, False)} more may be added "
             f"and {drawable} more drawn"
         )
+
+
+class Queue(Limiter):
+    """Each row is drawn once, oldest first, and none is overwritten. Writers wait while it is full.
+
+    It holds `size` rows, by default the buffer's capacity. The buffer must have
+    `sampler=rbcore.Fifo()` and `max_uses=1`. A row that no window can take stays, and in the end
+    blocks the writers: draw with `pad=True` unless each group is a whole number of windows.
+    """
+
+    def __init__(self, size: int | None = None) -> None:
+        super().__init__(1)
+        self._size = None if size is None else check_count("size", size)
+
+    @property
+    def size(self) -> int | None:
+        """The most rows that wait to be drawn; None for the buffer's capacity."""
+        return self._size
+
+    def __repr__(self) -> str:
+        return f"Queue({self._size or ''})"
+
+    def _check(self, buffer: Buffer) -> None:
+        if not isinstance(buffer.sampler, Fifo) or buffer.max_uses != 1:
+            raise ValueError(
+                f"a Queue gives each row once and in order, but this buffer has {buffer.sampler!r} "
+                f"and max_uses={buffer.max_uses}. Make it with sampler=rbcore.Fifo(), max_uses=1."
+            )
+        if getattr(buffer, "frame_stack", 1) > 1:
+            raise ValueError(
+                "a Queue reuses the room of drawn rows, whose frames later stacks would need. "
+                "Pass frame_stack=1, and stack the frames before adding them."
+            )
+        if self._size is not None and self._size > buffer.capacity:
+            raise ValueError(
+                f"{self!r} holds more rows than the buffer's capacity of {buffer.capacity}. "
+                "Lower its size, or use a larger buffer."
+            )
+
+    def _free(self, buffer: Buffer) -> int:
+        # Slots are reused in a ring, and windows, groups and deletions free them out of turn.
+        def count(state: dict[str, Any]) -> int:
+            if unused := buffer.capacity - int(state["filled"]):
+                return unused
+            held = state["status"][state["head"] : state["head"] + _SCANNED_SLOTS] != 0
+            return int(held.argmax()) if held.any() else len(held)
+
+        return buffer._with_state(count)
+
+    def _room(self, counts: Counts, starved: bool) -> int:
+        return sys.maxsize if self._size is None else self._size - counts.size
+
+    def _refusal(self, rows: int, least: int) -> str | None:
+        if self._size is None or least <= self._size:
+            return None
+        return (
+            f"{self!r} can never hold a batch of {least} rows. "
+            "Draw smaller batches, or use a larger queue."
+        )
+
+    def _describe(self, counts: Counts) -> str:
+        return f"{super()._describe(counts)}; a full queue waits for its oldest row to be drawn"

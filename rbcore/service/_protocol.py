@@ -29,9 +29,10 @@ Message = tuple[Any, ...]
 SERVICE = "replay/1"
 
 # Calls that may wait for ever have slots of their own, so that they never keep out the rest.
-WAITING_OPERATIONS = frozenset({"sample", "latest"})
+WAITING_OPERATIONS = frozenset({"sample", "sample_windows", "sample_groups", "latest"})
 CALL_SLOTS = 256
 MAX_BATCH_ROWS = 1 << 20
+MAX_GROUPS = 1024
 
 _CHUNK_OVERHEAD = 1024  # the objects around a chunk, so that the window bounds tiny chunks too
 

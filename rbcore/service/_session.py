@@ -1,6 +1,7 @@
 """The server's end of one client's connection."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -27,15 +28,17 @@ class Session:
         channel: Channel,
         tables: Mapping[str, Table],
         weights: WeightStore,
+        status: Callable[[], dict[str, Any]],
         settings: Settings,
     ) -> None:
         self._channel = channel
         self._settings = settings
         self._outbox = Outbox(channel, self._report_unsendable)
-        self._operations = Operations(tables, weights, settings, self._outbox)
+        self._operations = Operations(channel.name, tables, weights, status, settings, self._outbox)
         self._intakes: dict[str, Intake] = {}
         self._calls: dict[int, tuple[asyncio.Task[None], int]] = {}
         self._argument_bytes = 0
+        self._delayed: dict[int, Table] = {}  # the calls that wait for a snapshot to end
         # Both kinds of call slot, and a "rejected" and a "written" for each table.
         self._max_owed = 2 * CALL_SLOTS + 2 * len(tables)
         self._tasks = Tasks()
@@ -66,6 +69,22 @@ class Session:
             self._close_intakes()
             await self._tasks.close()
 
+    def status(self) -> dict[str, Any]:
+        stats = self._channel.stats()
+        intakes = self._intakes.values()
+        held = [f"room in {name!r}" for name, each in self._intakes.items() if each.rows_waiting]
+        return {
+            "name": self._channel.name,
+            "connected": stats.connected,
+            "rows_inserted": sum(intake.rows_inserted for intake in intakes),
+            "rows_sampled": self._operations.rows_sampled,
+            "rows_waiting": sum(intake.rows_waiting for intake in intakes),
+            "bytes_received": stats.bytes_received,
+            "bytes_sent": stats.bytes_sent,
+            "queued_bytes": stats.queued_bytes,
+            "waiting_for": [*held, *self._operations.waiting_for],
+        }
+
     def _close_intakes(self) -> None:
         for name, intake in self._intakes.items():
             if rows := intake.close():
@@ -92,7 +111,9 @@ class Session:
                 table = self._operations.table(name)
             except KeyError:
                 raise Violation("it sent rows for a table that does not exist") from None
-            self._intakes[name] = Intake(name, table, self._outbox, self._settings.queue_bytes)
+            self._intakes[name] = Intake(
+                name, table, self._channel.name, self._outbox, self._settings.queue_bytes
+            )
         return self._intakes[name]
 
     def _start(self, number: int, operation: str, args: tuple[Any, ...]) -> None:
@@ -101,19 +122,38 @@ class Session:
         if number in self._calls:
             raise Violation("it reused the number of an open call")
         if instant := self._operations.instant.get(operation):
+            table = self._operations.changed_table(operation, args)
+            # A change must not overtake those that a snapshot has delayed.
+            if table is not None and (table._paused or table in self._delayed.values()):
+                self._delay(number, table, instant, args)
+                return
             try:
                 self._outbox.put(("result", number, instant(*args)))
             except Exception as error:
                 self._fail(number, error)
         elif deferred := self._operations.deferred.get(operation):
-            self._defer(number, deferred, args)
+            self._defer(number, deferred, args, _held_bytes(args))
         else:
             self._fail(number, ValueError(f"this server has no operation {operation!r:.100}."))
 
-    def _defer(
-        self, number: int, operation: Callable[..., Awaitable[Any]], args: tuple[Any, ...]
+    def _delay(
+        self, number: int, table: Table, operation: Callable[..., Any], args: tuple[Any, ...]
     ) -> None:
-        size = _held_bytes(args)
+        async def after_the_snapshot(*args: Any) -> Any:
+            await table._until_resumed()
+            return operation(*args)
+
+        self._defer(number, after_the_snapshot, args, _tree_bytes(args))
+        if number in self._calls:
+            self._delayed[number] = table
+
+    def _defer(
+        self,
+        number: int,
+        operation: Callable[..., Awaitable[Any]],
+        args: tuple[Any, ...],
+        size: int,
+    ) -> None:
         if self._argument_bytes + size > self._settings.max_message_bytes:
             self._fail(number, ValueError("this client's open calls exceed max_message_bytes."))
             return
@@ -135,6 +175,7 @@ class Session:
     def _forget(self, number: int) -> asyncio.Task[None]:
         task, size = self._calls.pop(number)
         self._argument_bytes -= size
+        self._delayed.pop(number, None)
         return task
 
     def _fail(self, number: int, error: Exception) -> None:
@@ -159,6 +200,16 @@ def _held_bytes(args: tuple[Any, ...]) -> int:
             size += len(arg)
         elif isinstance(arg, int):
             size += arg.bit_length() // 8
+        elif isinstance(arg, tuple) and all(isinstance(key, str) for key in arg):
+            size += _tree_bytes(arg)
         elif arg is not None:
             raise Violation(f"it passed a {type(arg).__name__} to a call")
     return size + max(0, len(args) - 8) * 128
+
+
+def _tree_bytes(tree: Any) -> int:
+    if isinstance(tree, dict):
+        tree = [*tree, *tree.values()]
+    if isinstance(tree, list | tuple):
+        return 64 + sum(map(_tree_bytes, tree))
+    return tree.nbytes + 128 if isinstance(tree, np.ndarray) else sys.getsizeof(tree)

@@ -1,33 +1,28 @@
 """A buffer behind a limiter: decides whose turn it is to write or to draw."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from aionet._pacer import Pacer
 from aionet._tasks import Signal, time_limit
-from rbcore import Batch
+from rbcore import Batch, _snapshot
 from rbcore._buffer import Buffer
 from rbcore._chunks import ChunkBuilder
 from rbcore._schema import Rows
-from rbcore.service._checks import check_amount, check_count, check_timeout
-from rbcore.service._feed import LOCAL_OWNER, Feed
+from rbcore.service._checks import check_timeout
+from rbcore.service._draws import Draw, plan_groups, plan_rows, plan_windows
+from rbcore.service._feed import LOCAL_NAME, LOCAL_OWNER, Feed
+from rbcore.service._ids import Tag, renumber
 from rbcore.service._limiters import Counts, Limiter, MinSize
+from rbcore.service._threads import on_thread
 
-
-@dataclass(eq=False, slots=True)
-class Draw:
-    """A request for a batch: what it costs the limiter, and how to get it from the buffer."""
-
-    rows: int
-    possible: Callable[[], bool]
-    take: Callable[[], Batch]
-    turn: Signal
+_T = TypeVar("_T")
 
 
 class Table:
@@ -36,8 +31,9 @@ class Table:
     It fills the buffer that it is given. Go through the table from then on: the limiter does not
     count what is done to the buffer directly. A table belongs to one event loop.
 
-    Only `add`, `extend` and `sample` ever wait. The other calls take `timeout=` so that a table
-    can stand in for a client. All raise what the buffer's calls of the same name raise.
+    Writing and sampling wait for the limiter. Every call also waits while the table is being
+    saved, and raises `TimeoutError` after `timeout` seconds. Otherwise all raise what the buffer's
+    calls of the same name raise.
     """
 
     def __init__(self, buffer: Buffer, *, limiter: Limiter | None = None) -> None:
@@ -48,20 +44,24 @@ class Table:
         limiter = MinSize(1) if limiter is None else limiter
         if not isinstance(limiter, Limiter):
             raise TypeError(
-                f"limiter must be a MinSize or a SamplesPerInsert, not {type(limiter).__name__}."
+                "limiter must be a MinSize, a SamplesPerInsert or a Queue, "
+                f"not {type(limiter).__name__}."
             )
-        if limiter.min_size > buffer.capacity:
-            raise ValueError(
-                f"{limiter!r} waits for more rows than the buffer's capacity of "
-                f"{buffer.capacity}. Lower min_size, or use a larger buffer."
-            )
+        limiter._check(buffer)
         self._buffer = buffer
         self._limiter = limiter
         self._inserted = 0
         self._sampled = 0
         self._feeds: deque[Feed] = deque()
-        self._draws: list[Draw] = []
+        self._draws: list[Draw[Any]] = []
         self._pacer = Pacer()
+        self._served = False
+        self._tag: Tag | None = None
+        # While a thread has the buffer, a call that takes its lock would block the loop.
+        self._paused = False
+        self._size_at_pause = 0
+        self._resumed = Signal()
+        self._owners_to_close: list[int] = []
 
     @property
     def buffer(self) -> Buffer:
@@ -82,7 +82,7 @@ class Table:
         return self._sampled
 
     def __len__(self) -> int:
-        return len(self._buffer)
+        return self._size_at_pause if self._paused else len(self._buffer)
 
     async def add(
         self,
@@ -100,7 +100,9 @@ class Table:
             TimeoutError: the limiter held the row back for `timeout` seconds. It was not added.
         """
         await self._pace()
-        if self._feeds or self._limiter._room(self._counts(), False) <= 0:
+        if self._paused and self._buffer.schema is None:
+            await self._ready(timeout)
+        if self._paused or self._feeds or self._room(False) <= 0:
             builder = ChunkBuilder(self._buffer._layout())
             builder.add(row, priority, stream)
             return int((await self._write(self._buffer._read_chunk(builder.take()), timeout))[0])
@@ -127,6 +129,8 @@ class Table:
             TimeoutError: rows still waited after `timeout` seconds. It says how many went in.
         """
         await self._pace()
+        if self._paused and self._buffer.schema is None:
+            await self._ready(timeout)
         return await self._write(self._buffer._prepare(columns, priorities, stream), timeout)
 
     async def sample(
@@ -145,43 +149,72 @@ class Table:
             ValueError: the limiter or the buffer's capacity could never allow this batch.
             TimeoutError: it could not be drawn within `timeout` seconds.
         """
-        draw = self._plan(batch_size, beta, replace)
-        timeout = check_timeout(timeout)
-        await self._pace()
-        if not self._is_next(draw):
-            async with time_limit(timeout, lambda: f"a batch of {draw.rows}: {self._describe()}"):
-                await self._wait_for_turn(draw)
-        return self._take(draw)
+        return await self._draw(plan_rows(self._buffer, batch_size, beta, replace), timeout)
+
+    async def sample_windows(
+        self,
+        batch_size: int,
+        *,
+        length: int,
+        by: str | tuple[str, ...],
+        pad: bool = False,
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Draw windows, once the limiter allows `batch_size * length` rows. Padding is not counted.
+
+        It raises what `sample` does, and cancelling it draws nothing.
+        """
+        draw = plan_windows(self._buffer, batch_size, length, by, pad, beta, replace)
+        return await self._draw(draw, timeout)
+
+    async def sample_groups(
+        self,
+        count: int,
+        *,
+        by: str | tuple[str, ...],
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> list[Batch]:
+        """Draw whole groups, once the limiter allows a row for each.
+
+        All their rows count as drawn, so one call may pass a tolerance; the next then waits.
+        It raises what `sample` does, and cancelling it draws nothing.
+        """
+        return await self._draw(plan_groups(self._buffer, count, by, beta, replace), timeout)
 
     async def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> None:
         """Set the priorities of these rows. Cancelling it changes nothing."""
-        await self._pace()
+        await self._ready(timeout)
         self._buffer.update_priorities(ids, priorities)
         self._settle()
 
     async def get(self, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
         """Return these rows, which do not count as drawn. Cancelling it changes nothing."""
-        await self._pace()
+        await self._ready(timeout)
         return self._buffer.get(ids)
 
     async def update(
         self, ids: ArrayLike, columns: Mapping[str, Any], *, timeout: float | None = None
     ) -> None:
         """Overwrite fields of these rows. Cancelling it changes nothing."""
-        await self._pace()
+        await self._ready(timeout)
         self._buffer.update(ids, columns)
+        self._settle()  # rows may have changed their group
 
     async def delete(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove these rows. Cancelling it changes nothing."""
-        await self._pace()
+        await self._ready(timeout)
         self._buffer.delete(ids)
         self._settle()
 
     async def clear(self, *, timeout: float | None = None) -> None:
         """Remove every row; the limiter keeps its counts. Cancelling it changes nothing."""
-        await self._pace()
+        await self._ready(timeout)
         self._buffer.clear()
         self._settle()
 
@@ -190,20 +223,35 @@ class Table:
             await asyncio.sleep(0)
             self._pacer.reset()
 
+    async def _ready(self, timeout: float | None = None) -> None:
+        """Return once the buffer is free. Use it before awaiting anything else."""
+        await self._pace()
+        if self._paused:
+            async with time_limit(check_timeout(timeout), self._describe):
+                await self._until_resumed()
+
+    async def _until_resumed(self) -> None:
+        while self._paused:
+            await self._resumed.wait()
+
     def _counts(self) -> Counts:
-        return Counts(len(self._buffer), self._inserted, self._sampled)
+        return Counts(len(self), self._inserted, self._sampled)
+
+    def _room(self, starved: bool) -> int:
+        return min(self._limiter._room(self._counts(), starved), self._limiter._free(self._buffer))
 
     def _describe(self) -> str:
         text = self._limiter._describe(self._counts())
-        if self._buffer._drawable < len(self._buffer):
+        if self._paused:
+            text += "; it is paused for a snapshot"
+        elif self._buffer._drawable < len(self._buffer):
             text += f"; only {self._buffer._drawable} of its rows can be drawn"
         return text
 
     def _settle(self) -> None:
         """After any change: let in the rows that now fit, and wake the sampler that is next."""
-        while self._feeds:
-            starved = bool(self._draws) and self._next_of(self._draws) is None
-            room = self._limiter._room(self._counts(), starved)
+        while self._feeds and not self._paused:
+            room = self._room(bool(self._draws) and self._next_of(self._draws) is None)
             if room <= 0:
                 break
             feed = self._feeds.popleft()
@@ -229,7 +277,10 @@ class Table:
     def _close(self, feed: Feed) -> None:
         """Drop the waiting rows of a writer that has gone, and end its streams."""
         self._withdraw(feed)
-        self._buffer._close_owner(feed.owner)
+        if self._paused:
+            self._owners_to_close.append(feed.owner)
+        else:
+            self._buffer._close_owner(feed.owner)
         self._settle()
 
     async def _write(self, rows: Rows, timeout: float | None) -> NDArray[np.int64]:
@@ -247,7 +298,7 @@ class Table:
             added = len(ids) - feed.waiting
             return f"room to write ({added} of {len(ids)} rows were added): {self._describe()}"
 
-        feed = Feed(LOCAL_OWNER, record)
+        feed = Feed(LOCAL_OWNER, LOCAL_NAME, record)
         if len(rows):
             self._offer(feed, rows)
         try:
@@ -263,30 +314,27 @@ class Table:
 
     # Drawing
 
-    def _plan(self, batch_size: int, beta: float, replace: bool) -> Draw:
-        """Check a request for a batch, refusing one that no amount of waiting would satisfy."""
-        rows = check_count("batch_size", batch_size)
-        beta = check_amount("beta", beta)
-        buffer = self._buffer
-        uses = buffer.max_uses if replace else 1
-        if uses is not None and rows > uses * buffer.capacity:
-            rule = f"max_uses={uses}" if replace else "replace=False"
-            raise ValueError(
-                f"a buffer of capacity {buffer.capacity} can never give a batch of {rows} rows "
-                f"with {rule}. Draw smaller batches, or use a larger buffer."
-            )
-        if refusal := self._limiter._refusal(rows):
-            raise ValueError(refusal)
-        return Draw(
-            rows,
-            lambda: buffer._can_sample(rows, replace),
-            lambda: buffer.sample(rows, beta=beta, replace=replace),
-            Signal(),
-        )
+    async def _draw(self, draw: Draw[_T], timeout: float | None) -> _T:
+        self._check(draw)
+        timeout = check_timeout(timeout)
+        await self._pace()
+        if not self._is_next(draw):
+            async with time_limit(timeout, lambda: f"{draw.what}: {self._describe()}"):
+                await self._wait_for_turn(draw)
+        return self._take(draw)
 
-    def _next_of(self, draws: list[Draw]) -> Draw | None:
+    def _check(self, draw: Draw[Any]) -> None:
+        """Refuse a request that no amount of waiting would satisfy."""
+        if refusal := self._limiter._refusal(draw.rows, draw.least):
+            raise ValueError(refusal)
+        if not self._paused:
+            draw.probe()  # raises for a field that cannot name groups
+
+    def _next_of(self, draws: list[Draw[Any]]) -> Draw[Any] | None:
         # The limiter serves in order, or small batches would starve large ones. A draw that
         # lacks rows is passed over, because the others' draws are what lets writers add them.
+        if self._paused:
+            return None
         counts = self._counts()
         for draw in draws:
             if not self._limiter._allows(counts, draw.rows):
@@ -295,10 +343,10 @@ class Table:
                 return draw
         return None
 
-    def _is_next(self, draw: Draw) -> bool:
+    def _is_next(self, draw: Draw[Any]) -> bool:
         return self._next_of([*self._draws, draw]) is draw
 
-    async def _wait_for_turn(self, draw: Draw) -> None:
+    async def _wait_for_turn(self, draw: Draw[Any]) -> None:
         """Return when `draw` is next. Call `_take` or `_settle` before awaiting anything else."""
         self._draws.append(draw)
         try:
@@ -313,10 +361,73 @@ class Table:
             raise
         self._draws.remove(draw)
 
-    def _take(self, draw: Draw) -> Batch:
+    def _take(self, draw: Draw[_T]) -> _T:
         try:
-            batch = draw.take()
-            self._sampled += draw.rows
-            return batch
+            drawn = draw.take()
+            self._sampled += draw.count(drawn)
+            return drawn
         finally:
+            self._settle()
+
+    # Starting and saving. Cancelling any of these waits for its thread.
+
+    async def _begin_serving(self) -> None:
+        """Make sure that no id from an earlier server names a row that it did not name then."""
+        await self._until_resumed()
+        if not self._served:
+            if len(self._buffer):
+                self._tag = Tag(self._buffer)
+            else:
+                renumber(self._buffer)
+            self._served = True
+
+    async def _save(self, path: str | os.PathLike[str]) -> None:
+        """Save the rows and the counts, or raise `OSError` and leave `path` as it was."""
+        await self._lend(lambda: _snapshot.save(self._buffer, path, metadata=self._metadata()))
+
+    async def _restore(self, path: str | os.PathLike[str]) -> None:
+        """Fill the empty buffer from what `_save` wrote. It raises what `rbcore.load` does."""
+        await self._fill(lambda: _snapshot.restore(path, into=self._buffer))
+
+    async def _write_snapshot(self, file: BinaryIO) -> None:
+        await self._lend(lambda: _snapshot.write(self._buffer, file, metadata=self._metadata()))
+
+    async def _read_snapshot(self, file: BinaryIO) -> None:
+        await self._fill(lambda: _snapshot.read(file, into=self._buffer))
+
+    def _metadata(self) -> dict[str, int]:
+        return {"rows_inserted": self._inserted, "rows_sampled": self._sampled}
+
+    async def _fill(self, read: Callable[[], _snapshot.Snapshot]) -> None:
+        def fill() -> None:
+            if held := len(self._buffer):
+                raise ValueError(
+                    f"the buffer already holds {held} rows, so a snapshot cannot be restored into "
+                    "it. Start with an empty buffer, and add first rows only if it stays empty."
+                )
+            counts = read().metadata
+            _snapshot.close_writers(self._buffer)
+            renumber(self._buffer)
+            self._served, self._tag = True, None
+            self._inserted = counts.get("rows_inserted", len(self._buffer))
+            self._sampled = counts.get("rows_sampled", 0)
+
+        await self._lend(fill)
+
+    def _reset(self) -> None:
+        self._buffer.clear()
+        self._inserted = self._sampled = 0
+
+    async def _lend(self, work: Callable[[], None]) -> None:
+        """Pause the table while `work` has the buffer on a thread."""
+        await self._until_resumed()
+        self._size_at_pause = len(self._buffer)
+        self._paused = True
+        try:
+            await on_thread(work)
+        finally:
+            self._paused = False
+            while self._owners_to_close:
+                self._buffer._close_owner(self._owners_to_close.pop())
+            self._resumed.notify()
             self._settle()

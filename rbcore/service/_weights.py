@@ -22,19 +22,44 @@ class Published(NamedTuple):
 
 class WeightStore:
     def __init__(self) -> None:
-        self._newest: dict[str, Published] = {}
+        self.versions: dict[str, int] = {}
         self.changed = Signal()
+        self._newest: dict[str, Published] = {}
+        self._restored = False
+
+    def restore(self, versions: dict[str, int]) -> None:
+        """Number on from an earlier server's versions."""
+        self._restored = True
+        for name, version in versions.items():
+            self._pass(name, version)
+            self.versions.setdefault(name, version)
 
     def version(self, name: str) -> int:
         """The newest version, or 0 before the first."""
-        return self._newest[name].version if name in self._newest else 0
+        return self.versions.get(name, 0)
+
+    def put(self, name: str, published: Published) -> None:
+        self._newest[name] = published
+        self.versions[name] = published.version
+        self.changed.notify()
 
     def newest(self, name: str) -> Published:
         return self._newest[name]
 
-    def put(self, name: str, published: Published) -> None:
-        self._newest[name] = published
-        self.changed.notify()
+    async def wait(self, name: str, newer_than: int, inherited: bool) -> None:
+        """Wait for a later version. Cancelling it changes nothing.
+
+        Any weights here are newer than a version that is `inherited` from an earlier server.
+        """
+        inherited = inherited or (self._restored and newer_than > self.version(name))
+        while name not in self._newest or (self.version(name) <= newer_than and not inherited):
+            await self.changed.wait()
+        self._pass(name, newer_than)
+
+    def _pass(self, name: str, version: int) -> None:
+        """Renumber the newest weights if need be, so that no client sees versions fall."""
+        if name in self._newest and self.version(name) <= version:
+            self.put(name, self._newest[name]._replace(version=version + 1))
 
     def describe(self) -> str:
         held = ", ".join(f"{name!r} at version {self.version(name)}" for name in self._newest)

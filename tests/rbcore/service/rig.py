@@ -21,7 +21,8 @@ def numbers(start, stop):
 
 def held(table, field="n"):
     """One field of all the rows that have gone into a table, in order."""
-    return table.buffer.get(np.arange(table.rows_inserted))[field].tolist()
+    ids = table.buffer._next_id + np.arange(-table.rows_inserted, 0)
+    return table.buffer.get(ids)[field].tolist()
 
 
 def step(obs, reward=0.0, terminated=False):
