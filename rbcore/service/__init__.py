@@ -2,13 +2,14 @@
 
 from rbcore.service._blocking import BlockingReplayClient
 from rbcore.service._client import ReplayClient
-from rbcore.service._limiters import MinSize, SamplesPerInsert
+from rbcore.service._limiters import MinSize, Queue, SamplesPerInsert
 from rbcore.service._server import ReplayServer
 from rbcore.service._table import Table
 
 __all__ = [
     "BlockingReplayClient",
     "MinSize",
+    "Queue",
     "ReplayClient",
     "ReplayServer",
     "SamplesPerInsert",
