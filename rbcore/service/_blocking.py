@@ -127,6 +127,37 @@ class BlockingReplayClient:
         sample = self._client.sample
         return self._call(sample, table, batch_size, beta=beta, replace=replace, timeout=timeout)
 
+    def sample_windows(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        length: int,
+        by: str | tuple[str, ...],
+        pad: bool = False,
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Draw windows of consecutive rows, each from one writer's group."""
+        options = {"length": length, "by": by, "pad": pad, "beta": beta, "replace": replace}
+        sample = self._client.sample_windows
+        return self._call(sample, table, batch_size, **options, timeout=timeout)
+
+    def sample_groups(
+        self,
+        table: str,
+        count: int,
+        *,
+        by: str | tuple[str, ...],
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> list[Batch]:
+        """Draw whole groups, each of one writer's rows."""
+        sample = self._client.sample_groups
+        return self._call(sample, table, count, by=by, beta=beta, replace=replace, timeout=timeout)
+
     def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> None:
@@ -159,6 +190,10 @@ class BlockingReplayClient:
     def size(self, table: str, *, timeout: float | None = None) -> int:
         """Return how many rows the table holds."""
         return self._call(self._client.size, table, timeout=timeout)
+
+    def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """Return what `ReplayServer.status` does."""
+        return self._call(self._client.status, timeout=timeout)
 
     def latest(
         self,

@@ -22,6 +22,7 @@ from rbcore.service._checks import check_amount, check_count, check_name
 from rbcore.service._connection import Connection, Wait
 from rbcore.service._protocol import SERVICE, Message
 from rbcore.service._reader import Reader
+from rbcore.service._rejoin import final_loss, redial, reopen
 from rbcore.service._trees import map_columns
 from rbcore.service._weights import Published, thaw
 from rbcore.service._writer import Writer
@@ -40,11 +41,15 @@ class ReplayClient:
     `peer_timeout` seconds. Leaving with an exception drops the unconfirmed rows, and the server
     reports the client as lost.
 
+    If the server closes or dies, and another listens at its address within `peer_timeout`, the
+    client carries on there, and so do its open calls. Rows that were sent and not confirmed are
+    logged and never sent again, and the next `flush` reports them.
+
     Every call raises what the buffer's call of the same name raises, and also:
         KeyError: the server has no such table.
         TimeoutError: `timeout` seconds passed. The server then gets up to half a second to say
             why, so `timeout=0` asks for what can be done without waiting for anyone else.
-        aionet.PeerLost: the server has closed, or has been out of reach for `peer_timeout`.
+        aionet.PeerLost: there has been no server within reach for `peer_timeout`.
 
     Args:
         address: the server's `address`.
@@ -72,6 +77,7 @@ class ReplayClient:
         ssl: SSLContext | None = None,
     ) -> None:
         self._address = address
+        self._name = name
         self._max_pending_rows = check_count("max_pending_rows", max_pending_rows)
         self._prefetch = check_count("prefetch", prefetch, least=0)
         self._settings = Settings(
@@ -87,6 +93,7 @@ class ReplayClient:
         self._open: Connection | None = None
         self._writers: dict[str, Writer] = {}
         self._readers: dict[str, Reader] = {}
+        self._weights_seen: dict[str, bool] = {}  # by name: whether last from a lost session
         self._tasks = Tasks()
         self._pacer = Pacer()
 
@@ -95,9 +102,8 @@ class ReplayClient:
             raise RuntimeError("a ReplayClient connects once. Make a new one.")
         self._entered = True
         channel = await self._dialer.open()
-        connection = self._open = Connection(channel, self._address, self._pacer, self._report)
-        self._tasks.spawn(self._read(connection))
-        self._tasks.spawn(connection.outbox.run())
+        self._open = Connection(channel, self._address, self._pacer, self._report, self._resume)
+        self._tasks.spawn(self._stay_in_session(self._open))
         return self
 
     async def __aexit__(
@@ -163,13 +169,27 @@ class ReplayClient:
         """Return once the rows written so far are in their tables.
 
         It raises the error of any row that the server rejected. Cancelling it loses nothing.
+
+        Raises:
+            ConnectionResetError: the server was restarted, and had not confirmed some rows. It is
+                raised once for those rows, after all the others are in; the client carries on.
         """
         await self._begin(alive=False)
         wait = Wait("", None, timeout)
-        for writer, target in [(each, each.rows_accepted) for each in self._writers.values()]:
+        writers = list(self._writers.values())
+        reported = sum(writer.doubts_reported for writer in writers)
+        for writer, target in [(each, each.rows_accepted) for each in writers]:
             await writer.wait_until_done(target, wait)
         for writer in self._writers.values():
             writer.raise_rejection()
+        if rows := sum(writer.rows_in_doubt for writer in writers) - reported:
+            for writer in writers:
+                writer.doubts_reported = writer.rows_in_doubt
+            raise ConnectionResetError(
+                f"the server at {self._address} was lost before it confirmed {rows} rows, which "
+                "may be missing. They were not sent again. All other rows were confirmed, and "
+                "this client has a new session."
+            )
 
     async def sample(
         self,
@@ -194,6 +214,53 @@ class ReplayClient:
         await self._begin()
         reader = self._readers.get(table) or await self._open_reader(table, wait)
         return await reader.sample(size, beta, bool(replace), wait)
+
+    async def sample_windows(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        length: int,
+        by: str | tuple[str, ...],
+        pad: bool = False,
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Draw windows of consecutive rows, each from one writer's group.
+
+        It waits as `sample` does. If it is cancelled or times out after the draw, the next call
+        with the same arguments gets the result.
+        """
+        size, length = check_count("batch_size", batch_size), check_count("length", length)
+        args = (size, length, _check_key(by), bool(pad), bool(replace))
+        beta = check_amount("beta", beta)
+        wait = Wait(f"sampling {size} windows from table {table!r}", table, timeout)
+        await self._begin()
+        reader = self._readers.get(table) or await self._open_reader(table, wait)
+        return await reader.sample_windows(args, beta, wait)
+
+    async def sample_groups(
+        self,
+        table: str,
+        count: int,
+        *,
+        by: str | tuple[str, ...],
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> list[Batch]:
+        """Draw whole groups, each of one writer's rows.
+
+        It waits as `sample` does. If it is cancelled or times out after the draw, the next call
+        with the same arguments gets the result.
+        """
+        args = (check_count("count", count), _check_key(by), bool(replace))
+        beta = check_amount("beta", beta)
+        wait = Wait(f"sampling {count} groups from table {table!r}", table, timeout)
+        await self._begin()
+        reader = self._readers.get(table) or await self._open_reader(table, wait)
+        return await reader.sample_groups(args, beta, wait)
 
     async def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
@@ -237,6 +304,12 @@ class ReplayClient:
         """Return how many rows the table holds. Cancelling it changes nothing."""
         return int(await self._call("size", table, timeout))
 
+    async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """Return what `ReplayServer.status` does. Cancelling it changes nothing."""
+        wait = Wait("asking for the status", None, timeout)
+        await self._begin()
+        return dict(await self._connection.call(wait, "status"))
+
     async def latest(
         self,
         name: str,
@@ -251,13 +324,20 @@ class ReplayClient:
         cheaply, loop on that in a task of its own. Arrays and tensors all arrive as NumPy arrays
         (bfloat16 as float32), or with `tensors=True` all as tensors.
 
+        Whatever a restarted server publishes counts as newer than the lost one's versions.
+
         Cancelling it changes nothing.
         """
         name = check_name("the weights", name)
         after = 0 if newer_than is None else check_count("newer_than", newer_than, least=0)
         wait = Wait(f"waiting for weights {name!r} newer than version {after}", None, timeout)
         await self._begin()
-        published = Published(*await self._connection.call(wait, "latest", name, after))
+        answer = None
+        while answer is None:  # as it is when the session has been replaced
+            inherited = after > 0 and self._weights_seen.get(name, False)
+            answer = await self._connection.call(wait, "latest", name, after, inherited)
+        published = Published(*answer)
+        self._weights_seen[name] = False
         return published.version, thaw(published, tensors)
 
     # The session
@@ -268,10 +348,38 @@ class ReplayClient:
             raise RuntimeError(_NOT_OPEN)
         return self._open
 
-    async def _read(self, connection: Connection) -> None:
-        await connection.read()
+    async def _stay_in_session(self, connection: Connection) -> None:
+        while loss := await connection.run():
+            try:
+                await self._rejoin(connection, loss)
+            except Exception as obstacle:
+                connection.fail(final_loss(loss, obstacle))
+                break
         for writer in self._writers.values():
             writer.stop()
+
+    async def _rejoin(self, connection: Connection, loss: aionet.PeerLost) -> None:
+        await self._dialer.close(loss)
+        assert connection.broken_at is not None
+        dialer = await redial(self._address, self._settings, self._name, connection.broken_at)
+        try:
+            schemas = dict.fromkeys(self._readers) | {t: w.schema for t, w in self._writers.items()}
+            infos = await reopen(dialer.channel, schemas, self._settings.peer_timeout)
+            connection.check()
+            rows = {table: writer.restart(infos[table]) for table, writer in self._writers.items()}
+        except BaseException as error:
+            await dialer.close(error)
+            raise
+        self._dialer = dialer
+        connection.replace(dialer.channel, loss)
+        for table, reader in self._readers.items():
+            reader.restart(infos[table])
+        self._weights_seen = dict.fromkeys(self._weights_seen, True)
+        _log.warning("in a new session", cause=str(loss), unconfirmed_rows=sum(rows.values()))
+
+    def _resume(self) -> None:
+        for writer in self._writers.values():
+            writer.send_sealed()
 
     def _report(self, message: Message) -> None:
         match message:
@@ -372,6 +480,12 @@ class ReplayClient:
     def _discard_prefetched(self, table: str, ids: NDArray[Any] | None) -> None:
         if table in self._readers:
             self._readers[table].discard(ids)
+
+
+def _check_key(by: object) -> str | tuple[str, ...]:
+    if isinstance(by, tuple):
+        return tuple(check_name("a field", key) for key in by)
+    return check_name("a field", by)
 
 
 def _copy(values: Any) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""The client's end of a session: numbered calls, and waits that explain their time-outs."""
+"""The client's end of its sessions: numbered calls, and waits that explain their time-outs."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 import aionet
 from aionet._channel import Channel
 from aionet._pacer import Pacer
-from aionet._tasks import Signal
+from aionet._tasks import Signal, Tasks
 from rbcore.service._checks import check_timeout
 from rbcore.service._outbox import Outbox
 from rbcore.service._protocol import CALL_SLOTS, WAITING_OPERATIONS, Message, unpack_error
@@ -35,6 +35,8 @@ class Wait:
 @dataclass(eq=False, slots=True)
 class Call:
     number: int = -1
+    message: Message = ()
+    repeated: bool = False  # whether it has outlived a session
     waiting: bool = False  # whether it holds one of the slots for calls that may wait for ever
     done: bool = False
     withdrawn: bool = False
@@ -49,33 +51,103 @@ class Call:
 
 
 class Connection:
-    """`on_report` gets the server's "written" and "rejected" messages."""
+    """The calls of one client, which outlast the sessions that carry them.
+
+    `on_report` gets the server's "written" and "rejected" messages. `on_resume` is called when
+    `can_send` holds again, ahead of the calls that have waited for that.
+    """
 
     def __init__(
-        self, channel: Channel, address: str, pacer: Pacer, on_report: Callable[[Message], None]
+        self,
+        channel: Channel,
+        address: str,
+        pacer: Pacer,
+        on_report: Callable[[Message], None],
+        on_resume: Callable[[], None],
     ) -> None:
         self.pacer = pacer
         self.outbox = Outbox(channel, self._report_unsendable)
         self.failure: Exception | None = None
+        self.broken_at: float | None = None
         self._channel = channel
         self._address = address
         self._on_report = on_report
+        self._on_resume = on_resume
+        self._paused = False
         self._calls: dict[int, Call] = {}
+        self._unsent: dict[int, Call] = {}
         self._numbers = itertools.count()
         self._slots = {False: CALL_SLOTS, True: CALL_SLOTS}
         self._reported = Signal()
         self._slot_freed = Signal()
 
-    async def read(self) -> None:
-        """Deliver what the server sends, until the session ends. `failure` then says why."""
+    async def run(self) -> aionet.PeerLost | None:
+        """Deliver what the server sends, until the session ends.
+
+        Return the loss if another session could follow. Otherwise `failure` says why not.
+        """
+        tasks = Tasks()
+        tasks.spawn(self.outbox.run())
+        tasks.spawn(self._watch())
         try:
             while True:
                 self._handle(await self._channel.recv())
+        except aionet.PeerLost as loss:
+            self.broken_at = self.broken_at or asyncio.get_running_loop().time()
+            return None if self.failure else loss
         except aionet.Error as error:
             self.fail(error)
         except Exception as error:
             self._channel.abort(f"the server broke the replay protocol: {error!r}")
             self.fail(self._channel.failure or error)
+        finally:
+            await tasks.close()
+        return None
+
+    def replace(self, channel: Channel, loss: aionet.PeerLost) -> None:
+        """Go on in a new session, once `run` is called again."""
+        self._channel = channel
+        self.outbox = Outbox(channel, self._report_unsendable)
+        self._paused = True
+        for number, call in list(self._calls.items()):
+            if call.waiting:
+                self._finish(number)  # as if withdrawn: whoever wants it asks again
+            elif number not in self._unsent:
+                # No call does harm twice, but this one may be what ends the sessions.
+                if call.repeated:
+                    self._finish(number).error = loss
+                call.repeated = True
+        self._unsent = dict(self._calls)
+        self._reported.notify()
+
+    def can_send(self) -> bool:
+        """False while the connection is broken. What is kept back is safe if the server is lost."""
+        self._paused = self._paused or not self._channel.connected
+        return not self._paused
+
+    async def _watch(self) -> None:
+        while True:
+            if not self._channel.connected:
+                self.broken_at = self.broken_at or asyncio.get_running_loop().time()
+            else:
+                self.broken_at = None
+                if self._paused:
+                    self._resume()
+                    continue
+            await self._channel.progress.wait()
+
+    def _resume(self) -> None:
+        self._paused = False
+        self._on_resume()
+        unsent, self._unsent = self._unsent, {}
+        for call in unsent.values():
+            self._send(call)
+
+    def _send(self, call: Call) -> None:
+        if self.can_send():
+            self.outbox.put(call.message)
+        else:
+            self._unsent[call.number] = call
 
     def fail(self, error: Exception) -> None:
         """End every wait, now and later, with `error`."""
@@ -108,6 +180,7 @@ class Connection:
     def _finish(self, number: int) -> Call:
         call = self._calls.pop(number)
         call.done = True
+        call.message = ()
         call.finished.notify()
         self._slots[call.waiting] += 1
         self._slot_freed.notify()
@@ -126,17 +199,22 @@ class Connection:
 
     def start(self, operation: str, *args: Any) -> Call:
         """Send a call, for which there must be a slot. Its arguments' arrays are lent."""
-        call = Call(next(self._numbers), operation in WAITING_OPERATIONS)
+        number = next(self._numbers)
+        message = ("call", number, operation, args)
+        call = Call(number, message, waiting=operation in WAITING_OPERATIONS)
         self._calls[call.number] = call
         self._slots[call.waiting] -= 1
-        self.outbox.put(("call", call.number, operation, args))
+        self._send(call)
         return call
 
     def withdraw(self, call: Call) -> None:
         """Ask the server to stop waiting. The call still ends, with its result or with None."""
         if call.waiting and not call.done and not call.withdrawn:
             call.withdrawn = True
-            self.outbox.put(("withdraw", call.number))
+            if self._unsent.pop(call.number, None):
+                self._finish(call.number)
+            else:
+                self.outbox.put(("withdraw", call.number))
 
     async def submit(self, wait: Wait, operation: str, *args: Any) -> Call:
         self.check()
@@ -163,7 +241,7 @@ class Connection:
 
         Raises:
             TimeoutError: the deadline passed. It gives the server's reason, if that answers.
-            aionet.PeerLost: the session has ended.
+            aionet.PeerLost: the server has gone, and no other has come.
         """
         if await self._in_time(ready, changed, wait.deadline):
             return

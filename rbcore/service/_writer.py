@@ -34,13 +34,20 @@ class Writer:
         self.builder = ChunkBuilder(info["layout"])
         self.mark = 1
         self.stalled = False
-        self.rows_done = 0
+        self.schema = info["layout"]["schema"]
+        self.rows_done = 0  # confirmed, rejected or in doubt
+        self.rows_in_doubt = 0  # sent to a server that was lost before it confirmed them
+        self.doubts_reported = 0
         self._table = table
         self._connection = connection
         self._max_pending = max_pending
-        self._window: int = info["window"]
+        self._max_bytes = max_bytes
         self._sealed: deque[Message] = deque()
         self._rows_sealed = 0
+        self._cost_sealed = 0
+        self._rows_sent = 0
+        self._rows_before_session = 0
+        self._rejected_before_session = 0
         self._cost_sent = 0
         self._cost_done = 0
         self._rows_rejected = 0
@@ -52,9 +59,13 @@ class Writer:
         self._loop = asyncio.get_running_loop()
         self._woken = False
         self._limit = 0  # how many rows `builder` may hold
+        self._fit_to_server(info)
 
-        row_bytes = schema_bytes(info["layout"]["schema"]) + _ROW_OVERHEAD
-        limit = min(max_bytes, info["max_message_bytes"])
+    def _fit_to_server(self, info: dict[str, Any]) -> None:
+        self._window: int = info["window"]
+        table, max_pending = self._table, self._max_pending
+        row_bytes = schema_bytes(self.schema) + _ROW_OVERHEAD
+        limit = min(self._max_bytes, info["max_message_bytes"])
         if row_bytes + _MESSAGE_OVERHEAD > limit:
             raise ValueError(
                 f"a row of table {table!r} takes about {row_bytes + _MESSAGE_OVERHEAD} bytes to "
@@ -78,7 +89,10 @@ class Writer:
     @property
     def _room(self) -> int:
         """How many more rows may be accepted now."""
-        return 0 if self._sealed else self._max_pending - self.pending
+        # Chunks that wait for a broken connection may use the credit that they will get.
+        if self._sealed and self._cost_sent - self._cost_done + self._cost_sealed >= self._window:
+            return 0
+        return self._max_pending - self.pending
 
     async def wait_for_room(self, rows: int, wait: Wait) -> None:
         """Return, with no suspension since, when that many rows may be accepted."""
@@ -142,18 +156,20 @@ class Writer:
     def seal(self) -> None:
         """Make a chunk of the gathered rows, which leaves as soon as there is credit."""
         if held := len(self.builder):
-            self._sealed.append(("chunk", self._table, held, self.builder.take()))
+            arrays = self.builder.take()
+            self._sealed.append(("chunk", self._table, held, arrays))
+            self._cost_sealed += chunk_cost(arrays)
             self._rows_sealed += held
             self._last_sealed = time.monotonic()
-            self._send_sealed()
+            self.send_sealed()
 
     def confirm(self, rows_done: int, cost_done: int) -> None:
-        self.rows_done = rows_done
+        self.rows_done = self._rows_before_session + rows_done
         self._cost_done = cost_done
-        self._send_sealed()
+        self.send_sealed()
 
     def reject(self, rows_rejected: int, kind: str, text: str) -> None:
-        self._rows_rejected = rows_rejected
+        self._rows_rejected = self._rejected_before_session + rows_rejected
         self._rejection = self._rejection or unpack_error(kind, text)
         self._refresh()
 
@@ -166,6 +182,21 @@ class Writer:
             self._rejection = None
             self._refresh()
             raise error
+
+    def restart(self, info: dict[str, Any]) -> int:
+        """Go on with a new server, and return how many rows the lost one left unconfirmed.
+
+        Those are never sent again, because its snapshot may hold them.
+        """
+        self.seal()
+        self._fit_to_server(info)
+        unconfirmed = self._rows_sent - self.rows_done
+        self.rows_in_doubt += unconfirmed
+        self.rows_done = self._rows_before_session = self._rows_sent
+        self._rejected_before_session = self._rows_rejected
+        self._cost_sent = self._cost_done = 0
+        self._refresh()
+        return unconfirmed
 
     def stop(self) -> None:
         """Take no more rows: the session is over."""
@@ -183,10 +214,17 @@ class Writer:
         self.seal()
         self._refresh()
 
-    def _send_sealed(self) -> None:
-        while self._sealed and self._cost_sent - self._cost_done < self._window:
+    def send_sealed(self) -> None:
+        while (
+            self._sealed
+            and self._cost_sent - self._cost_done < self._window
+            and self._connection.can_send()
+        ):
             message = self._sealed.popleft()
-            self._cost_sent += chunk_cost(message[3])
+            self._rows_sent += message[2]
+            cost = chunk_cost(message[3])
+            self._cost_sealed -= cost
+            self._cost_sent += cost
             self._connection.outbox.put(message)
         self._refresh()
 

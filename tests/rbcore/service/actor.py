@@ -12,7 +12,9 @@ import rbcore.service
 
 
 async def main(address, number, rows):
-    async with rbcore.service.ReplayClient(address, name=f"actor-{number}") as client:
+    async with rbcore.service.ReplayClient(
+        address, name=f"actor-{number}", peer_timeout=2
+    ) as client:
         version, weights = await client.latest("policy")
         for n in range(rows) if rows else itertools.count():
             await client.add("t", {"actor": number, "n": n, "obs": np.full(4, n, np.float32)})

@@ -266,7 +266,7 @@ async def test_waiting_writer_hears_that_the_server_has_closed(caplog):
     async with ReplayServer(LOOPBACK, {"t": stuck_table(2)}) as server:
 
         async def act():
-            async with ReplayClient(server.address, max_pending_rows=4) as client:
+            async with ReplayClient(server.address, max_pending_rows=4, peer_timeout=0.5) as client:
                 for n in range(100):
                     await client.add("t", {"n": n})
 
