@@ -8,10 +8,11 @@ import numpy as np
 import rbcore
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from tests.training.cli.command import ROOT
-from training._recipes.dqn.environment import inspect_task
 from training._recipes.dqn.pipeline import actor_processes
 from training._recipes.dqn.settings import TABLE, DQNSettings
+from training._recipes.job import Job
 from training._recipes.race import race
+from training._recipes.recipe import Run
 
 ROWS = 5000
 
@@ -69,7 +70,8 @@ async def test_the_recipes_actors_store_each_step_once_with_its_own_successors(m
             await asyncio.sleep(0.001)
 
     async with ReplayServer("tcp://127.0.0.1:0", {TABLE: table}) as server:
-        with actor_processes(settings, inspect_task(settings), server.address) as actors:
+        run = Run("cartpole", settings, folder=None, resume=False, progress=None)
+        with actor_processes(run, Job("cartpole", settings), server.address) as actors:
             await race(draw_until_both_have_written_plenty(), actors.watch())
 
     rows = in_order_added(buffer)

@@ -1,17 +1,26 @@
 """Turns a recipe's name or file, `--set` and a run's stored settings into one choice."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from training._recipes import RECIPES, load_recipe
 from training._recipes.errors import InputError, nearest
+from training._recipes.ranks import Place
 from training._recipes.recipe import Recipe
-from training._recipes.settings import apply, apply_assignments, check_resumable, read_toml
+from training._recipes.settings import (
+    apply,
+    apply_assignments,
+    as_mapping,
+    check_resumable,
+    read_toml,
+)
 
 CONFIG_FILE = "config.toml"
 _DEFAULT_RECIPE = "cartpole"
+_MACHINE_SETTINGS = ("address", "actors")
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,30 @@ def stored_choice(run_dir: Path) -> Choice:
     if "recipe" not in read_toml(path):
         raise InputError(f"{str(run_dir)!r} holds a run that `aionet train` did not make.")
     return choose(str(path), [])
+
+
+def choose_with_ranks(
+    place: Place, recipe: str, assignments: list[str], find_stored: Callable[[], Choice | None]
+) -> Choice:
+    """Choose on rank 0, which alone has the run folder, and hold the other ranks to its choice."""
+
+    def first() -> tuple[str, dict[str, Any]]:
+        choice = choose(recipe, assignments, find_stored())
+        return choice.name, as_mapping(choice.settings)
+
+    name, values = place.share("settings", first)
+    chosen = load_recipe(name)
+    agreed = Choice(name, chosen, apply(chosen.defaults, values, "rank 0"))
+    if not place.rank:
+        return agreed
+    own = choose(recipe, assignments, agreed)
+    for key, value in as_mapping(own.settings).items():
+        if key not in _MACHINE_SETTINGS and value != values[key]:
+            raise InputError(
+                f"rank {place.rank} has {key} = {value!r}, but rank 0 has {values[key]!r}. "
+                f"Only {' and '.join(_MACHINE_SETTINGS)} may differ between ranks."
+            )
+    return own
 
 
 def _settings_path(recipe: str) -> Path:

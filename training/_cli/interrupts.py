@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+_unhurried = threading.Lock()
+
 
 def install() -> None:
     """Exit at once on a signal, which is right while there is nothing to tidy."""
@@ -39,14 +41,30 @@ def run(work: Callable[[], Awaitable[T]], grace: float) -> T:
     return asyncio.run(cancellable())
 
 
+def unhurried() -> contextlib.AbstractContextManager[object]:
+    """Let a block that saves something outlast the grace. One more signal then ends it."""
+    return _unhurried
+
+
 @contextlib.contextmanager
 def _deferred(stop: Callable[[], object], grace: float) -> Iterator[None]:
     received: list[int] = []
 
+    overdue = threading.Event()
+
+    def give_up(number: int) -> None:
+        overdue.set()
+        if _unhurried.locked():
+            _say("still saving; interrupt again to leave without it")
+        with _unhurried:
+            _exit(number)
+
     def on_signal(number: int, _frame: object) -> None:
+        if overdue.is_set():
+            _exit(number)
         if not received:
             received.append(number)
-            threading.Timer(grace, _exit, [number]).start()
+            threading.Timer(grace, give_up, [number]).start()
             stop()
 
     _handle(on_signal)
@@ -64,6 +82,10 @@ def _handle(handler: Callable[[int, object], None] | signal.Handlers) -> None:
 
 
 def _exit(number: int) -> NoReturn:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe
-        os.write(2, b"aionet: interrupted\n")
+    _say("interrupted")
     os._exit(128 + number)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe
+        os.write(2, f"aionet: {text}\n".encode())

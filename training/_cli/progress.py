@@ -21,9 +21,10 @@ _RESERVED_COLUMNS = len("00:00:00 ") + _BAR_COLUMNS + len(" ^C^C")
 class Display(logging.Handler):
     """Shows a run's progress, what its recipe has to say, and everybody's warnings."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, bar: bool = True) -> None:
         super().__init__()
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._live = bar and self._console.is_interactive
         self._bar = Progress(
             TimeElapsedColumn(),
             BarColumn(bar_width=_BAR_COLUMNS),
@@ -38,13 +39,13 @@ class Display(logging.Handler):
     def __enter__(self) -> Self:
         logging.getLogger().addHandler(self)
         logging.getLogger("training._recipes").setLevel(logging.INFO)
-        if self._console.is_interactive:
+        if self._live:
             self._bar.start()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         logging.getLogger().removeHandler(self)
-        if self._console.is_interactive:
+        if self._live:
             self._bar.stop()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -56,7 +57,7 @@ class Display(logging.Handler):
     def update(self, done: int, total: int, figures: Mapping[str, float]) -> None:
         parts = (f"{name} {value:.4g}" for name, value in figures.items())
         text = "  ".join([f"steps {done:,}/{total:,}", *parts])
-        if self._console.is_interactive:
+        if self._live:
             text = text[: max(self._console.width - _RESERVED_COLUMNS, 0)]
             self._bar.update(self._task, completed=done, total=total, description=text)
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:

@@ -8,10 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from training._cli import interrupts
-from training._cli.choice import CONFIG_FILE, Choice, add_recipe_arguments, choose, stored_choice
+from training._cli.choice import (
+    CONFIG_FILE,
+    Choice,
+    add_recipe_arguments,
+    choose_with_ranks,
+    stored_choice,
+)
+from training._cli.credentials import add_token_option, read_token, server_context
 from training._cli.output import print_result
 from training._recipes.errors import InputError
-from training._recipes.recipe import Outcome, Run
+from training._recipes.ranks import Place
+from training._recipes.recipe import Outcome, Run, Security
 
 # Ctrl-C must end the process within two seconds. Checkpoints are written atomically, so cutting
 # the tidying short loses none.
@@ -36,17 +44,38 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         action="store_true",
         help="go on from the last checkpoint in --run-dir, with the settings stored there",
     )
+    add_token_option(parser)
+    parser.add_argument(
+        "--tls-cert", type=Path, metavar="FILE", help="serve actors over TLS, with this PEM file"
+    )
+    parser.add_argument(
+        "--tls-key", type=Path, metavar="FILE", help="its key, unless that file holds it too"
+    )
     parser.set_defaults(execute=_execute)
 
 
 def _execute(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
-    stored = _stored_run(arguments.run_dir, arguments.resume)
-    choice = choose(arguments.recipe, [*arguments.assignments, *seed], stored)
-    outcome = _train(choice, arguments.run_dir, arguments.resume)
-    print_result({**outcome.figures, "seconds": round(time.monotonic() - started, 2)})
+    place, security = Place.from_environment(), _security(arguments)
+    choice = choose_with_ranks(
+        place,
+        arguments.recipe,
+        [*arguments.assignments, *seed],
+        lambda: _stored_run(arguments.run_dir, arguments.resume),
+    )
+    outcome = _train(choice, arguments.run_dir, arguments.resume, place, security)
+    if not place.rank:
+        print_result({**outcome.figures, "seconds": round(time.monotonic() - started, 2)})
     return 0 if outcome.succeeded else 1
+
+
+def _security(arguments: argparse.Namespace) -> Security:
+    certificate, key = arguments.tls_cert, arguments.tls_key
+    if key and not certificate:
+        raise InputError("--tls-key needs --tls-cert, the certificate that it belongs to.")
+    context = server_context(certificate, key) if certificate else None
+    return Security(read_token(arguments.token_file), context, certificate)
 
 
 def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
@@ -69,16 +98,28 @@ def _holds_run(run_dir: Path) -> bool:
         return (run_dir / CONFIG_FILE).exists()
 
 
-def _train(choice: Choice, run_dir: Path | None, resume: bool) -> Outcome:
+def _train(
+    choice: Choice, run_dir: Path | None, resume: bool, place: Place, security: Security
+) -> Outcome:
     from training._cli.progress import Display
     from training._run_folder import check_run_dir
 
-    if run_dir is not None:
+    if run_dir is not None and not place.rank:
         check_run_dir(run_dir, resume=resume)
 
     async def train() -> Outcome:
-        with _run_folder(run_dir, choice.name) as folder, Display() as display:
-            run = Run(choice.name, choice.settings, folder, resume, display.update)
+        claim = contextlib.nullcontext(_RUNS) if place.rank else _run_folder(run_dir, choice.name)
+        with claim as folder, Display(bar=place.size == 1) as display:
+            run = Run(
+                choice.name,
+                choice.settings,
+                folder,
+                resume,
+                display.update,
+                place,
+                security,
+                interrupts.unhurried,
+            )
             return await choice.recipe.train(run)
 
     return interrupts.run(train, _GRACE_SECONDS)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from training._recipes.recipe import Recipe
 
 # Each module has a `RECIPE`.
-RECIPES = {"cartpole": "training._recipes.cartpole"}
+RECIPES = {"cartpole": "training._recipes.cartpole", "atari": "training._recipes.atari"}
 
 
 def load_recipe(name: str) -> "Recipe[Any]":

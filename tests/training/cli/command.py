@@ -35,12 +35,12 @@ def result_line(stdout):
 
 
 @contextlib.contextmanager
-def started(*arguments, cwd):
+def started(*arguments, cwd, **variables):
     """Start the command in a process group of its own, as a shell would."""
     with psutil.Popen(
         [AIONET, *map(str, arguments)],
         cwd=cwd,
-        env=environment(),
+        env=environment(**variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -10,6 +10,7 @@ import gymnasium
 import pytest
 import torch
 
+import rbcore
 import training
 from tests.training.cli.command import (
     actors_of,
@@ -101,18 +102,40 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes_until_the_budget_is_spent(tmp_p
     assert training.load_policy(run_dir)([0, 0, 0, 0]) in (0, 1)
 
     before = curve(run_dir, "replay_EnvSteps")
+    kept = rbcore.load(run_dir / "replay.snapshot")
+    assert len(kept) >= before[-1]
+    updates = torch.load(run_dir / "checkpoint_last.pth", weights_only=True)["progress"]["steps"]
     budget = before[-1] + 3000
-    changes = sets(max_env_steps=budget, learning_rate=0.001)
+    changes = sets(max_env_steps=budget, learning_rate=0.001, steps_per_update=16)
     run = aionet("train", "cartpole", "--run-dir", "run", "--resume", *changes, cwd=tmp_path)
     result = result_line(run.stdout)
     assert (run.returncode, result["goal"], result["goal_reached"]) == (1, 1000, False)
     assert budget <= result["env_steps"] < budget + 500
-    assert "empty replay buffer" in run.stderr
+    assert "empty replay buffer" not in run.stderr
+    assert f"Restored the replay buffer, with {len(kept):,} steps" in run.stderr
+    later = rbcore.load(run_dir / "replay.snapshot")
+    assert len(later) >= len(kept) + result["rows_inserted"]
+    assert result["env_steps"] == before[-1] + result["rows_inserted"]
+    # Halving the ratio leaves neither side a debt to work off.
+    assert (result["updates"] - updates) * 16 == pytest.approx(result["rows_inserted"], abs=700)
     assert curve(run_dir, "replay_EnvSteps")[: len(before)] == before
     assert curve(run_dir, "lr")[-1] == 0.001
     returns = curve(run_dir, "replay_EvalReturn")
     best = torch.load(run_dir / "checkpoint_best.pth", weights_only=True)
     assert best["epoch"] == returns.index(max(returns)) + 1
+
+
+def test_a_killed_run_leaves_a_buffer_and_damage_to_it_is_reported(tmp_path):
+    snapshot = tmp_path / "run" / "replay.snapshot"
+    with started(*ENDLESS, *sets(snapshot_seconds=0.05), cwd=tmp_path):
+        wait_until(lambda: snapshot.exists() and epochs_in(snapshot.parent))
+    assert len(rbcore.load(snapshot)) >= 512
+    snapshot.write_bytes(snapshot.read_bytes()[:-100])
+    changes = sets(max_env_steps=curve(snapshot.parent, "replay_EnvSteps")[-1] + 1500)
+    run = aionet("train", "cartpole", "--run-dir", "run", "--resume", *changes, cwd=tmp_path)
+    assert "warning: the replay buffer is not restored" in run.stderr
+    assert "with an empty replay buffer" in run.stderr
+    assert result_line(run.stdout)["rows_inserted"] >= 512
 
 
 @pytest.mark.parametrize(

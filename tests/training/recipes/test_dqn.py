@@ -7,7 +7,7 @@ import torch
 from training._recipes.dqn.environment import Task, inspect_task
 from training._recipes.dqn.evaluation import Evaluator
 from training._recipes.dqn.greedy import GreedyPolicy
-from training._recipes.dqn.model import DQN, QNetwork
+from training._recipes.dqn.model import DQN, QNetwork, weights_of
 from training._recipes.dqn.settings import DQNSettings
 
 TASK = Task("", observation_size=3, actions=4, first_action=-1, max_episode_steps=1, goal=None)
@@ -22,7 +22,7 @@ def test_the_numpy_policy_picks_the_torch_networks_best_action(hidden):
     network.observe(torch.randn(50, 3) * 3 + 5)
     observations = torch.randn(200, 3) * 30  # some far enough out to be clipped
     expected = (network(observations).argmax(dim=1) - 1).tolist()
-    policy = GreedyPolicy(network.weights())
+    policy = GreedyPolicy(weights_of(network))
     assert len(set(expected)) > 1
     assert policy.actions(observations.numpy()).tolist() == expected
     assert [policy(obs) for obs in observations.tolist()] == expected
@@ -30,7 +30,7 @@ def test_the_numpy_policy_picks_the_torch_networks_best_action(hidden):
 
 def test_the_policy_refuses_an_observation_of_another_shape():
     with pytest.raises(ValueError, match=r"\(1,\).*\(3,\)"):
-        GreedyPolicy(QNetwork(TASK, ()).weights())([1.0])
+        GreedyPolicy(weights_of(QNetwork(TASK, ())))([1.0])
 
 
 def test_observations_are_scaled_by_all_those_seen_and_a_constant_is_left_alone():
@@ -70,6 +70,6 @@ def test_the_goal_and_the_time_limit_are_the_environments_own_unless_set():
 )
 def test_an_evaluation_is_cut_short_unless_it_may_reach_the_goal(goal, best, episodes):
     task = inspect_task(DQNSettings(env="MountainCar-v0", max_episode_steps=9))
-    policy = GreedyPolicy(QNetwork(task, ()).weights())
+    policy = GreedyPolicy(weights_of(QNetwork(task, ())))
     with Evaluator(task, np.random.default_rng(0)) as evaluator:
         assert evaluator.screen(policy, 50, goal=goal, best=best) == [-9] * episodes

@@ -22,6 +22,7 @@ def test_a_stored_run_resumes(tmp_path):
     result = result_line(run.stdout)
     assert result["env_steps"] - result["rows_inserted"] == 2112
     assert result["eval_return"] == 4
+    assert "with an empty replay buffer" in run.stderr
 
 
 def test_a_folder_without_a_checkpoint_is_named(tmp_path):

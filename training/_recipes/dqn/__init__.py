@@ -1,1 +1,1 @@
-"""Double dueling DQN. Only `learner` and `model` import torch."""
+"""Double dueling DQN. Importing `learner` or `model` loads torch; the rest does not."""

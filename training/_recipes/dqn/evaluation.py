@@ -1,16 +1,12 @@
 """Plays fresh episodes with the greedy policy."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from training._recipes.dqn.environment import Env, Task, inspect_task
+from training._recipes.dqn.environment import Env, Task
 from training._recipes.dqn.greedy import GreedyPolicy
-from training._recipes.dqn.settings import DQNSettings
-from training._recipes.policy import read_best_checkpoint
 
 _FIRST_ROUND = 4
 _ROUND = 16  # episodes side by side, which share each forward pass
@@ -64,32 +60,3 @@ class Evaluator:
                 if terminated or truncated:
                     playing.remove(index)
         return returns
-
-
-def checkpoint_policy(checkpoint: Mapping[str, Any]) -> GreedyPolicy:
-    state = checkpoint["model_state_dict"].items()
-    online = {key.removeprefix("online."): value for key, value in state if "online." in key}
-    return GreedyPolicy({key: value.numpy() for key, value in online.items()})
-
-
-def best_policy(run_dir: Path) -> GreedyPolicy:
-    return checkpoint_policy(read_best_checkpoint(run_dir))
-
-
-def evaluate_run(
-    settings: DQNSettings, run_dir: Path, episodes: int, seed: int | None
-) -> dict[str, object]:
-    task = inspect_task(settings)
-    with Evaluator(task, np.random.default_rng(seed)) as evaluator:
-        returns = evaluator.play(best_policy(run_dir), episodes)
-    mean = fmean(returns)
-    reached = None if task.goal is None else mean >= task.goal
-    return {
-        "env": settings.env,
-        "eval_return": mean,
-        "goal": task.goal,
-        "goal_reached": reached,
-        "episodes": episodes,
-        "min_return": min(returns),
-        "max_return": max(returns),
-    }

@@ -15,12 +15,11 @@ import training
 from aionet._log import get_logger
 from rbcore.service import ReplayServer, Table
 from training._checkpoint import read_checkpoint
-from training._recipes.dqn.environment import Task
-from training._recipes.dqn.evaluation import Evaluator, best_policy
-from training._recipes.dqn.greedy import GreedyPolicy
-from training._recipes.dqn.model import DQN
-from training._recipes.dqn.settings import WEIGHTS, DQNSettings
-from training._recipes.gauge import Gauge
+from training._recipes.dqn.scoring import best_policy
+from training._recipes.dqn.settings import WEIGHTS
+from training._recipes.dqn.variant import Judge, Variant
+from training._recipes.errors import RunFailed
+from training._recipes.gauge import Gauge, Total
 from training._recipes.recipe import Outcome, Run
 from training._run_folder import LAST
 
@@ -29,9 +28,10 @@ _log = get_logger(__name__)
 
 @dataclasses.dataclass
 class _Score:
-    """How far the run has come. It is kept in each checkpoint."""
+    """How far the run has come. It is the same on every rank, and kept in each checkpoint."""
 
     env_steps: int = 0
+    updates: int = 0
     best_return: float = -math.inf
     best_episodes: int = 0
 
@@ -43,56 +43,86 @@ class _Score:
 
 
 class Learner:
-    def __init__(self, run: Run[DQNSettings], task: Task, table: Table, server: ReplayServer):
+    """`restored_rows` is what `table.rows_inserted` was before this command added any."""
+
+    _judge: Judge
+
+    def __init__(
+        self,
+        run: Run[Any],
+        variant: Variant,
+        table: Table,
+        server: ReplayServer,
+        restored_rows: int,
+    ) -> None:
         self._run = run
         self._settings = settings = run.settings
-        self._task = task
+        self._variant = variant
         self._table = table
         self._server = server
-        self._goal = math.inf if task.goal is None else task.goal
+        self._restored_rows = restored_rows
+        self._goal = math.inf if variant.goal is None else variant.goal
+        self._is_first = run.place.rank == 0
 
-        self._score = _Score()
-        if run.resume and (run.folder / LAST).exists():
-            self._score.load_state_dict(read_checkpoint(run.folder / LAST)["state"]["score"])
+        self._score = _Score(**run.place.share("score", self._stored_score))
         self._earlier_steps = self._score.env_steps
-        self._evaluator = Evaluator(
-            task, np.random.default_rng([settings.seed, 1, self._env_steps])
-        )
+        # The run's steps in two parts: this rank's at its last update, and the rest at the end
+        # of the last epoch. Rank 0 counts those from before a resume as its own.
+        self._own_steps = self._count_own_steps()
+        self._other_steps = self._earlier_steps - self._own_start
         self._epoch_episodes = 0
 
         torch.set_num_threads(1)  # networks this small only lose by more, and actors need cores
         torch.manual_seed(settings.seed)
-        self._model = DQN(task, settings)
+        self._model = variant.make_model()
         self._runner = self._make_runner()
 
     async def run(self) -> Outcome:
-        """Train, and score the best policy. Cancelling it cancels the epoch runner."""
-        with self._evaluator:
-            if self._finished():
-                _log.info("This run has already reached its goal or spent its budget.")
-            else:
+        """Train, and score the best policy. Cancelling it cancels the epoch runner.
+
+        Raises:
+            RunFailed: another rank has failed or gone.
+        """
+        rng = np.random.default_rng([self._settings.seed, 1, self._earlier_steps])
+        with self._variant.judge(rng) as self._judge:
+            if not self._finished():
                 self._announce()
-                await self._runner.run()
+                try:
+                    await self._runner.run()
+                except training.RankError as error:
+                    raise RunFailed(str(error)) from None
+            elif self._is_first:
+                _log.info("This run has already reached its goal or spent its budget.")
+            if not self._is_first:
+                return Outcome({}, succeeded=True)
             return await asyncio.to_thread(self._outcome)
+
+    def _stored_score(self) -> dict[str, Any]:
+        last = self._run.folder / LAST
+        if not (self._run.resume and last.exists()):
+            return {}
+        checkpoint = read_checkpoint(last)
+        return {"updates": checkpoint["progress"]["steps"], **checkpoint["state"]["score"]}
 
     def _make_runner(self) -> training.EpochRunner:
         settings = self._settings
-        optimizer = torch.optim.Adam(
-            self._model.online.parameters(), lr=settings.learning_rate, fused=True
-        )
+        optimizer = self._variant.make_optimizer(self._model)
         # A checkpoint brings its own rate back, but the setting may have been changed since.
         optimizer.register_load_state_dict_post_hook(
             lambda loaded: loaded.param_groups[0].update(lr=settings.learning_rate)
         )
         loader = training.ReplayLoader(
-            self._table, settings.batch_size, batches=settings.updates_per_epoch
+            self._table,
+            settings.batch_size,
+            batches=settings.updates_per_epoch,
+            beta=self._variant.beta,
         )
         metrics = [
             training.Mean("Loss", "loss"),
             training.Mean("Value", "value"),
             Gauge("EvalReturn", self._evaluate),
             Gauge("EvalEpisodes", lambda: self._epoch_episodes),
-            Gauge("EnvSteps", lambda: self._score.env_steps),
+            Total("EnvSteps", lambda: self._own_steps, self._run.place),
         ]
         return training.EpochRunner(
             training.Trainer(self._model, optimizer, self._step),
@@ -111,71 +141,87 @@ class Learner:
             after_epoch=self._after_epoch,
         )
 
-    def _step(self, model: DQN, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        if not model.online.obs_count:
-            model.refresh(batch["obs"])
-        return model.losses(batch)
+    def _step(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
+        updates = self._score.updates
+        if not updates:
+            model.adapt(batch)
+            model.update_target()
+        outputs: dict[str, torch.Tensor] = model.losses(batch)
+        # Within the step, because the runner then gives every rank the buffers of rank 0.
+        if (updates + 1) % self._settings.target_every == 0:
+            model.adapt(batch)
+        self._own_steps = self._count_own_steps()
+        return outputs
 
     def _after_step(self, event: training.StepEvent) -> Awaitable[object] | None:
+        self._score.updates = event.step
         if event.step % self._settings.target_every == 0:
-            self._model.refresh(event.batch["obs"])
-        if self._env_steps >= self._settings.max_env_steps:
+            self._model.update_target()
+        if self._own_steps + self._other_steps >= self._settings.max_env_steps:
             event.stop()
         if event.step % self._settings.publish_every == 0:
-            return self._server.publish(WEIGHTS, self._model.online.weights())
+            return self._server.publish(WEIGHTS, self._model.weights())
         return None
 
     def _evaluate(self) -> float:
-        score = self._score
-        returns = self._evaluator.screen(
-            GreedyPolicy(self._model.online.weights()),
+        if not self._is_first:
+            return math.nan
+        returns = self._judge.screen(
+            self._variant.policy(self._model.weights()),
             self._settings.eval_episodes,
             goal=self._goal,
-            best=score.best_return,
+            best=self._score.best_return,
         )
-        mean, self._epoch_episodes = fmean(returns), len(returns)
-        score.env_steps = self._env_steps
-        if mean > score.best_return:
-            score.best_return, score.best_episodes = mean, len(returns)
-        return mean
+        self._epoch_episodes = len(returns)
+        return fmean(returns)
 
     def _after_epoch(self, event: training.EpochEvent) -> None:
-        latest = event.row["replay_EvalReturn"]
-        figures = {"return": latest, "best": self._score.best_return}
-        figures["loss"] = event.row["replay_Loss"]
-        self._run.progress(self._score.env_steps, self._settings.max_env_steps, figures)
+        score, latest = self._score, event.row["replay_EvalReturn"]
+        score.env_steps = int(event.row["replay_EnvSteps"])
+        self._other_steps = score.env_steps - self._own_steps
+        if latest > score.best_return:
+            score.best_return, score.best_episodes = latest, int(event.row["replay_EvalEpisodes"])
+        figures = {"return": latest, "best": score.best_return, "loss": event.row["replay_Loss"]}
+        if self._is_first:
+            self._run.progress(score.env_steps, self._settings.max_env_steps, figures)
         if latest >= self._goal or self._finished():
             event.stop()
 
     @property
-    def _env_steps(self) -> int:
-        return self._earlier_steps + self._table.rows_inserted
+    def _own_start(self) -> int:
+        return self._earlier_steps if self._is_first else 0
+
+    def _count_own_steps(self) -> int:
+        return self._own_start + self._table.rows_inserted - self._restored_rows
 
     def _confirmed(self) -> bool:
         """Whether the best policy has averaged the goal over a whole evaluation."""
-        whole = self._score.best_episodes >= self._settings.eval_episodes
+        whole: bool = self._score.best_episodes >= self._settings.eval_episodes
         return whole and self._score.best_return >= self._goal
 
     def _finished(self) -> bool:
         return self._confirmed() or self._score.env_steps >= self._settings.max_env_steps
 
     def _announce(self) -> None:
-        settings, goal = self._settings, self._task.goal
+        goal, size = self._variant.goal, self._run.place.size
         aim = "it has no goal" if goal is None else f"the goal is a mean return of {goal:g}"
-        _log.info(f"Training on {settings.env} in {self._run.folder}; {aim}.")
-        if self._earlier_steps:
+        ranks = f" with {size} ranks" if size > 1 else ""
+        if self._is_first:
+            _log.info(f"Training on {self._settings.env} in {self._run.folder}{ranks}; {aim}.")
+        if self._earlier_steps and not self._restored_rows:
+            who = "" if self._is_first else f"rank {self._run.place.rank} is "
+            cause = "none could be restored" if self._is_first else "only rank 0's is saved"
             _log.warning(
-                f"resuming after {self._earlier_steps:,} steps with an empty replay buffer: "
-                "checkpoints do not hold its rows, so the actors explore and fill it again."
+                f"{who}resuming after {self._earlier_steps:,} steps with an empty replay buffer: "
+                f"{cause}, so the actors explore and fill it again."
             )
 
     def _outcome(self) -> Outcome:
-        episodes, goal = self._settings.eval_episodes, self._task.goal
+        episodes, goal = self._settings.eval_episodes, self._variant.goal
         mean = self._score.best_return
         if not self._confirmed():
             # The best of many short evaluations flatters its policy, so it plays afresh.
-            policy = best_policy(self._run.folder)
-            mean = fmean(self._evaluator.play(policy, episodes))
+            mean = fmean(self._judge.play(best_policy(self._variant, self._run.folder), episodes))
         reached = None if goal is None else mean >= goal
         verdict = {None: "Finished", True: "Reached the goal", False: "Missed the goal"}[reached]
         _log.info(f"{verdict}: the best policy averages {mean:.5g} over {episodes} episodes.")
@@ -186,6 +232,8 @@ class Learner:
             "goal_reached": reached,
             "env_steps": self._score.env_steps,
             "rows_inserted": self._score.env_steps - self._earlier_steps,
+            "updates": self._score.updates,
+            "ranks": self._run.place.size,
             "run_dir": str(self._run.folder),
         }
         return Outcome(figures, succeeded=reached is not False)

@@ -57,29 +57,49 @@ class QNetwork(nn.Module):
         varied = deviation > 1e-6 * self.obs_mean.abs()
         self.obs_deviation.copy_(torch.where(varied, deviation, 1.0))
 
-    def weights(self) -> dict[str, NDArray[Any]]:
-        """Return a copy of the state, as `GreedyPolicy` takes it."""
-        return {key: np.array(value.numpy()) for key, value in self.state_dict().items()}
+
+def weights_of(network: nn.Module) -> dict[str, NDArray[Any]]:
+    return {key: np.array(value.numpy()) for key, value in network.state_dict().items()}
 
 
-class DQN(nn.Module):
+class QModel(nn.Module):
     """The network that learns, and the slower copy that gives its targets."""
 
+    def __init__(self, online: nn.Module) -> None:
+        super().__init__()
+        self.online = online
+        self.target = copy.deepcopy(online).requires_grad_(False)
+
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        """Return "loss", each row's "value", and "priorities" if the buffer has them."""
+        raise NotImplementedError
+
+    def adapt(self, batch: Any) -> None:
+        """Update module buffers from the last batch before `update_target`."""
+
+    def update_target(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())
+
+    def weights(self) -> dict[str, NDArray[Any]]:
+        """Return a copy of the online network's state, as `Variant.policy` takes it."""
+        return weights_of(self.online)
+
+
+class DQN(QModel):
+    """Double DQN for vector observations."""
+
+    online: QNetwork
     lowest_value: Tensor
     highest_value: Tensor
 
     def __init__(self, task: Task, settings: DQNSettings) -> None:
-        super().__init__()
-        self.online = QNetwork(task, settings.hidden)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        super().__init__(QNetwork(task, settings.hidden))
         self.register_buffer("lowest_value", torch.tensor(0.0))
         self.register_buffer("highest_value", torch.tensor(0.0))
         self._reward_scale = settings.reward_scale
 
-    def refresh(self, obs: Tensor) -> None:
-        """Update the scale of observations with `obs`, and then the target network."""
-        self.online.observe(obs)
-        self.target.load_state_dict(self.online.state_dict())
+    def adapt(self, batch: Mapping[str, Tensor]) -> None:
+        self.online.observe(batch["obs"])
 
     def losses(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the double-DQN loss, and the values in the environment's own units."""

@@ -1,73 +1,80 @@
-"""The whole run: a replay server, actor processes that fill it, and the learner."""
+"""One rank's part of a run: a replay server, actor processes that fill it, and the learner."""
 
 import asyncio
 import contextlib
 import dataclasses
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import rbcore
+from aionet._address import Address
+from aionet._log import get_logger
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from training._recipes.children import Children
-from training._recipes.dqn.environment import Task, inspect_task
-from training._recipes.dqn.settings import TABLE, DQNSettings
+from training._recipes.dqn.keeping import Keeper
+from training._recipes.dqn.settings import TABLE, CommonSettings
+from training._recipes.dqn.variant import Variant
 from training._recipes.errors import InputError
+from training._recipes.job import JOB, OVER, Job
 from training._recipes.race import race
+from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, Run
-from training._recipes.settings import as_mapping
 
 if TYPE_CHECKING:
     from training._recipes.dqn.learner import Learner
 
+_log = get_logger(__name__)
+
 # How far the table may run ahead of the learner or behind it.
 _SLACK_UPDATES = 8
+_FAREWELL_SECONDS = 0.05
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-async def train(run: Run[DQNSettings]) -> Outcome:
+async def train(run: Run[Any], variant: Variant) -> Outcome:
     """Train until the goal is reached or the budget is spent.
 
-    Cancelling it ends the actors, and leaves the checkpoint of the last whole epoch.
+    Cancelling it ends the actors, and leaves the buffer and the checkpoint of the last whole epoch.
 
     Raises:
-        InputError: the settings, the environment or the address cannot be used.
-        RunFailed: every actor has died.
+        InputError: the settings or the address cannot be used.
+        RunFailed: every local actor has died, or another rank has.
     """
-    settings = run.settings
-    settings.check()
-    task = inspect_task(settings)
-    table = _make_table(settings, task)
-    service_log = logging.getLogger("rbcore.service")
-    async with contextlib.AsyncExitStack() as stack:
-        stack.callback(service_log.setLevel, service_log.level)
-        try:
-            server = await stack.enter_async_context(ReplayServer(settings.address, {TABLE: table}))
-        except (OSError, ValueError) as error:
-            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-            raise InputError(f"{cause}. (The setting is address={settings.address}.)") from None
-        # The actors are always some rows ahead, so dropping those at the end merits no warning.
-        stack.callback(service_log.setLevel, logging.ERROR)
-        actors = stack.enter_context(actor_processes(settings, task, server.address))
-        return await race(_learn(run, task, table, server), actors.watch())
+    table = _make_table(run.settings, variant, run.place)
+    keeper = Keeper(run, table)
+    await keeper.restore()
+    restored_rows = table.rows_inserted
+    job = Job(run.recipe, run.settings, explored=restored_rows // max(run.settings.actors, 1))
+    async with keeper.saving(), _serving(run, table, job) as server:
+        with actor_processes(run, job, server.address) as actors:
+            learning = _learn(run, variant, table, server, restored_rows)
+            outcome = await race(learning, actors.watch())
+        await server.publish(JOB, OVER)
+        await asyncio.sleep(_FAREWELL_SECONDS)  # for that to leave, before the server closes
+    return outcome
 
 
-def actor_processes(settings: DQNSettings, task: Task, address: str) -> Children:
-    seeds = np.random.SeedSequence(settings.seed).generate_state(settings.actors).tolist()
-    job = {"settings": as_mapping(settings), "task": dataclasses.asdict(task), "address": address}
-    jobs = {f"actor-{index}": {**job, "seed": seed} for index, seed in enumerate(seeds)}
-    return Children("training._recipes.dqn.actor", jobs)
+def actor_processes(run: Run[Any], job: Job, address: str) -> Children:
+    """The token reaches them through a pipe, where no other user can read it."""
+    bound, security = Address.parse(address), run.security
+    order = {
+        "job": job.as_message(),
+        "address": str(dataclasses.replace(bound, host=_LOOPBACK.get(bound.host, bound.host))),
+        "token": security.token,
+        "certificate": security.certificate and str(security.certificate),
+    }
+    count = run.settings.actors
+    seeds = np.random.SeedSequence([run.settings.seed, run.place.rank, job.explored])
+    numbered = enumerate(seeds.generate_state(count).tolist(), start=run.place.rank * count)
+    orders = {f"actor-{number}": {**order, "seed": seed} for number, seed in numbered}
+    return Children("training._recipes.job", orders)
 
 
-def _make_table(settings: DQNSettings, task: Task) -> Table:
+def _make_table(settings: CommonSettings, variant: Variant, place: Place) -> Table:
     try:
-        buffer = rbcore.TransitionBuffer(
-            settings.capacity,
-            n_step=settings.n_step,
-            gamma=settings.gamma,
-            schema={"obs": ("float32", (task.observation_size,)), "action": ("int64", ())},
-            seed=settings.seed,
-        )
+        buffer = variant.make_buffer(settings.seed + place.rank)
     except MemoryError:
         raise InputError(f"capacity {settings.capacity:,} does not fit in memory.") from None
     limiter = SamplesPerInsert(
@@ -78,11 +85,43 @@ def _make_table(settings: DQNSettings, task: Task) -> Table:
     return Table(buffer, limiter=limiter)
 
 
-async def _learn(run: Run[DQNSettings], task: Task, table: Table, server: ReplayServer) -> Outcome:
+@contextlib.asynccontextmanager
+async def _serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
+    service_log = logging.getLogger("rbcore.service")
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(service_log.setLevel, service_log.level)
+        try:
+            address = _own_address(run.settings.address, run.place)
+            server = ReplayServer(
+                address, {TABLE: table}, token=run.security.token, ssl=run.security.context
+            )
+            await stack.enter_async_context(server)
+        except (OSError, ValueError) as error:
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            raise InputError(f"{cause}. (The setting is address={run.settings.address}.)") from None
+        # The actors are always some rows ahead, so dropping those at the end merits no warning.
+        stack.callback(service_log.setLevel, logging.ERROR)
+        await server.publish(JOB, job.as_message())
+        who = "Actors" if run.place.size == 1 else f"Rank {run.place.rank}'s actors"
+        _log.info(f"{who} join with: aionet act {server.address}")
+        yield server
+
+
+def _own_address(text: str, place: Place) -> str:
+    """Ranks on one machine take consecutive ports, or numbered paths."""
+    address = Address.parse(text)
+    if place.local_rank and address.path:
+        return f"{address}.{place.local_rank}"
+    return str(dataclasses.replace(address, port=address.port and address.port + place.local_rank))
+
+
+async def _learn(
+    run: Run[Any], variant: Variant, table: Table, server: ReplayServer, restored_rows: int
+) -> Outcome:
     def build() -> "Learner":
         from training._recipes.dqn.learner import Learner
 
-        return Learner(run, task, table, server)
+        return Learner(run, variant, table, server, restored_rows)
 
     # Loading torch takes seconds, in which the loop greets the actors and takes their first rows.
     learner = await asyncio.to_thread(build)

@@ -12,7 +12,9 @@ WEIGHTS = "policy"
 
 
 @dataclass(frozen=True)
-class DQNSettings:
+class CommonSettings:
+    """What every kind of DQN has. The defaults suit CartPole."""
+
     env: str = setting(
         "CartPole-v1", 'A Gymnasium id, or "module:id" to import its module first.', fixed=True
     )
@@ -28,7 +30,9 @@ class DQNSettings:
     seed: int = setting(0, "Seeds the network, the buffer and the environments.", at_least=0)
 
     address: str = setting("tcp://127.0.0.1:0", "Where the replay server listens.")
-    actors: int = setting(2, "Actor processes.", at_least=1, at_most=256)
+    actors: int = setting(
+        2, "Actor processes on this machine; `aionet act` adds more.", at_least=0, at_most=256
+    )
     max_pending_rows: int = setting(128, "Rows that an actor may run ahead.", at_least=1)
     epsilon_steps: int = setting(
         2000, "An actor's chance of a random action falls from 1 over this many steps.", at_least=1
@@ -40,13 +44,10 @@ class DQNSettings:
     )
     n_step: int = setting(5, "Rewards summed before bootstrapping.", at_least=1, at_most=10**6)
     gamma: float = setting(0.997, "The discount for each step.", above=0, at_most=1)
-    reward_scale: float = setting(
-        0.1, "Rewards are multiplied by this for learning.", above=0, fixed=True
+    snapshot_seconds: float = setting(
+        60.0, "Seconds between saves of the buffer, for --resume; 0 never saves it.", at_least=0
     )
 
-    hidden: tuple[int, ...] = setting(
-        (64, 64), "Widths of the hidden layers.", at_least=1, at_most=16_384, fixed=True
-    )
     learning_rate: float = setting(2e-3, "Adam's step size.", above=0)
     batch_size: int = setting(128, "Rows in each update.", at_least=1, at_most=10**6)
     warmup_steps: int = setting(512, "Steps gathered before the first update.", at_least=1)
@@ -67,3 +68,13 @@ class DQNSettings:
                     f"{key} ({value}) is less than warmup_steps ({self.warmup_steps}), "
                     "so training could never start. Raise the first or lower the second."
                 )
+
+
+@dataclass(frozen=True)
+class DQNSettings(CommonSettings):
+    reward_scale: float = setting(
+        0.1, "Rewards are multiplied by this for learning.", above=0, fixed=True
+    )
+    hidden: tuple[int, ...] = setting(
+        (64, 64), "Widths of the hidden layers.", at_least=1, at_most=16_384, fixed=True
+    )

@@ -1,0 +1,83 @@
+"""The replay buffer in the run folder. It has a file of its own, so that epochs stay short."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+from aionet._log import get_logger
+from rbcore.service import SamplesPerInsert, Table
+from training._recipes.recipe import Run
+from training._run_folder import LAST
+
+_log = get_logger(__name__)
+
+SNAPSHOT = "replay.snapshot"
+
+
+class Keeper:
+    """Only rank 0 has a run folder, so on the other ranks this does nothing."""
+
+    def __init__(self, run: Run[Any], table: Table) -> None:
+        self._run = run
+        self._table = table
+        self._path = run.folder / SNAPSHOT
+        self._sampled_when_saved = 0
+
+    async def restore(self) -> None:
+        """Fill the table of a resumed run, or warn why not. Cancelling waits for the read."""
+        run, table = self._run, self._table
+        if run.place.rank or not (run.resume and (run.folder / LAST).exists()):
+            return
+        if not self._path.exists():
+            return
+        try:
+            await table._restore(self._path)
+        except (OSError, ValueError) as error:
+            _log.warning(f"the replay buffer is not restored: {error}")
+            return
+        _rebalance(table)
+        self._sampled_when_saved = table.rows_sampled
+        _log.info(f"Restored the replay buffer, with {len(table):,} steps.")
+
+    @contextlib.asynccontextmanager
+    async def saving(self) -> AsyncIterator[None]:
+        """Save on a timer, and however the block ends. A failure to save is only logged."""
+        if self._run.place.rank or not self._run.settings.snapshot_seconds:
+            yield
+            return
+        timer = asyncio.create_task(self._save_regularly())
+        try:
+            yield
+        finally:
+            with self._run.unhurried():
+                timer.cancel()
+                await asyncio.gather(timer, return_exceptions=True)
+                await self._save()
+
+    async def _save_regularly(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._run.settings.snapshot_seconds)
+            await self._save()
+
+    async def _save(self) -> None:
+        # Until the learner draws, the runner has not accepted the folder, which may be another's.
+        sampled = self._table.rows_sampled
+        if sampled == self._sampled_when_saved:
+            return
+        try:
+            await self._table._save(self._path)
+        except OSError as error:
+            _log.warning(f"the replay buffer could not be saved for --resume: {error}")
+        else:
+            self._sampled_when_saved = sampled
+
+
+def _rebalance(table: Table) -> None:
+    """Forgive the debt that either side would have, if the run goes on with another ratio."""
+    limiter = table.limiter
+    assert isinstance(limiter, SamplesPerInsert)
+    due = limiter.ratio * table.rows_inserted
+    most_owed = max(limiter.tolerance, limiter.ratio * limiter.min_size)
+    if not -limiter.tolerance <= due - table.rows_sampled <= most_owed:
+        table._sampled = round(due)

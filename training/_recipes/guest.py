@@ -1,0 +1,112 @@
+"""An actor that joins a run from outside, knowing only its address."""
+
+import functools
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Collection
+from ssl import SSLContext
+
+import aionet
+from aionet._address import Address
+from aionet._log import get_logger
+from rbcore.service import ReplayClient
+from training._recipes.errors import InputError, RunFailed
+from training._recipes.job import JOB, OVER, Job
+from training._recipes.race import race
+from training._recipes.recipe import Actor
+
+_log = get_logger(__name__)
+
+# A run publishes its job as soon as it listens.
+_JOB_SECONDS = 10.0
+
+
+class _Leave(Exception):
+    """Ends a client's block without waiting for rows that the run no longer wants."""
+
+
+class Guest:
+    def __init__(
+        self,
+        address: str,
+        *,
+        allowed_imports: Collection[str],
+        timeout: float,
+        token: str | None,
+        ssl: SSLContext | None,
+    ) -> None:
+        try:
+            Address.parse(address)
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
+        self._address = address
+        self._allowed_imports = allowed_imports
+        self._timeout = timeout
+        self._name = f"{socket.gethostname()[:32]}-{os.getpid()}-{secrets.token_hex(3)}"
+        self._steps = 0
+        self._client = functools.partial(
+            ReplayClient,
+            address,
+            name=self._name,
+            connect_timeout=timeout,
+            peer_timeout=timeout,
+            token=token,
+            ssl=ssl,
+        )
+
+    async def act(self) -> dict[str, object]:
+        """Act until the run is over, through any resume. Cancelling it drops unconfirmed rows.
+
+        Raises:
+            InputError: the server refuses this actor, or asks for what it may not or cannot do.
+            RunFailed: the server cannot be reached, or went without ending its run.
+        """
+        logging.getLogger("rbcore.service").setLevel(logging.ERROR)  # rows are dropped by design
+        try:
+            while await self._do_job():
+                _log.info("The run has started again.")
+        except aionet.Refused as error:
+            raise InputError(str(error)) from None
+        except (aionet.Error, TimeoutError) as error:
+            raise RunFailed(str(error)) from None
+        _log.info("The run is over.")
+        return {"name": self._name, "env_steps": self._steps}
+
+    async def _do_job(self) -> bool:
+        """Do the server's present job, and return whether another has taken its place."""
+        async with self._client() as client:
+            _, message = await self._ask(client)
+        if message == OVER:
+            return False
+        job = Job.from_message(message)
+        job.check_imports(self._allowed_imports)
+        seed = secrets.randbits(63)
+        actor = job.make_actor(seed)
+        _log.info(f"Acting in a {job.recipe} run as {self._name}, with seed {seed}.")
+        try:
+            # The job says how far an actor may run ahead, so acting takes a client of its own.
+            async with self._client(max_pending_rows=actor.max_pending_rows) as client:
+                successor = await self._work(client, actor, message)
+                raise _Leave
+        except _Leave:
+            return successor != OVER
+        finally:
+            self._steps += actor.steps
+
+    async def _work(self, client: ReplayClient, actor: Actor, message: object) -> object:
+        """Act for as long as `message` is the job, and return what follows it."""
+        version, present = await self._ask(client)
+        if present != message:
+            return present
+        return (await race(client.latest(JOB, newer_than=version), actor.run(client)))[1]
+
+    async def _ask(self, client: ReplayClient) -> tuple[int, object]:
+        try:
+            return await client.latest(JOB, timeout=min(self._timeout, _JOB_SECONDS))
+        except TimeoutError:
+            raise InputError(
+                f"the server at {self._address} has no job for actors. Give the address that "
+                "`aionet train` prints; a server from `aionet serve` needs actors of your own."
+            ) from None
