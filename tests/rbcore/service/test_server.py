@@ -201,7 +201,7 @@ async def test_closing_server_ends_waiting_calls_and_logs_no_error(caplog):
     table = table_of()
 
     async def learn():
-        async with ReplayClient(server.address) as client:
+        async with ReplayClient(server.address, peer_timeout=0.5) as client:
             return await asyncio.gather(
                 client.sample("t", 1), client.latest("policy"), return_exceptions=True
             )

@@ -1,0 +1,110 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+import rbcore
+from rbcore.service import Queue, ReplayClient, SamplesPerInsert, Table
+from tests.rbcore.service.rig import numbers, served, table_of, until
+
+
+def queue_of(capacity, size=None):
+    return table_of(capacity, Queue(size), sampler=rbcore.Fifo(), max_uses=1)
+
+
+def episodes(values):
+    return {"n": np.arange(len(values)), "episode": np.array(values)}
+
+
+@pytest.mark.parametrize("size", [None, 5])
+async def test_a_queue_gives_each_row_once_and_in_order(size):
+    table, drawn = queue_of(7, size), []
+    async with served(table) as (_, client):
+        await client.extend("t", numbers(0, 200))
+        while len(drawn) < 200:
+            drawn += (await table.sample(4, timeout=10))["n"].tolist()
+            assert len(table) <= (size or 7)
+    assert drawn == list(range(200))
+
+
+async def test_a_queue_does_not_overwrite_its_oldest_row_when_later_ones_go():
+    table = queue_of(4)
+    ids = await table.extend(numbers(0, 4))
+    await table.delete(ids[1:3])
+    with pytest.raises(TimeoutError, match=r"Queue\(\).*oldest row"):
+        await table.add({"n": 4}, timeout=0)
+    assert (await table.sample(1))["n"].tolist() == [0]
+    await table.extend(numbers(4, 7), timeout=0)
+    assert (await table.sample(4))["n"].tolist() == [3, 4, 5, 6]
+
+
+def test_a_queue_refuses_a_buffer_that_it_cannot_work_with():
+    fifo = {"sampler": rbcore.Fifo(), "max_uses": 1}
+    for buffer, fix in [
+        (rbcore.ReplayBuffer(9, max_uses=1), r"sampler=rbcore\.Fifo\(\), max_uses=1"),
+        (rbcore.ReplayBuffer(9, sampler=rbcore.Fifo()), "max_uses=1"),
+        (rbcore.ReplayBuffer(4, **fifo), "larger buffer"),
+        (rbcore.TransitionBuffer(9, frame_stack=2, **fifo), "frame_stack=1"),
+    ]:
+        with pytest.raises(ValueError, match=fix):
+            Table(buffer, limiter=Queue(5))
+
+
+async def test_the_limiter_is_charged_the_rows_of_windows_and_groups():
+    table = table_of()
+    await table.extend(episodes([0, 0, 0]))
+    await table.sample_windows(2, length=2, by="episode")
+    assert table.rows_sampled == 4
+    await table.sample_groups(2, by="episode")
+    assert table.rows_sampled == 10
+    await table.sample_windows(3, length=5, by="episode", pad=True, replace=False)
+    assert table.rows_sampled == 16
+
+
+async def test_what_could_never_be_drawn_is_refused_at_once():
+    table = table_of(10, SamplesPerInsert(1, tolerance=8))
+    await table.extend(episodes([0, 0]))
+    for call, message in [
+        (table.sample_windows(1, length=11, by="episode"), "capacity 10 can never"),
+        (table.sample_windows(9, length=2, by="episode"), "twice its tolerance"),
+        (table.sample_groups(11, by="episode", replace=False), "replace=False"),
+        (table.sample_groups(1, by="epsiode"), "epsiode"),
+        (queue_of(9, 3).sample(4), r"Queue\(3\) can never"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            await call
+    with pytest.raises(TypeError, match="ReplayBuffer"):
+        await Table(rbcore.TransitionBuffer(5)).sample_groups(1, by="episode")
+
+
+async def test_a_bad_field_that_shows_only_later_fails_the_sampler_and_not_the_writer():
+    table = table_of()
+    sample = asyncio.create_task(table.sample_groups(1, by="missing"))
+    await until(lambda: table._draws)
+    await table.extend(episodes([0]))
+    with pytest.raises(rbcore.SchemaError, match="missing"):
+        await sample
+
+
+async def test_groups_belong_to_their_writer():
+    table = table_of()
+    async with served(table) as (server, first), ReplayClient(server.address) as second:
+        for n in range(3):
+            for base, client in ((0, first), (10, second)):
+                await client.add("t", {"n": base + n, "episode": 0})
+                await client.flush()
+        groups = await first.sample_groups("t", 2, by="episode", replace=False)
+        windows = await second.sample_windows("t", 2, length=3, by="episode", replace=False)
+    expected = [[0, 1, 2], [10, 11, 12]]
+    assert sorted(group["n"].tolist() for group in groups) == expected
+    assert sorted(windows["n"].tolist()) == expected
+
+
+@pytest.mark.parametrize("max_uses", [None, 1])
+async def test_groups_too_large_to_send_are_refused_and_use_up_nothing(max_uses):
+    table = table_of(max_uses=max_uses)
+    await table.extend(episodes([0] * 1000))
+    async with served(table, {"max_message_bytes": 16384}) as (_, client):
+        with pytest.raises(ValueError, match="max_message_bytes"):
+            await client.sample_groups("t", 1, by="episode")
+    assert (len(table), table.rows_sampled) == (1000, 0)
