@@ -79,6 +79,12 @@ def client_context(arguments: argparse.Namespace) -> ssl.SSLContext | None:
         ) from None
 
 
+def in_command_terms(error: Exception) -> str:
+    """Reword the transport's advice, which names Python's arguments, for the command line."""
+    text = str(error).replace("token=", f"{TOKEN_VARIABLE} or --token-file")
+    return text.replace("ssl=", "the TLS options")
+
+
 def server_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
     """Return a server's context. Without `key`, the certificate's file must hold it too."""
 

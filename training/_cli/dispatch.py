@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from training._cli import config, evaluate, report, train
+from training._cli import act, config, evaluate, report, serve, status, train
 from training._cli.output import print_error
 from training._errors import NonFiniteError, SetupError
 from training._recipes.errors import InputError, RunFailed
 
 # Each has `add_parser(commands)`, which sets `execute` to a function from the arguments to the
 # exit status. They keep heavy imports inside that function, so that `--help` is instant.
-_COMMANDS = (train, evaluate, report, config)
+_COMMANDS = (train, serve, act, status, evaluate, report, config)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,14 +22,14 @@ class _Parser(argparse.ArgumentParser):
 def dispatch(argv: Sequence[str] | None) -> int:
     try:
         arguments = _build_parser().parse_args(argv)
-        status: int = arguments.execute(arguments)
+        exit_status: int = arguments.execute(arguments)
     except (InputError, SetupError) as error:
         print_error(error)
         return 2
     except (RunFailed, NonFiniteError, OSError, MemoryError) as error:
         print_error(error)
         return 1
-    return status
+    return exit_status
 
 
 def _build_parser() -> argparse.ArgumentParser:

@@ -31,6 +31,8 @@ def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -
     The limits are `at_least`, `above` and `at_most`; on a tuple they hold for each item.
     """
     metadata = {"meaning": meaning, "fixed": fixed, "limits": limits}
+    if isinstance(default, dict):
+        return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -59,9 +61,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{str(path)!r} is not valid TOML: {error}.") from None
 
 
-def apply(settings: T, values: Mapping[str, object], source: str) -> T:
-    """Return `settings` with `values` checked and applied. Errors begin with `source`."""
-    changes = {key: _checked(settings, key, value, source) for key, value in values.items()}
+def apply(settings: T, values: Mapping[str, object], source: str, prefix: str = "") -> T:
+    """Return `settings` with `values` checked and applied.
+
+    Errors begin with `source`, and put `prefix` before a key. A field typed as a dict of
+    settings is read from named sections, such as `[tables.replay]`.
+    """
+    changes = {key: _checked(settings, key, value, source, prefix) for key, value in values.items()}
     return typing.cast(T, dataclasses.replace(typing.cast(Any, settings), **changes))
 
 
@@ -119,23 +125,37 @@ def _parse_value(text: str) -> object:
     return document["value"] if len(document) == 1 else text
 
 
-def _checked(settings: object, key: str, value: object, source: str) -> object:
+def _checked(settings: object, key: str, value: object, source: str, prefix: str) -> object:
     fields = _fields(settings)
+    name = prefix + key
     if key not in fields:
         guess = nearest(key, fields)
         fix = f"Did you mean {guess!r}?" if guess else f"The settings are {', '.join(fields)}."
-        raise InputError(f"{source}: unknown setting {key!r}. {fix}")
+        raise InputError(f"{source}: unknown setting {name!r}. {fix}")
     hint = typing.get_type_hints(type(settings))[key]
+    if typing.get_origin(hint) is dict:
+        return _sections(typing.get_args(hint)[1], value, source, name)
     try:
         converted = _convert(value, hint)
     except _WrongType:
-        raise InputError(f"{source}: {key} must be {_describe(hint)}, not {value!r}.") from None
+        raise InputError(f"{source}: {name} must be {_describe(hint)}, not {value!r}.") from None
     for item in converted if isinstance(converted, tuple) else (converted,):
         for limit, bound in fields[key].metadata["limits"].items():
             if isinstance(item, int | float) and not _LIMITS[limit](float(item), float(bound)):
                 wanted = f"{limit.replace('_', ' ')} {bound}"
-                raise InputError(f"{source}: {key} must be {wanted}, not {value!r}.")
+                raise InputError(f"{source}: {name} must be {wanted}, not {value!r}.")
     return converted
+
+
+def _sections(kind: Any, sections: object, source: str, name: str) -> dict[str, object]:
+    if not dataclasses.is_dataclass(kind):
+        if not isinstance(sections, dict):
+            raise InputError(f"{source}: {name} must be a section, [{name}], not {sections!r}.")
+        return sections
+    if not isinstance(sections, dict) or not all(isinstance(v, dict) for v in sections.values()):
+        raise InputError(f"{source}: {name} must be named sections. Begin each with [{name}.NAME].")
+    defaults = typing.cast(Any, kind)()
+    return {key: apply(defaults, item, source, f"{name}.{key}.") for key, item in sections.items()}
 
 
 def _convert(value: object, hint: Any) -> object:
@@ -172,5 +192,5 @@ def _describe(hint: Any) -> str:
     if origin is tuple:
         return f"a list in square brackets, each item {_describe(options[0])}"
     if options:
-        return " or ".join(map(_describe, options))
+        return " or ".join(_describe(option) for option in options if option is not types.NoneType)
     return _TYPE_NAMES[hint]

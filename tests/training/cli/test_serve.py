@@ -1,0 +1,152 @@
+import contextlib
+import json
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rbcore.service import BlockingReplayClient
+from tests.training.cli.command import aionet, result_line, started, wait_until
+
+ADDRESS = 'address = "tcp://127.0.0.1:0"\n'
+TABLE = "[tables.replay]\ncapacity = 100\n"
+SAVED = 'snapshot_dir = "saved"\n'
+
+
+@pytest.fixture(autouse=True)
+def _no_token(monkeypatch):
+    monkeypatch.delenv("AIONET_TOKEN", raising=False)
+
+
+@contextlib.contextmanager
+def serving(folder, text, *options):
+    (folder / "server.toml").write_text(ADDRESS + text)
+    with started("serve", "server.toml", *options, cwd=folder) as process:
+        line = process.stdout.readline()
+        assert line, process.stderr.read()
+        yield process, json.loads(line)["address"]
+
+
+def add_ten_rows(address):
+    with BlockingReplayClient(address) as client:
+        client.extend("replay", {"x": np.arange(10)})
+
+
+def stored_rows(address):
+    with BlockingReplayClient(address) as client:
+        batch = client.sample("replay", client.size("replay"), replace=False, timeout=60)
+    return sorted(batch["x"])
+
+
+def wait_for_change(file):
+    before = file.stat().st_mtime_ns
+    wait_until(lambda: file.stat().st_mtime_ns != before)
+
+
+def assert_one_line(result, status, *parts):
+    assert result.returncode == status, result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
+    assert all(part in result.stderr for part in parts), result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+def test_a_signal_ends_an_idle_server_and_its_ten_rows_are_restored(tmp_path, number):
+    with serving(tmp_path, SAVED + TABLE) as (process, address):
+        add_ten_rows(address)
+        process.send_signal(number)
+        assert process.wait(10) == 128 + number
+        assert "Traceback" not in process.stderr.read()
+    with serving(tmp_path, SAVED + TABLE) as (_, address):
+        assert stored_rows(address) == list(range(10))
+
+
+def test_a_killed_server_comes_back_with_the_timers_snapshot(tmp_path):
+    with serving(tmp_path, SAVED + "snapshot_interval = 0.05\n" + TABLE) as (process, address):
+        add_ten_rows(address)
+        file = tmp_path / "saved/replay.snapshot"
+        wait_until(file.exists)
+        for _ in range(2):  # The next one may have begun before the rows came.
+            wait_for_change(file)
+        process.kill()
+    with serving(tmp_path, SAVED + TABLE) as (_, address):
+        assert stored_rows(address) == list(range(10))
+
+
+def test_a_last_snapshot_that_fails_fails_the_command(tmp_path):
+    with serving(tmp_path, SAVED + TABLE) as (process, address):
+        add_ten_rows(address)
+        (tmp_path / "saved").rename(tmp_path / "moved")
+        (tmp_path / "saved").write_text("not a folder")
+        process.terminate()
+        assert process.wait(60) == 1
+        assert "saved" in process.stderr.read().splitlines()[-1]
+
+
+def test_a_snapshot_of_another_table_is_refused_and_kept(tmp_path):
+    with serving(tmp_path, SAVED + TABLE) as (process, address):
+        add_ten_rows(address)
+        process.terminate()
+        process.wait(60)
+    (tmp_path / "other.toml").write_text(ADDRESS + SAVED + TABLE + 'buffer = "transitions"')
+    assert_one_line(aionet("serve", "other.toml", cwd=tmp_path), 2, "replay")
+    with serving(tmp_path, SAVED + TABLE) as (_, address):
+        assert stored_rows(address) == list(range(10))
+
+
+def test_status_shows_who_waits_and_keeps_names_as_text(tmp_path):
+    limiter = 'limiter = "samples_per_insert"\nratio = 1\ntolerance = 10\n'
+    noisy = '[tables."\\u001b[2J"]\ncapacity = 1\n'
+    name = "[red]a[/red]:smile:"
+    with (
+        serving(tmp_path, TABLE + limiter + noisy) as (process, address),
+        BlockingReplayClient(address, name=name) as client,
+    ):
+        client.extend("replay", {"x": np.arange(15)})
+        wait_until(lambda: client.size("replay") == 10)
+        text = aionet("status", address, cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+        data = result_line(aionet("status", address, "--json", cwd=tmp_path).stdout)
+        assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+        client.sample("replay", 10, timeout=60)
+    assert data["tables"]["replay"]["size"] == 10
+    assert name in [each["name"] for each in data["clients"]]
+    assert name in text.stdout
+    assert "\x1b" not in text.stdout
+    assert "for samplers" in text.stdout
+    assert "numpy" in text.stderr
+    assert "torch" not in text.stderr
+
+
+def test_status_needs_the_servers_token_and_certificate(tmp_path, tls):
+    tls.authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    certificate = tls.authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    (tmp_path / "token").write_bytes("sesame\r\n".encode("utf-8-sig"))
+    files = 'tls_certificate = "cert.pem"\ntls_key = "key.pem"\n'
+    with serving(tmp_path, files + TABLE, "--token-file", "token") as (_, address):
+        trusting = ("status", address, "--tls-ca", "ca.pem")
+        assert aionet(*trusting, cwd=tmp_path, AIONET_TOKEN="sesame").returncode == 0
+        assert_one_line(aionet(*trusting, cwd=tmp_path), 1, "token", "AIONET_TOKEN")
+        assert_one_line(aionet("status", address, cwd=tmp_path, AIONET_TOKEN="sesame"), 1, "TLS")
+
+
+def test_a_token_in_an_argument_is_refused_without_being_shown(tmp_path):
+    result = aionet("serve", "server.toml", "--token", "sesame", cwd=tmp_path)
+    assert_one_line(result, 2, "AIONET_TOKEN")
+    assert "sesame" not in result.stderr
+
+
+def test_a_port_that_another_program_holds_fails_both_commands_in_one_line(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        (tmp_path / "server.toml").write_text(f'address = "{address}"\n{TABLE}')
+        assert_one_line(aionet("serve", "server.toml", cwd=tmp_path), 1, "in use")
+        assert_one_line(aionet("status", address, "--timeout", 0.2, cwd=tmp_path), 1, address)
+
+
+def test_a_malformed_address_is_wrong_input(tmp_path):
+    (tmp_path / "server.toml").write_text(f'address = "7000"\n{TABLE}')
+    assert_one_line(aionet("serve", "server.toml", cwd=tmp_path), 2, "'7000'")
+    assert_one_line(aionet("status", "7000", cwd=tmp_path), 2, "'7000'")

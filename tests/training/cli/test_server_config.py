@@ -1,0 +1,97 @@
+import re
+
+import pytest
+
+import rbcore
+from tests.training.cli.command import ROOT
+from training._cli.credentials import read_token
+from training._cli.server_config import build_tables, read_config
+from training._recipes.errors import InputError
+
+EXAMPLE = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/service.md").read_text(), re.DOTALL)[0]
+TABLE = "[tables.t]\ncapacity = 8\n"
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
+
+
+def tables_of(folder, text):
+    path = folder / "server.toml"
+    path.write_text(text)
+    return build_tables(read_config(path), path)
+
+
+def test_the_manuals_example_builds_the_tables_that_it_describes(tmp_path):
+    replay, frames = tables_of(tmp_path, EXAMPLE).values()
+    assert type(replay.buffer) is rbcore.ReplayBuffer
+    assert replay.buffer.sampler.alpha == 0.7
+    assert replay.buffer.schema == {"obs": ("float32", (17,)), "reward": ("float32", ())}
+    assert repr(replay.limiter) == "SamplesPerInsert(8, min_size=1000, tolerance=8000)"
+    assert (frames.buffer.capacity, frames.buffer.n_step, frames.buffer.frame_stack) == (1e5, 3, 4)
+    assert frames.limiter.min_size == 5000
+
+
+def test_a_queue_gives_each_row_once_in_order(tmp_path):
+    table = tables_of(tmp_path, TABLE + 'limiter = "queue"')["t"]
+    table.buffer.extend({"x": [1, 2, 3]})
+    assert list(table.buffer.sample(2)["x"]) == [1, 2]
+    assert len(table) == 1
+
+
+def test_paths_count_from_the_files_folder(tmp_path):
+    (tmp_path / "server.toml").write_text('snapshot_dir = "saved"\n' + TABLE)
+    assert read_config(tmp_path / "server.toml").snapshot_dir == str(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
+    (tmp_path / "plain.toml").write_text(EXAMPLE)
+    (tmp_path / "other.toml").write_text(EXAMPLE, encoding, newline="\r\n")
+    assert read_config(tmp_path / "other.toml") == read_config(tmp_path / "plain.toml")
+    (tmp_path / "token").write_text("sesame \n\n", encoding, newline="\r\n")
+    assert read_token(tmp_path / "token") == "sesame"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no table to serve"),
+        ("[table.t]", "'table'. Did you mean 'tables'"),
+        ("adress = 1\n" + TABLE, "'adress'. Did you mean 'address'"),
+        ("[tables.t]\ncapactiy = 8", "'tables.t.capactiy'. Did you mean 'capacity'"),
+        ("[tables]\ncapacity = 8", "Begin each with [tables.NAME]"),
+        ("[[tables]]\ncapacity = 8", "Begin each with [tables.NAME]"),
+        ("capacity = 8", "Put it under [tables.NAME]"),
+        (TABLE + 'snapshot_dir = "s"', "tables.t.snapshot_dir is the server's setting"),
+        ("[tables.t]", "capacity is missing"),
+        ("[tables.t]\ncapacity = 0", "tables.t.capacity must be at least 1"),
+        ("[tables.t]\ncapacity = '1M'", "tables.t.capacity must be a whole number, not '1M'"),
+        (TABLE + 'sampler = "priority"', 'tables.t.sampler must be "uniform" or "prioritized"'),
+        (TABLE + "alpha = 0.5", 'alpha has no effect here. Set sampler = "prioritized"'),
+        (TABLE + 'limiter = "queue"\nmax_uses = 2', "Leave sampler and max_uses out"),
+        (TABLE + "n_step = 3", 'Set buffer = "transitions"'),
+        (TABLE + 'limiter = "samples_per_insert"', "ratio is missing"),
+        (TABLE + "min_size = 9", "[tables.t]"),
+        (TABLE + "schema = 3", "tables.t.schema must be a section"),
+        (TABLE + 'schema.obs = "flot32"', "'flot32' for field 'obs'"),
+        ("snapshot_interval = 5\n" + TABLE, "no effect without snapshot_dir"),
+        ('snapshot_dir = ""\n' + TABLE, "snapshot_dir must be a path"),
+        ('token = "sesame"\n' + TABLE, "Set AIONET_TOKEN"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_fix(tmp_path, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        tables_of(tmp_path, text)
+
+
+@pytest.mark.parametrize("text", ["", " \n", "secret\nsecret", "secret" * 200])
+def test_an_unusable_token_is_refused_without_being_shown(monkeypatch, text):
+    monkeypatch.setenv("AIONET_TOKEN", text)
+    with pytest.raises(InputError, match="AIONET_TOKEN") as caught:
+        read_token(None)
+    assert "secret\n" not in str(caught.value)
+    assert "secretsecret" not in str(caught.value)
+
+
+def test_a_token_file_overrides_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIONET_TOKEN", "old")
+    (tmp_path / "token").write_text("new\n")
+    assert read_token(tmp_path / "token") == "new"

@@ -1,0 +1,159 @@
+"""The file that `aionet serve` reads, and the tables that it describes."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import rbcore
+from aionet._settings import LARGEST_LIMIT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
+from rbcore.service import MinSize, Queue, SamplesPerInsert, Table
+from training._recipes.errors import InputError
+from training._recipes.settings import apply, read_toml, setting
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    """A setting left at `None` takes the default of the class that it is passed to."""
+
+    capacity: int | None = setting(None, "Rows that the table holds", at_least=1)
+    buffer: Literal["rows", "transitions"] = setting("rows", "ReplayBuffer or TransitionBuffer")
+    n_step: int | None = setting(None, "Steps summed into a return", at_least=1)
+    gamma: float | None = setting(None, "The discount for each step", at_least=0, at_most=1)
+    frame_stack: int | None = setting(None, "Frames in an observation", at_least=1)
+    sampler: Literal["uniform", "prioritized", "fifo", "lifo"] | None = setting(None, "The draw")
+    alpha: float | None = setting(None, "The exponent of priorities", at_least=0)
+    max_uses: int | None = setting(None, "Draws after which a row is removed", at_least=1)
+    seed: int | None = setting(None, "Seeds the sampler", at_least=0)
+    limiter: Literal["min_size", "samples_per_insert", "queue"] = setting("min_size", "Who waits")
+    min_size: int | None = setting(None, "Rows needed before any is drawn", at_least=1)
+    ratio: float | None = setting(None, "Rows drawn for each row added", above=0)
+    tolerance: float | None = setting(None, "How far a side may run ahead, in drawn rows", above=0)
+    schema: dict[str, Any] = setting({}, "Each field's dtype and shape")  # noqa: RUF009
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    address: str = setting("tcp://127.0.0.1:7000", "Where to listen")
+    snapshot_dir: str | None = setting(None, "Where snapshots are kept")
+    snapshot_interval: float = setting(300.0, "The seconds between snapshots", above=0)
+    tls_certificate: str | None = setting(None, "A PEM file with the certificate chain")
+    tls_key: str | None = setting(None, "A PEM file with its private key")
+    peer_timeout: float = setting(PEER_TIMEOUT, "Seconds that a client may stay away", above=0)
+    queue_bytes: int = setting(QUEUE_BYTES, "Each queue's bound", above=0, at_most=LARGEST_LIMIT)
+    max_message_bytes: int = setting(
+        MAX_MESSAGE_BYTES, "The largest chunk or batch", above=0, at_most=LARGEST_LIMIT
+    )
+    tables: dict[str, TableConfig] = setting({}, "The tables, by name")  # noqa: RUF009
+
+
+_SAMPLERS: dict[str, Any] = {
+    "uniform": rbcore.Uniform,
+    "prioritized": rbcore.Prioritized,
+    "fifo": rbcore.Fifo,
+    "lifo": rbcore.Lifo,
+}
+# Settings that would be ignored, unless another has one of these values.
+_CONDITIONS = {
+    "n_step": ("buffer", ["transitions"]),
+    "gamma": ("buffer", ["transitions"]),
+    "frame_stack": ("buffer", ["transitions"]),
+    "alpha": ("sampler", ["prioritized"]),
+    "ratio": ("limiter", ["samples_per_insert"]),
+    "tolerance": ("limiter", ["samples_per_insert"]),
+    "min_size": ("limiter", ["min_size", "samples_per_insert"]),
+}
+_PATHS = ("snapshot_dir", "tls_certificate", "tls_key")
+
+
+def read_config(path: Path) -> ServerConfig:
+    """Read and check the file. The paths in it count from its own folder."""
+    values = read_toml(path)
+    _refuse_misplaced(values, path)
+    config = apply(ServerConfig(), values, str(path))
+    if not config.tables:
+        raise InputError(f"{path}: no table to serve. Add [tables.NAME], with its capacity.")
+    for key, needed in (("snapshot_interval", "snapshot_dir"), ("tls_key", "tls_certificate")):
+        if key in values and needed not in values:
+            raise InputError(f"{path}: {key} has no effect without {needed}. Set that too.")
+    paths: dict[str, Any] = {}
+    for key in filter(values.__contains__, _PATHS):
+        if not values[key] or not values[key].isprintable():
+            raise InputError(
+                f"{path}: {key} must be a path, not {values[key]!r}. Fix it, or leave it out."
+            )
+        paths[key] = str(path.parent / Path(values[key]).expanduser())
+    return dataclasses.replace(config, **paths)
+
+
+def build_tables(config: ServerConfig, path: Path) -> dict[str, Table]:
+    tables = {}
+    for name, table in config.tables.items():
+        try:
+            _check(table)
+            tables[name] = Table(_buffer(_completed(table)), limiter=_limiter(table))
+        except (ValueError, TypeError, OverflowError, MemoryError) as error:
+            raise InputError(f"{path}: [tables.{name}]: {error}") from None
+    return tables
+
+
+def _refuse_misplaced(values: dict[str, Any], path: Path) -> None:
+    """Catch the mistakes for which the nearest name would be a misleading answer."""
+    if "token" in values:
+        raise InputError(
+            f"{path}: the token does not go in this file. Set AIONET_TOKEN, or pass --token-file."
+        )
+    server_keys = [field.name for field in dataclasses.fields(ServerConfig)]
+    table_keys = [field.name for field in dataclasses.fields(TableConfig)]
+    for key in values:
+        if key in table_keys:
+            raise InputError(f"{path}: {key} is a table's setting. Put it under [tables.NAME].")
+    tables = values.get("tables")
+    for name, table in tables.items() if isinstance(tables, dict) else ():
+        for key in table if isinstance(table, dict) else ():
+            if key in server_keys:
+                raise InputError(
+                    f"{path}: tables.{name}.{key} is the server's setting. "
+                    "Put it above the first [tables.NAME]."
+                )
+
+
+def _check(table: TableConfig) -> None:
+    if table.capacity is None:
+        raise ValueError("capacity is missing. Give the number of rows to hold.")
+    for key, (other, allowed) in _CONDITIONS.items():
+        if getattr(table, key) is not None and getattr(table, other) not in allowed:
+            raise ValueError(
+                f'{key} has no effect here. Set {other} = "{allowed[0]}", or leave {key} out.'
+            )
+
+
+def _completed(table: TableConfig) -> TableConfig:
+    if table.limiter != "queue":
+        return table
+    if table.sampler not in (None, "fifo") or table.max_uses not in (None, 1):
+        raise ValueError("a queue gives each row once, in order. Leave sampler and max_uses out.")
+    return dataclasses.replace(table, sampler="fifo", max_uses=1)
+
+
+def _given(table: TableConfig, *keys: str) -> dict[str, Any]:
+    return {key: getattr(table, key) for key in keys if getattr(table, key) is not None}
+
+
+def _buffer(table: TableConfig) -> rbcore.ReplayBuffer | rbcore.TransitionBuffer:
+    kind = rbcore.ReplayBuffer if table.buffer == "rows" else rbcore.TransitionBuffer
+    return kind(
+        sampler=_SAMPLERS[table.sampler or "uniform"](**_given(table, "alpha")),
+        schema=table.schema or None,
+        **_given(table, "capacity", "max_uses", "seed", "n_step", "gamma", "frame_stack"),
+    )
+
+
+def _limiter(table: TableConfig) -> MinSize | SamplesPerInsert | Queue:
+    if table.limiter == "queue":
+        return Queue()
+    if table.limiter == "min_size":
+        return MinSize(table.min_size or 1)
+    if table.ratio is None:
+        raise ValueError("ratio is missing. Give the rows to draw for each row added.")
+    return SamplesPerInsert(table.ratio, **_given(table, "min_size", "tolerance"))

@@ -1,0 +1,166 @@
+"""`aionet status`"""
+
+import argparse
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from training._cli import credentials, interrupts
+from training._cli.output import print_result
+from training._recipes.errors import InputError, RunFailed
+from training._text import printable
+
+_GRACE_SECONDS = 0.5
+_MAX_CLIENTS = 20
+
+_Status = Mapping[str, Any]
+
+
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "show a replay server's sizes, rates, memory and clients, and who waits for whom"
+    parser = commands.add_parser("status", help=summary, description=summary)
+    parser.add_argument("address", metavar="ADDRESS", help="tcp://HOST:PORT or unix://PATH")
+    parser.add_argument("--json", action="store_true", help="print it all as one JSON object")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=5.0,
+        metavar="SECONDS",
+        help="how long to wait for the server (default: 5)",
+    )
+    credentials.add_client_options(parser)
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    if not 0 < arguments.timeout < math.inf:
+        raise InputError(f"--timeout must be a number of seconds above 0, not {arguments.timeout}.")
+    status = interrupts.run(lambda: _fetch(arguments), _GRACE_SECONDS)
+    if arguments.json:
+        print_result(status)
+    else:
+        print("\n".join(map(printable, _lines(status))))
+    return 0
+
+
+async def _fetch(arguments: argparse.Namespace) -> _Status:
+    import secrets
+
+    import aionet
+    from rbcore.service import ReplayClient
+
+    token = credentials.read_token(arguments.token_file)
+    context = credentials.client_context(arguments)
+    name = f"status-{secrets.token_hex(4)}"
+    try:
+        client = ReplayClient(
+            arguments.address,
+            name=name,
+            connect_timeout=arguments.timeout,
+            token=token,
+            ssl=context,
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    try:
+        async with client:
+            status = await client.status(timeout=arguments.timeout)
+    except aionet.Error as error:
+        raise RunFailed(credentials.in_command_terms(error)) from None
+    return {**status, "clients": [each for each in status["clients"] if each["name"] != name]}
+
+
+def _lines(status: _Status) -> Iterator[str]:
+    memory, uptime = _bytes(status["memory_bytes"]), _duration(status["uptime_seconds"])
+    yield f"{status['address']}: up for {uptime}, {memory} resident"
+    yield f"Snapshots: {_snapshots(status['snapshots'])}"
+    for name, version in status["weights"].items():
+        yield f"Weights {name!r}: version {version}"
+    yield ""
+    yield from _tables(status["tables"])
+    for name, table in status["tables"].items():
+        if table["waiting"]:
+            writers, samplers = len(table["waiting_writers"]), len(table["waiting_samplers"])
+            yield f"In {name!r}, {table['waiting']} ({writers} writing, {samplers} sampling)."
+    yield ""
+    yield from _clients(status["clients"])
+
+
+def _snapshots(snapshots: _Status | None) -> str:
+    if snapshots is None:
+        return "off, so the rows end with the server"
+    age = snapshots["age_seconds"]
+    parts = [snapshots["path"], "none yet" if age is None else f"{_duration(age)} old"]
+    if snapshots["saving"]:
+        parts.append("saving now")
+    if snapshots["error"]:
+        parts.append(f"THE LAST ONE FAILED: {snapshots['error']}")
+    return ", ".join(parts)
+
+
+def _tables(tables: Mapping[str, _Status]) -> Iterator[str]:
+    header = ("Table", "Rows", "Capacity", "Memory", "Added/s", "Drawn/s", "Stale", "Limiter")
+    rows = [
+        (
+            name,
+            f"{table['size']:,}",
+            f"{table['capacity']:,}",
+            _bytes(table["memory_bytes"]),
+            f"{table['inserts_per_second']:,.1f}",
+            f"{table['samples_per_second']:,.1f}",
+            f"{table['stale_updates']:,}",
+            table["limiter"],
+        )
+        for name, table in tables.items()
+    ]
+    return _columns([header, *rows])
+
+
+def _clients(clients: Sequence[_Status]) -> Iterator[str]:
+    if not clients:
+        yield "No clients."
+        return
+    # Those in trouble come first, in case there are too many to show.
+    ordered = sorted(clients, key=lambda each: (each["connected"], not each["waiting_for"]))
+    rows = [
+        (
+            client["name"],
+            f"{client['rows_inserted']:,}",
+            f"{client['rows_sampled']:,}",
+            f"{client['rows_waiting']:,}",
+            _bytes(client["queued_bytes"]),
+            _state(client),
+        )
+        for client in ordered[:_MAX_CLIENTS]
+    ]
+    yield from _columns([("Client", "Added", "Drawn", "Held back", "Queued", "State"), *rows])
+    if len(clients) > _MAX_CLIENTS:
+        yield f"... and {len(clients) - _MAX_CLIENTS:,} more, which --json lists."
+
+
+def _state(client: _Status) -> str:
+    if not client["connected"]:
+        return "disconnected"
+    return f"waits for {', '.join(client['waiting_for'])}" if client["waiting_for"] else "connected"
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Align rows of a name, some figures and a remark. Nothing is wrapped or cut."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for name, *figures, remark in cells:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), remark])
+
+
+def _bytes(count: float) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
