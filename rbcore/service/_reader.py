@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rbcore import Batch
 from rbcore.service._connection import Call, Connection, Wait
+from rbcore.service._ids import _FIRST_TAGGED
 from rbcore.service._trees import map_columns
 
 # Columns, ids, and the weights for a beta of 1.
@@ -92,7 +93,7 @@ class Reader:
             return
         for queue in self._unclaimed.values():
             for call in list(queue):
-                if ids is None or any(np.isin(each, ids).any() for each in _ids(call)):
+                if ids is None or any(_may_overlap(each, ids) for each in _ids(call)):
                     queue.remove(call)
 
     def _queue(self, key: Request | None) -> deque[Call]:
@@ -143,6 +144,13 @@ def _ids(call: Call) -> Iterator[NDArray[np.int64]]:
     if call.value:
         for batch in call.value if isinstance(call.value, list) else [call.value]:
             yield batch[1]
+
+
+def _may_overlap(drawn: NDArray[np.int64], given: NDArray[Any]) -> bool:
+    # Only the server can match a buffer's own id to the tagged one that clients get.
+    if drawn.max() >= _FIRST_TAGGED and (given < _FIRST_TAGGED).any():
+        return True
+    return bool(np.isin(drawn, given).any())
 
 
 def _regroup(parts: list[Drawn], size: int, queue: deque[Call]) -> Drawn:

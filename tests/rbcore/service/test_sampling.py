@@ -11,14 +11,15 @@ from tests.rbcore.service.rig import cancel, numbers, served, step, table_of, un
 async def test_client_has_the_buffers_calls():
     async with served(table_of(sampler=rbcore.Prioritized(alpha=1.0))) as (_, client):
         await client.extend("t", numbers(0, 4), priorities=[0, 1, 1, 1])
-        await client.update("t", [1], {"n": [10]})
-        await client.delete("t", [2])
-        await client.update_priorities("t", [3], [0.0])
+        ids = (await client.sample("t", 3, replace=False)).ids.min() + np.arange(-1, 3)
+        await client.update("t", [ids[1]], {"n": [10]})
+        await client.delete("t", [ids[2]])
+        await client.update_priorities("t", [ids[3]], [0.0])
         batch = await client.sample("t", 5)
         assert isinstance(batch, rbcore.Batch)
-        assert (batch["n"].tolist(), batch.ids.tolist()) == ([10] * 5, [1] * 5)
+        assert (batch["n"].tolist(), batch.ids.tolist()) == ([10] * 5, [ids[1]] * 5)
         assert batch["n"].flags.writeable
-        assert (await client.get("t", [3, 0]))["n"].tolist() == [3, 0]
+        assert (await client.get("t", ids[[3, 0]]))["n"].tolist() == [3, 0]
         assert await client.size("t") == 3
         await client.clear("t")
         assert await client.size("t") == 0
@@ -156,7 +157,7 @@ async def test_batch_of_a_cancelled_sample_goes_to_the_next_call(sizes):
     async with served(table) as (_, client):
         sample = asyncio.create_task(client.sample("t", 10))
         await until(lambda: table._draws)
-        await table.extend(numbers(0, 20))
+        ids = await table.extend(numbers(0, 20))
         while not table.rows_sampled:
             await asyncio.sleep(0)
         await cancel(sample)
@@ -164,7 +165,7 @@ async def test_batch_of_a_cancelled_sample_goes_to_the_next_call(sizes):
         batches = [await client.sample("t", size, timeout=10) for size in sizes]
     assert tuple(len(batch.ids) for batch in batches) == sizes
     assert sorted(n for batch in batches for n in batch["n"]) == list(range(20))
-    assert all((batch["n"] == batch.ids).all() for batch in batches)
+    assert all((ids[batch["n"]] == batch.ids).all() for batch in batches)
 
 
 async def test_cancelling_at_any_moment_loses_and_repeats_no_row():

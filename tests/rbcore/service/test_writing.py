@@ -35,7 +35,9 @@ async def test_row_may_be_changed_as_soon_as_add_returns():
         for n in range(50):
             obs[:] = n
             await client.add("t", {"deep": {"obs": obs}})
-    stored = table.buffer.get(np.arange(50))["deep"]["obs"]
+    stored = table.buffer.get(table.buffer._next_id - np.arange(table.rows_inserted, 0, -1))[
+        "deep"
+    ]["obs"]
     assert (stored == np.arange(50)[:, None]).all()
 
 
@@ -64,7 +66,7 @@ async def test_rows_travel_in_chunks_and_frames_cross_once():
             await client.add("t", step(0) | {"obs": frames[n], "next_obs": frames[n + 1]})
         await client.flush()
         assert client._writers["t"]._cost_sent < 1.4 * frames.nbytes
-    batch = table.buffer.get(np.arange(500))
+    batch = table.buffer.get(table.buffer._next_id - np.arange(table.rows_inserted, 0, -1))
     assert (batch["obs"] == frames[:-1]).all()
     assert (batch["next_obs"] == frames[1:]).all()
 
