@@ -86,7 +86,9 @@ class TD3(nn.Module):
         self.updates += 1
         if self.updates % 2 == 0:
             gain = self.critic(batch["obs"], self.policy(batch["obs"]))[:, 0].mean()
-            descend(self.policy_optimizer, -gain)
+            # Far out on the tanh there is no gradient, and the policy would stay stuck there.
+            saturation = self.policy.layers(batch["obs"]).square().mean()
+            descend(self.policy_optimizer, 0.01 * saturation - gain)
             trail(self.slow_policy, self.policy)
             trail(self.slow_critic, self.critic)
         return {"loss": loss.detach()}
