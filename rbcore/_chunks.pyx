@@ -25,6 +25,11 @@ from rbcore._errors import SchemaError
 
 cnp.import_array()
 
+cdef enum:
+    # With default settings, a writer has up to nine full chunks on their way.
+    KEPT_CHUNKS = 10
+    SHORT_CHUNKS_TO_SHRINK = 64
+
 
 @cython.final
 cdef class Pile:
@@ -32,10 +37,10 @@ cdef class Pile:
 
     cdef Recycler recycler
     cdef cnp.ndarray array
-    cdef Py_ssize_t width, count, room
+    cdef Py_ssize_t width, count, room, short_chunks
 
     def __init__(self, Py_ssize_t width):
-        self.recycler = Recycler()
+        self.recycler = Recycler(KEPT_CHUNKS)
         self.width = width
         self.room = 1
 
@@ -65,7 +70,8 @@ cdef class Pile:
         self.reserve(0)
         taken = self.array[: self.count]
         # The next chunk is probably as long, but one long chunk must not set the size for ever.
-        while self.room > 4 * max(self.count, 1):
+        self.short_chunks = self.short_chunks + 1 if self.room > 4 * max(self.count, 1) else 0
+        if self.short_chunks >= SHORT_CHUNKS_TO_SHRINK:
             self.room //= 2
         self.array = None
         self.count = 0

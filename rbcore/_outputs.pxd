@@ -5,6 +5,7 @@ from rbcore._schema cimport Rows, Schema
 
 cdef class Recycler:
     cdef list kept
+    cdef Py_ssize_t most_kept
 
     cdef cnp.ndarray take(self, int type_number, int ndim, cnp.npy_intp* shape, double nbytes)
 

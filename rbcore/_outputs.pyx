@@ -25,8 +25,9 @@ cdef class Recycler:
     A fresh one faults on every page, which costs several times the copy that fills it.
     """
 
-    def __cinit__(self):
+    def __cinit__(self, Py_ssize_t most_kept=MOST_KEPT):
         self.kept = []
+        self.most_kept = most_kept
 
     cdef cnp.ndarray take(self, int type_number, int ndim, cnp.npy_intp* shape, double nbytes):
         cdef PyObject* candidate
@@ -41,7 +42,7 @@ cdef class Recycler:
                 return <cnp.ndarray>candidate
         array = cnp.PyArray_EMPTY(ndim, shape, type_number, 0)
         self.kept.append(array)
-        if len(self.kept) > MOST_KEPT:
+        if len(self.kept) > self.most_kept:
             del self.kept[0]
         return array
 
