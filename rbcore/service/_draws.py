@@ -8,7 +8,7 @@ import numpy as np
 
 from aionet._tasks import Signal
 from rbcore import Batch, ReplayBuffer
-from rbcore._buffer import NO_GROUPS, Buffer
+from rbcore._buffer import Buffer
 from rbcore.service._checks import check_amount, check_count
 from rbcore.service._feed import LOCAL_NAME
 
@@ -92,7 +92,7 @@ def plan_groups(
 
 def _check_groups(buffer: Buffer, by: Any) -> None:
     if not isinstance(buffer, ReplayBuffer):
-        raise TypeError(NO_GROUPS)
+        buffer._can_sample_groups(1, by, True)  # raises its TypeError, and takes no lock
     keys = by if isinstance(by, tuple | list) else [by]
     if not keys or not all(isinstance(key, str) for key in keys):
         raise TypeError(
