@@ -1,0 +1,35 @@
+"""An interrupted command waits for a save, unless it is interrupted again."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+SAVER = """
+import asyncio, sys
+from training._cli import interrupts
+
+async def work():
+    with interrupts.unhurried():
+        print("saving", flush=True)
+        sys.stdin.readline()
+        print("saved", flush=True)
+
+interrupts.run(work, grace=0.01)
+"""
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_a_save_outlasts_the_grace_but_not_a_second_signal(again):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", SAVER], text=True, **pipes) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert "still saving" in process.stderr.readline()
+        if again:
+            process.send_signal(signal.SIGINT)
+        else:
+            print(file=process.stdin, flush=True)
+        assert process.wait(timeout=30) == 130
+        assert process.stdout.read() == ("" if again else "saved\n")
