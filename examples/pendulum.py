@@ -31,7 +31,7 @@ from rbcore.service import BlockingReplayClient, ReplayServer, SamplesPerInsert,
 ENV = "Pendulum-v1"
 MAX_TORQUE = 2.0
 GOAL = -200.0
-GOOD_ENOUGH = -165.0  # Training stops here: fresh episodes may well score a little less.
+GOOD_ENOUGH = -162.0  # Training stops here: fresh episodes may well score a little less.
 ACTORS = 2
 RANDOM_STEPS = 500  # for each actor, before it follows the policy
 BATCH_SIZE = 128
@@ -186,7 +186,7 @@ def make_runner(
         return None
 
     def validate(event: training.EpochEvent) -> None:
-        score = mean_return(model.policy, episodes=25, seed=1_000_000)
+        score = mean_return(model.policy, episodes=100, seed=1_000_000)
         print(f"Return after {event.step:,} updates: {score:.0f}", file=sys.stderr)
         if score >= GOOD_ENOUGH:
             event.stop()

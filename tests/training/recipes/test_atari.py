@@ -144,6 +144,7 @@ def test_a_short_run_writes_priorities_back_and_leaves_a_policy(tmp_path):
     game = sets(env=GAME, actors=1, max_episode_steps=50, eval_episodes=1, epsilon_steps=100)
     trained = aionet("train", "atari", "--run-dir", run, *budget, *pace, *game, cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
+    assert "leaked" not in trained.stderr
     result = result_line(trained.stdout)
     assert result["env_steps"] >= 600
     assert result["updates"] >= 20

@@ -1,6 +1,5 @@
 """An Atari game with the standard preprocessing, played for experience or for a score."""
 
-import contextlib
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -68,28 +67,24 @@ def experience(env: Env, choose: Policy, seed: int) -> Iterator[dict[str, Any]]:
 class Referee:
     """Scores whole games, each from a seed of its own."""
 
-    def __init__(self, env: Env, rng: np.random.Generator) -> None:
-        self._env = env
+    def __init__(self, settings: AtariSettings, rng: np.random.Generator) -> None:
+        self._settings = settings
         self._rng = rng
 
     def play(self, policy: Policy, episodes: int) -> list[float]:
-        return [self._score(policy) for _ in range(episodes)]
+        # An emulator that was kept until the process ends would print a report of leaks.
+        with make_game(self._settings) as env:
+            return [self._score(env, policy) for _ in range(episodes)]
 
     def screen(self, policy: Policy, limit: int, *, goal: float, best: float) -> list[float]:
         """Play them all: the limit is small, and one game says little."""
         return self.play(policy, limit)
 
-    def _score(self, policy: Policy) -> float:
-        stack, _ = self._env.reset(seed=int(self._rng.integers(2**31)))
+    def _score(self, env: Env, policy: Policy) -> float:
+        stack, _ = env.reset(seed=int(self._rng.integers(2**31)))
         score, over = 0.0, False
         while not over:
-            stack, reward, terminated, truncated, _ = self._env.step(policy(stack))
+            stack, reward, terminated, truncated, _ = env.step(policy(stack))
             score += float(reward)
             over = terminated or truncated
         return score
-
-
-@contextlib.contextmanager
-def referee(settings: AtariSettings, rng: np.random.Generator) -> Iterator[Referee]:
-    with make_game(settings) as env:
-        yield Referee(env, rng)

@@ -1,14 +1,14 @@
 """Atari's part in the DQN pipeline. Torch loads only when a network is first needed."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
 import rbcore
-from training._recipes.atari.game import experience, make_game, referee
+from training._recipes.atari.game import Referee, experience, make_game
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK, AtariSettings
 from training._recipes.dqn.variant import Judge, Policy, Variant, Weights
 
@@ -49,7 +49,7 @@ class Atari(Variant):
         return StackPolicy(weights)
 
     def judge(self, rng: np.random.Generator) -> AbstractContextManager[Judge]:
-        return referee(self._settings, rng)
+        return nullcontext(Referee(self._settings, rng))
 
     def make_model(self) -> "QModel":
         import torch
