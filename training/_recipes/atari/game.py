@@ -74,7 +74,8 @@ class Referee:
     def play(self, policy: Policy, episodes: int) -> list[float]:
         # An emulator that was kept until the process ends would print a report of leaks.
         with make_game(self._settings) as env:
-            return [self._score(env, policy) for _ in range(episodes)]
+            scores = [self._score(env, policy) for _ in range(episodes)]
+        return scores  # noqa: RET504
 
     def screen(self, policy: Policy, limit: int, *, goal: float, best: float) -> list[float]:
         """Play them all: the limit is small, and one game says little."""
