@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from copy import copy as copy_of  # a raised error keeps its frames, and those keep the channel
 from typing import Any
 
 from aionet._errors import EndOfStream, Error, NotOpen, PeerLost, ProtocolError
@@ -167,7 +168,7 @@ class Channel:
     def _check_not_closed(self) -> None:
         if self.failure is not None:
             self.failure_reported = True
-            raise self.failure.with_traceback(None)
+            raise copy_of(self.failure)
         if self.closed:
             raise NotOpen(f"the stream to {self.peer} is closed; use it inside the `async with`")
 
@@ -193,7 +194,7 @@ class Channel:
             self._recv_pacer.reset()
         while not self.inbox.count:
             if self.inbox.ending is not None:
-                raise self.inbox.ending.with_traceback(None)
+                raise copy_of(self.inbox.ending)
             await self.arrivals.wait()
             self._recv_pacer.reset()
         return self.inbox.pop()
@@ -320,6 +321,8 @@ class Channel:
             self._finish_inbox(ending)
             if self.on_closed is not None:
                 self.on_closed(self)
+            # Without cycles, a departed peer's buffers do not wait for the garbage collector.
+            self.on_ending = self.on_closed = None
 
     def _detach(self) -> None:
         if self._patience is not None:

@@ -9,6 +9,8 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rbcore._memory import allocate
+
 MAGIC = b"\x89RBCORE\n"
 VERSION = 1
 CHUNK = 4 << 20
@@ -36,7 +38,8 @@ class Writer:
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file = file
-        self._chunk = np.empty(min(size, CHUNK), np.uint8)
+        # Mapped, so that it goes back to the system: malloc would keep it for the saving thread.
+        self._chunk = allocate((min(size, CHUNK),), np.uint8)
         self._used = 0
         self._left = size
         self._checksum = 0

@@ -31,6 +31,11 @@ class Feed:
         self._chunks.append(rows)
         self.waiting += len(rows)
 
+    def close(self) -> None:
+        """Let go of the waiting rows, which `waiting` still counts, and of the writer."""
+        self._chunks.clear()
+        self._on_insert = lambda first_id, count, finished: None
+
     def insert(self, buffer: Buffer, room: int) -> int:
         """Insert up to `room` rows of the oldest chunk, and return how many."""
         rows = self._chunks[0]

@@ -60,6 +60,7 @@ class Intake:
     def close(self) -> int:
         """End the client's streams, and return how many of its rows never went in."""
         self._table._close(self._feed)
+        self._feed.close()
         return self._feed.waiting
 
     def _confirm(self, first_id: int, count: int, finished: bool) -> None:

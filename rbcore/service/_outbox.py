@@ -45,6 +45,11 @@ class Outbox:
             self.busy = True
             self._changed.notify()
 
+    def close(self) -> None:
+        """Let go of the held messages, and of the owner."""
+        self._held.clear()
+        self._on_unsendable = lambda message, error: None
+
     async def wait_until_idle(self) -> None:
         while self.busy:
             await self._changed.wait()

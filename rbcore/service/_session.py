@@ -52,8 +52,8 @@ class Session:
         try:
             while True:
                 self._handle(await self._channel.recv())
-        except aionet.PeerLost as loss:
-            return loss
+        except aionet.PeerLost:
+            return self._channel.failure
         except aionet.Error:  # the client has ended its stream, or the server is closing
             return None
         except Violation as violation:
@@ -67,6 +67,11 @@ class Session:
             for task, _ in self._calls.values():
                 task.cancel()  # before closing the intakes, which may wake a draw
             self._close_intakes()
+            # The collector counts objects, not bytes: cycles would pin many clients' buffers.
+            self._calls.clear()
+            self._outbox.close()
+            self._operations.instant.clear()
+            self._operations.deferred.clear()
             await self._tasks.close()
 
     def status(self) -> dict[str, Any]:

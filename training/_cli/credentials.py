@@ -5,7 +5,6 @@ import os
 import ssl
 from pathlib import Path
 
-from aionet._settings import MAX_TOKEN_BYTES
 from training._recipes.errors import InputError
 from training._recipes.settings import read_text
 
@@ -49,6 +48,8 @@ def add_client_options(parser: argparse.ArgumentParser) -> None:
 
 def read_token(path: Path | None) -> str | None:
     """Return the token in the file or else in the environment, less any space around it."""
+    from aionet._settings import MAX_TOKEN_BYTES  # here, so that --help loads no NumPy
+
     if path is not None:
         source, text = f"the token file {str(path)!r}", read_text(path)
     elif TOKEN_VARIABLE in os.environ:

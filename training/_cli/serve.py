@@ -1,8 +1,6 @@
 """`aionet serve`"""
 
 import argparse
-import contextlib
-import gc
 import logging
 import signal
 from pathlib import Path
@@ -14,8 +12,6 @@ from training._recipes.errors import InputError
 
 if TYPE_CHECKING:
     from rbcore.service import ReplayServer, Table
-
-_SECONDS_BETWEEN_COLLECTIONS = 5.0
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -78,11 +74,4 @@ async def _serve(path: Path, token: str | None) -> int:
             asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
         sizes = {name: len(table) for name, table in tables.items()}
         print_result({"address": server.address, "rows": sizes})
-        gc.freeze()  # so that each collection scans only what clients have made
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_SECONDS_BETWEEN_COLLECTIONS):
-                    return 128 + await received.get()
-            # A departed client's objects form cycles. The collector counts objects, not their
-            # buffers, and left alone would wait for hundreds of clients.
-            gc.collect()
+        return 128 + await received.get()

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import gc
 import ssl
+import weakref
 
 import anyio
 import numpy as np
@@ -15,7 +17,7 @@ from aionet._dialer import Dialer
 from aionet._listener import Listener
 from aionet._settings import Settings
 from rbcore._chunks import ChunkBuilder
-from rbcore.service import MinSize, ReplayClient, ReplayServer, SamplesPerInsert
+from rbcore.service import MinSize, ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._protocol import SERVICE
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, table_of, until
 
@@ -246,3 +248,23 @@ def test_service_runs_on_uvloop():
         return held(table)
 
     assert uvloop.run(main()) == list(range(100))
+
+
+async def test_a_departed_clients_memory_goes_without_the_garbage_collector():
+    table = Table(rbcore.ReplayBuffer(100))
+    async with ReplayServer(LOOPBACK, {"t": table}) as server:
+        gc.disable()
+        try:
+            for fails in (False, True):
+                with contextlib.suppress(KeyError):
+                    async with ReplayClient(server.address) as client:
+                        await client.add("t", {"x": 1})
+                        await client.sample("t", 2)
+                        [channel] = [weakref.ref(each._channel) for each in server._sessions]
+                        with pytest.raises(TimeoutError):
+                            await client.latest("unpublished", timeout=0)
+                        if fails:
+                            raise KeyError
+                await until(lambda channel=channel: channel() is None)
+        finally:
+            gc.enable()

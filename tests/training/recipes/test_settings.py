@@ -38,7 +38,7 @@ def test_set_gives_a_value_of_the_settings_type(assignment, expected):
         ("actors=true", "actors must be a whole number"),
         ("actors=inf", "actors must be a whole number"),
         ("actors=2\nseed=3", "actors must be a whole number"),
-        ("actors=0", "actors must be at least 1"),
+        ("actors=-1", "actors must be at least 0"),
         ("gamma=nan", "gamma must be a number"),
         ("gamma=0,9", "gamma must be a number"),
         ("gamma=0", "gamma must be above 0"),
