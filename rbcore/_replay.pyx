@@ -8,6 +8,7 @@ from libc.string cimport memcpy
 from rbcore._buffer cimport Buffer, check_beta, empty, integers
 from rbcore._groups cimport NONE, WHOLE
 from rbcore._indexes cimport Indexes
+from rbcore._ledger cimport GONE, Ledger
 from rbcore._runs cimport Runs
 from rbcore._schema cimport Rows, Schema
 from rbcore._slotset cimport size_of
@@ -171,6 +172,31 @@ cdef class ReplayBuffer(Buffer):
             if not is_row[index]:
                 values[index] = -1
         return Batch(self.storage.arrange(batch), ids, weights, mask)
+
+    def _requeue(self):
+        """For a queue: add the undrawn rows again, in order and under new ids, to free the slots
+        of drawn rows between them. Return whether there were any such slots.
+        """
+        cdef RowStorage storage = <RowStorage>self.storage
+        cdef Ledger ledger = self.ledger
+        cdef Py_ssize_t count, index
+        with self.lock:
+            slots = np.roll(np.arange(ledger.ring.filled), -ledger.ring.head)
+            # Deleted rows come along, so that no window closes over their gap.
+            slots = slots[ledger.own_arrays["uses"][slots] == 0]
+            count = len(slots)
+            if count == ledger.ring.filled:
+                return False
+            deleted = np.flatnonzero(ledger.own_arrays["status"][slots] == GONE)
+            rows, owners = storage.row_array[slots], storage.owner_array[slots]
+            self.indexes = None
+            ledger.clear()
+            storage.row_array[:count], storage.owner_array[:count] = rows, owners
+            if count:
+                ledger.append(count, NULL)
+            for index in deleted:
+                ledger.remove(index)
+        return True
 
     cdef list fetch_groups(self, Runs runs, cnp.ndarray weights):
         cdef Py_ssize_t index, size, start = 0

@@ -483,7 +483,7 @@ class ReplayClient:
 
 
 def _check_key(by: object) -> str | tuple[str, ...]:
-    if isinstance(by, tuple):
+    if isinstance(by, tuple | list):
         return tuple(check_name("a field", key) for key in by)
     return check_name("a field", by)
 

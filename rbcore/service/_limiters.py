@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from rbcore import Fifo
+from rbcore import Fifo, ReplayBuffer
 from rbcore._buffer import Buffer
 from rbcore.service._checks import check_amount, check_count
 
@@ -44,6 +44,10 @@ class Limiter(ABC):
     @abstractmethod
     def _room(self, counts: Counts, starved: bool) -> int:
         """How many rows may go in now. `starved`: samplers wait, and none can be served."""
+
+    def _make_room(self, buffer: Buffer) -> bool:
+        """Writers and samplers both wait. Free some slots if possible, and say whether it did."""
+        return False
 
     def _allows(self, counts: Counts, rows: int) -> bool:
         """Whether that many rows may be drawn now."""
@@ -142,8 +146,9 @@ class Queue(Limiter):
     """Each row is drawn once, oldest first, and none is overwritten. Writers wait while it is full.
 
     It holds `size` rows, by default the buffer's capacity. The buffer must have
-    `sampler=rbcore.Fifo()` and `max_uses=1`. A row that no window can take stays, and in the end
-    blocks the writers: draw with `pad=True` unless each group is a whole number of windows.
+    `sampler=rbcore.Fifo()` and `max_uses=1`. Rows that no window can take stay, and in the end
+    fill the queue: draw with `pad=True` unless each group is a whole number of windows. Waiting
+    rows get new ids when they are moved out of the writers' way.
     """
 
     def __init__(self, size: int | None = None) -> None:
@@ -184,6 +189,10 @@ class Queue(Limiter):
             return int(held.argmax()) if held.any() else len(held)
 
         return buffer._with_state(count)
+
+    def _make_room(self, buffer: Buffer) -> bool:
+        # A slow writer's unfinished window may lie at the head, and bar the rows that finish it.
+        return isinstance(buffer, ReplayBuffer) and not self._free(buffer) and buffer._requeue()
 
     def _room(self, counts: Counts, starved: bool) -> int:
         return sys.maxsize if self._size is None else self._size - counts.size

@@ -251,7 +251,10 @@ class Table:
     def _settle(self) -> None:
         """After any change: let in the rows that now fit, and wake the sampler that is next."""
         while self._feeds and not self._paused:
-            room = self._room(bool(self._draws) and self._next_of(self._draws) is None)
+            starved = bool(self._draws) and self._next_of(self._draws) is None
+            room = self._room(starved)
+            if room <= 0 and starved and self._limiter._make_room(self._buffer):
+                room = self._room(starved)
             if room <= 0:
                 break
             feed = self._feeds.popleft()

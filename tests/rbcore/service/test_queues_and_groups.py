@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rbcore
-from rbcore.service import Queue, ReplayClient, SamplesPerInsert, Table
-from tests.rbcore.service.rig import numbers, served, table_of, until
+from rbcore.service import Queue, ReplayClient, ReplayServer, SamplesPerInsert, Table
+from tests.rbcore.service.rig import LOOPBACK, numbers, served, table_of, until
 
 
 def queue_of(capacity, size=None):
@@ -108,3 +108,40 @@ async def test_groups_too_large_to_send_are_refused_and_use_up_nothing(max_uses)
         with pytest.raises(ValueError, match="max_message_bytes"):
             await client.sample_groups("t", 1, by="episode")
     assert (len(table), table.rows_sampled) == (1000, 0)
+
+
+async def test_a_slow_writers_unfinished_window_does_not_block_a_queue():
+    table = queue_of(16)
+
+    async def write(client, values):
+        for value in values:
+            await client.add("t", {"x": value, "e": value // 4})
+        await client.flush()
+
+    async def window():
+        return (await table.sample_windows(1, length=4, by="e", timeout=30))["x"][0].tolist()
+
+    async with (
+        ReplayServer(LOOPBACK, {"t": table}) as server,
+        ReplayClient(server.address) as slow,
+        ReplayClient(server.address) as fast,
+    ):
+        await write(slow, [0, 1])
+        writing = asyncio.create_task(write(fast, range(100)))
+        assert [await window() for _ in range(25)] == np.arange(100).reshape(25, 4).tolist()
+        await writing
+        writing = asyncio.create_task(write(slow, [2, 3]))
+        assert await window() == [0, 1, 2, 3]
+        await writing
+        assert len(table) == 0
+
+
+async def test_rows_that_a_queue_moves_keep_the_gap_of_a_deleted_row():
+    table = queue_of(8)
+    ids = await table.extend({"x": [0, 1, 2], "e": [0, 0, 0]})
+    await table.delete(ids[1:2])
+    writing = asyncio.create_task(table.extend({"x": np.arange(10, 30), "e": np.ones(20, int)}))
+    drawn = [await table.sample_windows(1, length=2, by="e", timeout=30) for _ in range(10)]
+    await writing
+    assert [x for batch in drawn for x in batch["x"][0]] == list(range(10, 30))
+    assert (await table.sample(2))["x"].tolist() == [0, 2]
