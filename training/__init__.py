@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from training._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
     from training._events import EpochEvent, RunResult, StepEvent
-    from training._metrics import MAE, RMSE, ComponentRMSE, Mean, Metric, WeightedTotal
+    from training._metrics import (
+        AUC,
+        MAE,
+        RMSE,
+        ComponentRMSE,
+        LogLoss,
+        Mean,
+        Metric,
+        WeightedTotal,
+    )
     from training._ranks import RankError
     from training._recipes.policy import load_policy
     from training._recorder import ErrorRecorder
@@ -18,6 +27,7 @@ if TYPE_CHECKING:
     from training.sources.replay import ReplayLoader
 
 __all__ = [
+    "AUC",
     "MAE",
     "RMSE",
     "CheckpointError",
@@ -25,6 +35,7 @@ __all__ = [
     "EpochEvent",
     "EpochRunner",
     "ErrorRecorder",
+    "LogLoss",
     "Mean",
     "Metric",
     "NonFiniteError",
@@ -42,7 +53,16 @@ __all__ = [
 _HOMES = {
     "_errors": ("CheckpointError", "NonFiniteError", "RunFolderError", "SetupError"),
     "_events": ("EpochEvent", "RunResult", "StepEvent"),
-    "_metrics": ("MAE", "RMSE", "ComponentRMSE", "Mean", "Metric", "WeightedTotal"),
+    "_metrics": (
+        "AUC",
+        "MAE",
+        "RMSE",
+        "ComponentRMSE",
+        "LogLoss",
+        "Mean",
+        "Metric",
+        "WeightedTotal",
+    ),
     "_ranks": ("RankError",),
     "_recipes.policy": ("load_policy",),
     "_recorder": ("ErrorRecorder",),

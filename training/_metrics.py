@@ -135,7 +135,9 @@ class Mean(Average):
         return float(values.sum()), values.size
 
 
-class _PredictionError(Average):
+class _Comparison(Metric):
+    """A metric of a prediction and its target."""
+
     def __init__(
         self,
         name: str,
@@ -159,6 +161,20 @@ class _PredictionError(Average):
             )
         return prediction, target
 
+    def _labelled_classes(self, outputs: Outputs) -> tuple[Floats, NDArray[np.bool_]]:
+        """Return the labelled predictions, flat, and whether each belongs to class 1."""
+        prediction, target = self._pair(outputs)
+        labelled = ~np.isnan(target)
+        target = target[labelled]
+        if (odd := target[(target != 0) & (target != 1)]).size:
+            raise SetupError(
+                f"metric {self.name!r}: {self._target!r} holds {odd[0]:g}. "
+                "Give 0 or 1, or NaN for a row without a label."
+            )
+        return prediction[labelled], target == 1
+
+
+class _PredictionError(_Comparison, Average):
     def _labelled_errors(self, outputs: Outputs) -> Floats:
         prediction, target = self._pair(outputs)
         return np.asarray((prediction - target)[~np.isnan(target)])
@@ -205,6 +221,74 @@ class MAE(_PredictionError):
         return float(np.abs(errors).sum()), errors.size
 
 
+class AUC(_Comparison):
+    """The chance that a row of class 1 is scored above one of class 0. A tie counts half.
+
+    It is exact, so it keeps every distinct score of a pass. It is empty unless both classes occur.
+    """
+
+    _suffix = "_AUC"
+
+    def measure(self, outputs: Outputs, rows: float) -> Floats:
+        scores, positive = self._labelled_classes(outputs)
+        return np.array([scores, ~positive, positive])
+
+    def merge(self, parts: list[Floats]) -> Floats:
+        """Return each distinct score in rising order, over its counts of class 0 and class 1."""
+        scores, *counts = np.concatenate(parts, axis=1)
+        distinct, places = np.unique(scores, return_inverse=True)
+        return np.array([distinct, *(np.bincount(places, count) for count in counts)])
+
+    def value(self, merged: Floats) -> float | None:
+        scores, negatives, positives = self.merge([merged])  # A lone part was never merged.
+        if not (pairs := negatives.sum() * positives.sum()):
+            return None
+        if np.isnan(scores[-1]):
+            return math.nan
+        return float((positives * (negatives.cumsum() - negatives / 2)).sum() / pairs)
+
+
+class LogLoss(_Comparison, Average):
+    """The mean of minus the natural logarithm of the probability given to the true class.
+
+    Nothing is clipped, so a certain prediction that is wrong makes it infinite.
+
+    Args:
+        logits: whether the prediction is the log-odds of class 1, and not its probability.
+    """
+
+    _suffix = "_LogLoss"
+
+    def __init__(
+        self,
+        name: str,
+        prediction: str,
+        target: str,
+        *,
+        logits: bool = False,
+        unit: str | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(name, prediction, target, unit=unit, scale=scale)
+        if not isinstance(logits, bool):
+            raise SetupError(f"metric {self.name!r}: logits must be true or false, not {logits!r}.")
+        self._logits = logits
+
+    def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
+        prediction, positive = self._labelled_classes(outputs)
+        if not self._logits and (odd := prediction[(prediction < 0) | (prediction > 1)]).size:
+            raise SetupError(
+                f"metric {self.name!r}: {self._prediction!r} holds {odd[0]:g}, which is no "
+                "probability. For log-odds, pass logits=True."
+            )
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if self._logits:
+                losses = np.logaddexp(0.0, np.where(positive, -prediction, prediction))
+            else:
+                losses = -np.where(positive, np.log(prediction), np.log1p(-prediction))
+        return float(losses.sum()), losses.size
+
+
 class WeightedTotal(Derived):
     """A weighted sum of metrics listed before it, as reported: `{"Energy_RMSE": 1.0, ...}`.
 
@@ -242,7 +326,9 @@ class WeightedTotal(Derived):
         return total
 
 
-_KINDS = {kind.__name__: kind for kind in (Mean, RMSE, ComponentRMSE, MAE, WeightedTotal)}
+_KINDS = {
+    kind.__name__: kind for kind in (Mean, RMSE, ComponentRMSE, MAE, AUC, LogLoss, WeightedTotal)
+}
 
 
 def metric_from_settings(settings: Mapping[str, Any]) -> Metric:
