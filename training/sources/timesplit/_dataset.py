@@ -1,0 +1,213 @@
+"""`TimeSplitDataset`: waits for windows of logs, loads them, and keeps them until released."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from aionet._log import get_logger
+from aionet._tasks import time_limit
+from rbcore.service._threads import to_the_end
+from training.sources.timesplit._reading import read_file
+from training.sources.timesplit._settings import Request, read_settings
+from training.sources.timesplit._storage import Storage, shown
+from training.sources.timesplit._threads import Stop, Threads
+from training.sources.timesplit._window import (
+    LoadedWindow,
+    Stream,
+    StreamedWindow,
+    Window,
+    load_blocks,
+)
+
+_log = get_logger(__name__)
+
+_LOCAL_POLL_SECONDS = 0.05
+_REMOTE_POLL_SECONDS = 0.25
+_REMINDER_SECONDS = 60
+
+
+@dataclass
+class _Load:
+    """A window that is loading or loaded. It goes on while a preload or a caller wants it."""
+
+    task: asyncio.Task[Window]
+    is_preload: bool
+    callers: int = 0
+
+    def has_failed(self) -> bool:
+        return self.task.done() and (self.task.cancelled() or self.task.exception() is not None)
+
+
+@dataclass
+class _Progress:
+    awaited: str
+
+
+class TimeSplitDataset:
+    """Logs that land in one folder for every `split_interval` minutes.
+
+    A window holds the partitions that start in `[begin, begin + minutes)`. Times are written
+    `YYYYMMDD` or `YYYYMMDDHHMM`. `params` has `begin_time` and `time_window_min`, and may have
+    `node_num` and `node_idx`. A wrong setting, time or key raises `training.SetupError`.
+
+    Leaving `async with`, or `close`, ends whatever is still preloading or streaming.
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._settings = read_settings(config)
+        self._storage = Storage(self._settings)
+        self._loads: dict[Request, _Load] = {}
+        self._running: set[asyncio.Task[Window]] = set()
+        self._streams: set[Stream] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def check_ready(self, begin: str | int, minutes: int) -> bool:
+        """Say whether every done-file of the window exists. Cancelling changes nothing.
+
+        Raises:
+            OSError: the storage refused, or could not be reached.
+        """
+        return await self._is_ready(Request.checked(begin, minutes))
+
+    async def get_file_list(
+        self, begin: str | int, minutes: int, node_num: int = 1, node_idx: int = 0
+    ) -> list[str]:
+        """Return this node's share of the window's files, by partition and then by name.
+
+        Once the window is ready, the shares cover each file once, whichever processes ask.
+        Cancelling changes nothing.
+
+        Raises:
+            OSError: the storage refused, or could not be reached.
+        """
+        return await self._list(Request.checked(begin, minutes, node_num, node_idx))
+
+    async def load_dataset(
+        self, params: Mapping[str, Any], *, timeout: float | None = None
+    ) -> Window:
+        """Wait until the window is ready, and return it. It is kept until it is released.
+
+        Cancelling stops the reading, unless a preload or another call wants it too.
+
+        Raises:
+            TimeoutError: waiting and loading together took more than `timeout` seconds.
+            DataError: a file is damaged, or the converter failed. Nothing is kept, so the next
+                call reads afresh. A streamed window raises this while it is iterated.
+            OSError: a file could not be read.
+        """
+        request = Request.from_params(params)
+        progress = _Progress(f"looking for the done-files of {request}")
+        async with time_limit(timeout, lambda: progress.awaited):
+            if request not in self._loads:
+                async with Threads() as threads:
+                    await threads.run(self._wait_until_ready, request, progress, threads.stop)
+            progress.awaited = f"reading the files of {request}"
+            return await self._join(request, self._begin(request, is_preload=False))
+
+    async def preload_dataset(self, params: Mapping[str, Any]) -> bool:
+        """Start loading the window in the background if it is ready, and say whether it is.
+
+        `load_dataset` then returns the window, or raises what went wrong in loading it.
+        Cancelling starts nothing.
+
+        Raises:
+            OSError: the storage refused, or could not be reached.
+        """
+        request = Request.from_params(params)
+        if request not in self._loads and not await self._is_ready(request):
+            return False
+        self._begin(request, is_preload=True).is_preload = True
+        return True
+
+    async def release_dataset(self, params: Mapping[str, Any]) -> None:
+        """Forget the window, and end its preload. A cancellation is raised after that.
+
+        Its memory is freed once the caller drops it too: until then it stays whole.
+        """
+        if (load := self._loads.pop(Request.from_params(params), None)) is not None:
+            load.is_preload = False
+            await self._end_if_unwanted(load)
+
+    async def close(self) -> None:
+        """Release every window, and end all reading. A cancellation is raised after that."""
+        self._loads.clear()
+        for task in self._running:
+            task.cancel()
+        closing = [stream.close() for stream in self._streams]
+        await to_the_end(asyncio.gather(*self._running, *closing, return_exceptions=True))
+
+    async def _is_ready(self, request: Request) -> bool:
+        def look(stop: Stop) -> bool:
+            paths = self._settings.done_files(request)
+            return all(self._storage.exists(path, stop) for path in reversed(paths))
+
+        async with Threads() as threads:
+            return await threads.run(look, threads.stop)
+
+    async def _list(self, request: Request) -> list[str]:
+        async with Threads() as threads:
+            return await threads.run(self._storage.files, request, threads.stop)
+
+    def _wait_until_ready(self, request: Request, progress: _Progress, stop: Stop) -> None:
+        is_local = self._settings.protocol == "file"
+        paths = self._settings.done_files(request)
+        for number, path in enumerate(paths, 1):
+            progress.awaited = (
+                f"waiting for {shown(path)}, done-file {number} of {len(paths)} in {request}"
+            )
+            began = time.monotonic()
+            next_reminder = 0.0
+            while not self._storage.exists(path, stop):
+                if (waited := time.monotonic() - began) >= next_reminder:
+                    _log.info("waiting for a done-file", path=path, waited_seconds=round(waited))
+                    next_reminder = waited + _REMINDER_SECONDS
+                stop.wait(_LOCAL_POLL_SECONDS if is_local else _REMOTE_POLL_SECONDS)
+
+    def _begin(self, request: Request, *, is_preload: bool) -> _Load:
+        if request not in self._loads:
+            settings = self._settings
+            thread_count = settings.preload_thread if is_preload else settings.load_thread
+            task = asyncio.create_task(self._load(request, thread_count))
+            self._running.add(task)
+            task.add_done_callback(self._ended)
+            self._loads[request] = _Load(task, is_preload)
+        return self._loads[request]
+
+    def _ended(self, task: asyncio.Task[Window]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            _log.warning("a window could not be loaded", cause=str(error))
+
+    async def _load(self, request: Request, thread_count: int) -> Window:
+        files = await self._list(request)
+        read = functools.partial(read_file, self._storage, self._settings)
+        batch_size = self._settings.batch_size
+        if self._settings.streams:
+            return StreamedWindow(files, read, batch_size, self._streams)
+        return LoadedWindow(files, await load_blocks(files, read, thread_count), batch_size)
+
+    async def _join(self, request: Request, load: _Load) -> Window:
+        load.callers += 1
+        try:
+            await asyncio.wait([load.task])
+        finally:
+            load.callers -= 1
+            is_abandoned = not (load.task.done() or load.callers or load.is_preload)
+            if (is_abandoned or load.has_failed()) and self._loads.get(request) is load:
+                del self._loads[request]
+            await self._end_if_unwanted(load)
+        if load.task.cancelled():
+            raise RuntimeError(f"the dataset was closed while {request} was loading.")
+        return load.task.result()
+
+    async def _end_if_unwanted(self, load: _Load) -> None:
+        if not (load.callers or load.is_preload) and load.task.cancel():
+            await to_the_end(asyncio.wait([load.task]))
