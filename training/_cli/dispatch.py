@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from training._cli import act, config, evaluate, report, serve, status, train
+from training._cli import act, config, convert_slots, evaluate, report, serve, status, train
 from training._cli.output import print_error
 from training._errors import NonFiniteError, SetupError
 from training._recipes.errors import InputError, RunFailed
 
 # Each has `add_parser(commands)`, which sets `execute` to a function from the arguments to the
 # exit status. They keep heavy imports inside that function, so that `--help` is instant.
-_COMMANDS = (train, serve, act, status, evaluate, report, config)
+_COMMANDS = (train, serve, act, status, evaluate, report, config, convert_slots)
 
 
 class _Parser(argparse.ArgumentParser):
