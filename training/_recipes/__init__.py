@@ -7,7 +7,11 @@ if TYPE_CHECKING:
     from training._recipes.recipe import Recipe
 
 # Each module has a `RECIPE`.
-RECIPES = {"cartpole": "training._recipes.cartpole", "atari": "training._recipes.atari"}
+RECIPES = {
+    "cartpole": "training._recipes.cartpole",
+    "atari": "training._recipes.atari",
+    "clicks": "training._recipes.clicks",
+}
 
 
 def load_recipe(name: str) -> "Recipe[Any]":

@@ -1,0 +1,106 @@
+"""One rank's part of a run: find the logs, train on window after window, and sum up."""
+
+import asyncio
+import functools
+import logging
+from typing import Any
+
+import torch
+
+from training._events import EpochEvent
+from training._ranks import RankError
+from training._recipes.clicks import flights
+from training._recipes.clicks.model import ClickModel, step
+from training._recipes.clicks.predictions import Predictions, quality_metrics
+from training._recipes.clicks.settings import ClickSettings
+from training._recipes.errors import InputError, RunFailed
+from training._recipes.recipe import Outcome, Run
+from training._recorder import ErrorRecorder
+from training._trainer import Trainer
+from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
+from training.sources.timesplit._times import format_time, parse_time
+
+_PREFETCH = 8
+
+
+async def train(run: Run[ClickSettings]) -> Outcome:
+    """Score and train on each window in turn.
+
+    Cancelling it leaves the checkpoint and the predictions of the last whole window.
+
+    Raises:
+        InputError: the settings or a file of logs cannot be used.
+        TimeoutError: a window did not land in time.
+        RunFailed: another rank has failed.
+    """
+    run.settings.check()
+    logging.getLogger("training.sources.timesplit").setLevel(logging.INFO)  # to say what is awaited
+    try:
+        if run.settings.data_path:
+            return await _train_on_logs(run, run.settings)
+        async with flights.as_logs(run.settings, run.place.size) as settings:
+            return await _train_on_logs(run, settings)
+    except DataError as error:
+        raise InputError(str(error)) from None
+    except RankError as error:
+        raise RunFailed(str(error)) from None
+
+
+async def _train_on_logs(run: Run[ClickSettings], settings: ClickSettings) -> Outcome:
+    online = OnlineTraining(
+        _dataset(settings),
+        settings.begin_time,
+        settings.time_window_min or settings.split_interval,
+        timeout=settings.timeout or None,
+    )
+    score_from = format_time(
+        parse_time(settings.score_from or online.begin_time(2), name="score_from")
+    )
+    predictions = Predictions(run.folder)
+
+    def record(event: EpochEvent) -> None:
+        predictions.save(online.begin_time(event.epoch))
+        auc = event.row["score_Click_AUC"]
+        run.progress(event.epoch, settings.windows, {} if auc is None else {"window auc": auc})
+
+    is_first = not run.place.rank
+    async with online:
+        result = await online.runner(
+            _trainer(settings),
+            ErrorRecorder([*quality_metrics(), predictions]),
+            epochs=settings.windows,
+            run_dir=run.folder,
+            resume=run.resume,
+            config=run.config,
+            prefetch=_PREFETCH,
+            after_epoch=record if is_first else None,
+            progress=False,
+        ).run()
+    if not is_first:
+        return Outcome({}, succeeded=True)
+    times = map(online.begin_time, range(1, result.epoch + 1))
+    figures = await asyncio.to_thread(predictions.figures, (t for t in times if t >= score_from))
+    counts = {"windows": result.epoch, "updates": result.steps, "ranks": run.place.size}
+    return Outcome({**figures, **counts, "run_dir": str(run.folder)}, succeeded=True)
+
+
+def _dataset(settings: ClickSettings) -> TimeSplitDataset:
+    config: dict[str, Any] = {
+        "data_path": settings.data_path,
+        "data_vars": [{"name": name, "dtype": dtype} for name, dtype in settings.dtypes.items()],
+        "split_interval": settings.split_interval,
+        "batch_size": settings.batch_size,
+        "dataset_type": "QueueDataset" if settings.streaming else "InMemoryDataset",
+    }
+    for key in ("data_converter", "data_donefile", "filename_prefix"):
+        if value := getattr(settings, key):
+            config[key] = value
+    return TimeSplitDataset(config)
+
+
+def _trainer(settings: ClickSettings) -> Trainer:
+    torch.set_num_threads(1)  # A step is too small to share out.
+    torch.manual_seed(settings.seed)
+    model = ClickModel(settings.features, settings.buckets, settings.embedding_dim)
+    optimizer = torch.optim.Adam(model.parameters(), lr=settings.learning_rate, fused=True)
+    return Trainer(model, optimizer, functools.partial(step, label=settings.label))
