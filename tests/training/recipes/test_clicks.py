@@ -160,6 +160,8 @@ def test_a_resumed_run_on_the_users_logs_ends_like_an_unbroken_one(tmp_path, com
         ({"windows": 0}, 2, "set windows too"),
         ({"data_path": '""'}, 2, "set data_path too"),
         ({"label": "clicks"}, 2, "label names 'clicks', which slots lacks"),
+        ({"unused_slots": '["2-1"]'}, 2, "the range 2-1 must rise"),
+        ({"buckets": 2**55}, 2, "does not fit in memory"),
         ({"label": "1"}, 2, "slot '1' must hold one 0 or 1"),
         ({"slots": '["click", "sale", "dense"]'}, 2, "part-0"),
         ({"data_converter": "echo broken >&2; exit 3"}, 2, "broken"),

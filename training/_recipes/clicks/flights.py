@@ -16,6 +16,7 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from rbcore.service._threads import to_the_end
 from training._recipes.clicks.settings import DAY_MINUTES, ClickSettings
 from training._recipes.errors import InputError
 from training.sources.timesplit._times import parse_time
@@ -66,7 +67,8 @@ async def as_logs(settings: ClickSettings, parts: int) -> AsyncIterator[ClickSet
     flights = await asyncio.to_thread(_read, _archive(), days)
     with tempfile.TemporaryDirectory(prefix="aionet-flights-") as root:
         for day in days:
-            await asyncio.to_thread(_write_day, Path(root), day, flights.pop(day, []), parts)
+            writing = asyncio.to_thread(_write_day, Path(root), day, flights.pop(day, []), parts)
+            await to_the_end(writing)  # or the folder could be removed under the thread
         data_path = root.replace("%", "%%") + "/%Y%m%d"
         yield dataclasses.replace(settings, data_path=data_path, slots=_SLOTS, label=_SLOTS[0])
 

@@ -101,6 +101,11 @@ def _dataset(settings: ClickSettings) -> TimeSplitDataset:
 def _trainer(settings: ClickSettings) -> Trainer:
     torch.set_num_threads(1)  # A step is too small to share out.
     torch.manual_seed(settings.seed)
-    model = ClickModel(settings.features, settings.buckets, settings.embedding_dim)
+    try:
+        model = ClickModel(settings.features, settings.buckets, settings.embedding_dim)
+    except RuntimeError:  # which is what torch's allocator raises
+        raise InputError(
+            "the model does not fit in memory. Lower buckets or embedding_dim."
+        ) from None
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.learning_rate, fused=True)
     return Trainer(model, optimizer, functools.partial(step, label=settings.label))

@@ -7,6 +7,9 @@ from training._recipes.settings import setting
 
 DAY_MINUTES = 24 * 60
 
+_MAX_MINUTES = 366 * DAY_MINUTES
+_MAX_SLOTS = 10_000
+
 # What describes the user's logs, and has no meaning for the flights.
 _OF_LOGS = (
     "slots",
@@ -38,13 +41,19 @@ class ClickSettings:
         "", "The file that marks a partition as whole. Empty: to.hadoop.done in its folder."
     )
     filename_prefix: str = setting("", "Only files whose names begin with this are read.")
-    split_interval: int = setting(DAY_MINUTES, "The minutes of one partition.", at_least=1)
+    split_interval: int = setting(
+        DAY_MINUTES, "The minutes of one partition.", at_least=1, at_most=_MAX_MINUTES
+    )
     streaming: bool = setting(False, "Read each window twice, and never hold it in memory.")
     begin_time: str = setting(
         "", "When the first window begins: YYYYMMDD or YYYYMMDDHHMM.", fixed=True
     )
     time_window_min: int = setting(
-        0, "The minutes of one window, which is an epoch. 0: one partition.", fixed=True, at_least=0
+        0,
+        "The minutes of one window, which is an epoch. 0: one partition.",
+        fixed=True,
+        at_least=0,
+        at_most=_MAX_MINUTES,
     )
     windows: int = setting(
         0, "The run ends after this many. 0: at the end of the flights.", at_least=0
@@ -62,7 +71,7 @@ class ClickSettings:
         2, "The width of the vectors that pair slots. 0: a linear model.", fixed=True, at_least=0
     )
     batch_size: int = setting(64, "The rows of one step, on each rank.", at_least=1)
-    learning_rate: float = setting(3e-3, "Adam's step size.", fixed=True, above=0)
+    learning_rate: float = setting(1.5e-3, "Adam's step size.", fixed=True, above=0)
     seed: int = setting(0, "Seeds the first weights.", at_least=0)
 
     @property
@@ -109,6 +118,10 @@ def _expanded(names: tuple[str, ...]) -> list[str]:
     expanded: list[str] = []
     for name in names:
         first, _, last = name.partition("-")
-        is_range = first.isdecimal() and last.isdecimal()
-        expanded += map(str, range(int(first), int(last) + 1)) if is_range else [name]
+        if not (first.isdecimal() and last.isdecimal()):
+            expanded.append(name)
+        elif 0 <= int(last) - int(first) < _MAX_SLOTS:
+            expanded += map(str, range(int(first), int(last) + 1))
+        else:
+            raise InputError(f"the range {name} must rise, and hold at most {_MAX_SLOTS:,} slots.")
     return expanded
