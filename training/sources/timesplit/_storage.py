@@ -144,12 +144,16 @@ def _connect(settings: Settings) -> Any:
     try:
         kind = fsspec.get_filesystem_class(protocol)
         options = kind._get_kwargs_from_urls(settings.data_path) | settings.storage_options
-        # A cached listing would hide a new done-file for ever.
-        return kind(**options | {"use_listings_cache": False, "skip_instance_cache": True})
+        # A cached listing would hide a new done-file for ever. The instance does stay in fsspec's
+        # cache: s3fs would close a dropped one on the caller's loop, which is not its own.
+        return kind(**options | {"use_listings_cache": False})
     except (ImportError, ValueError, TypeError) as error:
         hint = _INSTALL_HINTS.get(protocol) if isinstance(error, ImportError) else None
         advice = f"Run: {hint}" if hint else "Check data_path and storage_options."
         raise SetupError(f"cannot open {protocol}:// storage ({error}). {advice}") from error
+    except OSError as error:
+        # A client library that is not found must not pass for a done-file that is not found.
+        raise ConnectionError(f"cannot open {protocol}:// storage: {error}") from error
 
 
 @contextmanager

@@ -100,7 +100,7 @@ class Stream:
 async def load_blocks(files: Sequence[str], read: ReadFile, thread_count: int) -> list[SlotBatch]:
     """Read the files side by side. The rows, and the error if any, follow the files' order."""
     async with Threads(thread_count) as threads:
-        jobs = []
+        jobs: list[asyncio.Future[list[SlotBatch]]] = []
         for path in files:
             jobs.append(threads.start(list, read(path, threads.stop)))
             await asyncio.sleep(0)  # A window may have very many files.
