@@ -1,7 +1,7 @@
 """Background tasks and waits that hold up under asyncio's and anyio's ways of cancelling."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -48,6 +48,21 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and task.exception() is not None:
             _log.error("background task failed", exc_info=task.exception())
+
+
+async def to_the_end(work: Awaitable[_T]) -> _T:
+    """Await `work`, and raise what it does. A cancellation is raised only once it has ended."""
+    future = asyncio.ensure_future(work)
+    cancellation = None
+    with anyio.CancelScope(shield=True):
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as error:
+                cancellation = error
+    if cancellation is not None:
+        raise cancellation from (None if future.cancelled() else future.exception())
+    return future.result()
 
 
 class Signal:

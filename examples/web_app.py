@@ -105,7 +105,8 @@ async def add_row(request: web.Request) -> web.Response:
         return refusal(422, error)
     except TimeoutError as error:  # The learner is behind, and the row was not added.
         return refusal(503, error)
-    return web.json_response({"id": row_id}, status=201)
+    # As text, because an id is too large for JavaScript's numbers.
+    return web.json_response({"id": str(row_id)}, status=201)
 
 
 async def status(request: web.Request) -> web.Response:

@@ -15,14 +15,13 @@ from aionet._listener import Listener
 from aionet._log import get_logger
 from aionet._pacer import Pacer
 from aionet._settings import MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings
-from aionet._tasks import Tasks
+from aionet._tasks import Tasks, to_the_end
 from rbcore.service._checks import check_amount, check_name
 from rbcore.service._protocol import SERVICE
 from rbcore.service._session import Session
 from rbcore.service._snapshots import Snapshots
 from rbcore.service._status import Meter
 from rbcore.service._table import Table
-from rbcore.service._threads import to_the_end
 from rbcore.service._weights import WeightStore, freeze
 
 _log = get_logger(__name__)

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from aionet._log import get_logger
+from aionet._tasks import to_the_end
 from rbcore._snapshot.atomic import _where_supported, replacing
 from rbcore.service._table import Table
-from rbcore.service._threads import on_thread, to_the_end
+from rbcore.service._threads import on_thread
 from rbcore.service._weights import WeightStore
 
 _log = get_logger(__name__)

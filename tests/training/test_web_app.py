@@ -45,12 +45,15 @@ async def status(http):
 async def test_it_learns_from_http_and_tcp_rows_while_serving_and_then_stops_cleanly():
     x = np.random.default_rng(0).normal(size=(600, 3))
     y = x @ SLOPES + OFFSET
+    ids = []
     with serving() as (process, url):
         async with aiohttp.ClientSession(url) as http:
             for index in range(300):
                 row = {"x": x[index].tolist(), "y": y[index]}
                 async with http.post("/rows", json=row) as response:
-                    assert (response.status, await response.json()) == (201, {"id": index})
+                    assert response.status == 201
+                    ids.append(int((await response.json())["id"]))
+            assert ids == list(range(ids[0], ids[0] + 300))
             # The limiter let the last row in only once the learner had drawn its share.
             seen = await status(http)
             assert seen["rows"] == 300

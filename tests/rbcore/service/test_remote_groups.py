@@ -77,7 +77,7 @@ async def test_bad_field_is_refused_and_the_client_goes_on():
         with pytest.raises(rbcore.SchemaError):
             await client.sample_groups("t", 1, by="epsiode")
         with pytest.raises(TypeError, match="must be a string"):
-            await client.sample_windows("t", 1, length=2, by=["episode"])
+            await client.sample_windows("t", 1, length=2, by=["episode", 0])
         assert (await client.status())["tables"]["t"]["size"] == 3
 
 

@@ -47,8 +47,10 @@ async def test_batches_are_tensors_with_their_ids_and_weights(kind):
     async with loader_over(Table(filled(50)), kind, 8, batches=3) as loader:
         drawn = [batch async for batch in loader]
     assert len(drawn) == len(loader) == 3
+    # A server offsets the ids that it gives to clients.
+    first_id = drawn[0].ids[0] - int(drawn[0]["number"][0]) if kind == "client" else 0
     for batch in drawn:
-        assert torch.equal(batch["number"], torch.from_numpy(batch.ids))
+        assert torch.equal(batch["number"], torch.from_numpy(batch.ids - first_id))
         assert torch.equal(batch["nested"]["twice"], 2.0 * batch["number"].double())
         assert torch.equal(batch.weights, torch.ones(8))
 

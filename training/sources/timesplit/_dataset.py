@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from aionet._log import get_logger
-from aionet._tasks import time_limit
-from rbcore.service._threads import to_the_end
+from aionet._tasks import time_limit, to_the_end
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings
 from training.sources.timesplit._storage import Storage, shown
