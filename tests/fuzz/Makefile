@@ -8,7 +8,8 @@ ROOT := $(abspath ../..)
 WORK := $(ROOT)/build/fuzz
 BIN := $(WORK)/venv/bin
 # Only these are copied and compiled. Add a package when a target needs it.
-PACKAGES := aionet training/__init__.py training/sources/__init__.py training/sources/timesplit
+PACKAGES := aionet training/__init__.py training/sources/__init__.py training/sources/timesplit \
+	training/sources/selfplay
 SOURCES := $(shell cd $(ROOT) && find setup.py $(PACKAGES) -name '*.py' -o -name '*.p[xy][dx]' -o -name '*.h')
 RUNTIME = $(shell $(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 

@@ -1,0 +1,127 @@
+"""Finds the games in a file, and says where each fault is."""
+
+import os
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from training.sources.selfplay._sgf import header
+from training.sources.selfplay._sgf.encoding import with_ascii_syntax
+from training.sources.selfplay._sgf.errors import RecordError
+from training.sources.selfplay._sgf.game import Game
+from training.sources.selfplay._sgf.points import parse_moves, parse_setup
+from training.sources.selfplay._sgf.search import parse_reals, parse_visits
+from training.sources.selfplay._sgf.tree import MainLine
+
+MAX_FILE_BYTES = 1 << 30
+
+# Stricter than "(;", so that prose around a tree does not start a game.
+_TREE_START = re.compile(
+    rb"""\( \s*+ (?:
+          ; [^()\[\]]*+ \[
+        | ; [\s;]*+ (?: \) | (?:\([\s;]*+){1,100}+ (?:A?[BW]|C)\[ )   # an empty root
+        | [A-Z]++ \[ [^\]]{0,1000}+ \] \s*+ (?: ; | [A-Z]*+\[ )       # no first semicolon
+    )""",
+    re.VERBOSE,
+)
+_STRAY_MOVE = re.compile(rb"[\s)]*+;\s*+[BW]\[")
+
+
+def read_games(path: str | os.PathLike[str]) -> list[Game]:
+    """The main lines of the Go games in an SGF file. Records of other games are left out.
+
+    Raises `ValueError`, naming the file, the game and the move, if the file is not SGF, is past a
+    limit, or has a move off the board or onto a stone. Raises `OSError` if it cannot be read.
+    """
+    games = []
+    for game in scan_games(path):
+        if isinstance(game, ValueError):
+            raise game
+        games.append(game)
+    return games
+
+
+def scan_games(
+    path: str | os.PathLike[str], *, size: int | None = None
+) -> Iterator[Game | ValueError]:
+    """Each Go game in a file, or its error. With `size`, a game of another size is an error."""
+    with open(path, "rb") as file:
+        fits = os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES
+        data = file.read() if fits else None
+    if data is None:
+        yield ValueError(
+            f"{os.fspath(path)}: the file is larger than {MAX_FILE_BYTES:,} bytes; "
+            "split it into smaller collections"
+        )
+    else:
+        yield from scan_bytes(data, os.fspath(path), size)
+
+
+def scan_bytes(data: bytes, source: str, size: int | None) -> Iterator[Game | ValueError]:
+    """As `scan_games`, with `source` in place of the file's name."""
+    data = with_ascii_syntax(data)
+    number = 0
+    for number, line in enumerate(_main_lines(data), 1):
+        try:
+            _check_syntax(line, data)
+            if header.is_go(line.header):
+                yield _build_game(line, size)
+        except RecordError as error:
+            move = "" if error.move is None else f", move {error.move}"
+            yield ValueError(f"{source}: game {number}{move}: {error}")
+    if number == 0:
+        yield ValueError(
+            f"{source}: not an SGF file, since it has no game tree such as (;SZ[9];B[ee]); "
+            "unpack it or export it as SGF"
+        )
+
+
+def _main_lines(data: bytes) -> Iterator[MainLine]:
+    position, has_unclosed_tree = 0, False
+    while found := _TREE_START.search(data, position):
+        line = MainLine(data, found.start(), has_unclosed_tree)
+        if not line.closed and not has_unclosed_tree:
+            # The games that follow it looked like its variations, so read it again.
+            has_unclosed_tree = True
+            continue
+        yield line
+        position = line.end
+
+
+def _check_syntax(line: MainLine, data: bytes) -> None:
+    if line.error is not None:
+        raise RecordError(line.error, line.error_move)
+    if _STRAY_MOVE.match(data, line.end):
+        raise RecordError(
+            "moves follow the game's closing parenthesis; remove it", len(line.moves) + 1
+        )
+
+
+def _build_game(line: MainLine, wanted_size: int | None) -> Game:
+    size = header.board_size(line.header)
+    if wanted_size not in (None, size):
+        raise RecordError(
+            f"its board is {size}x{size}, not {wanted_size}x{wanted_size}; "
+            "remove the game or change board_size"
+        )
+    moves = parse_moves(line.moves, line.colors, size)
+    before, colors, points = np.array(parse_setup(line.setup, size), np.int32).reshape(-1, 3).T
+    visit_offsets, visit_moves, visit_counts = parse_visits(line.visits, size)
+    game = Game(
+        size=size,
+        komi=header.komi(line.header),
+        winner=header.winner(line.header),
+        moves=np.array(moves, np.int16),
+        colors=np.array(line.colors, np.int8),
+        setup_points=points.astype(np.int16),
+        setup_colors=colors.astype(np.int8),
+        setup_before=before.copy(),
+        visit_offsets=visit_offsets,
+        visit_moves=visit_moves,
+        visit_counts=visit_counts,
+        values=parse_reals(line.values),
+        rewards=parse_reals(line.rewards),
+    )
+    game.final_board()  # refuses a move onto a stone
+    return game

@@ -1,0 +1,59 @@
+"""Writes self-play games with their search statistics."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from training.sources.selfplay._sgf.points import point_names, search_ids
+
+
+def format_game(
+    size: int,
+    komi: float,
+    moves: ArrayLike,
+    *,
+    result: float | None,
+    visits: ArrayLike | None = None,
+    values: ArrayLike | None = None,
+    rewards: ArrayLike | None = None,
+    colors: ArrayLike | None = None,
+) -> str:
+    """One game as a line of SGF.
+
+    `result` is black's margin, or just its sign. `visits` has a row of size² + 1 counts for each
+    move, numbered as the board numbers them. Black starts, unless `colors` says otherwise.
+    """
+    played = np.asarray(moves, np.int64).tolist()
+    if not all(0 <= move <= size * size for move in played):
+        raise ValueError(f"a move is off the board; use moves from 0 to {size * size}")
+    sides = np.resize([1, -1], len(played)) if colors is None else np.asarray(colors)
+    names = point_names(size)
+    columns = [
+        [
+            f";{'B' if side == 1 else 'W'}[{names[move]}]"
+            for side, move in zip(sides.tolist(), played, strict=True)
+        ]
+    ]
+    if visits is not None and played:
+        columns.append(_visit_properties(visits, size))
+    for name, numbers in (("V", values), ("R", rewards)):
+        if numbers is not None:
+            columns.append([f"{name}[{number:.6g}]" for number in np.asarray(numbers).tolist()])
+    nodes = "".join(map("".join, zip(*columns, strict=True)))
+    return f"(;GM[1]FF[4]CA[UTF-8]SZ[{size}]KM[{komi:g}]{_result_property(result)}{nodes})\n"
+
+
+def _visit_properties(visits: ArrayLike, size: int) -> list[str]:
+    table, ids = np.asarray(visits), search_ids(size)
+    if table.shape[1:] != (len(ids),) or not (np.isfinite(table) & (table >= 0)).all():
+        raise ValueError(f"visits must have {len(ids)} finite counts for each move, none negative")
+    rows = (
+        ",".join([f"{ids[move]}:{count:.9g}" for move, count in enumerate(row) if count])
+        for row in table.tolist()
+    )
+    return [f"P[{row}]" if row else "" for row in rows]
+
+
+def _result_property(result: float | None) -> str:
+    if result is None:
+        return ""
+    return f"RE[{'B' if result > 0 else 'W'}+{abs(result):g}]" if result else "RE[0]"
