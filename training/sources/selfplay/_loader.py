@@ -1,0 +1,283 @@
+"""The loader: a window of the last iterations' games, and one iteration for each pass."""
+
+import asyncio
+import contextlib
+import copy
+import numbers
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from aionet._log import get_logger
+from training._errors import SetupError, whole_number
+from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
+from training.sources.selfplay._coordinator import Tally, WorkerPort
+from training.sources.selfplay._folder import iteration_files
+from training.sources.selfplay._packing import Packer
+from training.sources.selfplay._pass import Batch, Draws, Pass
+from training.sources.selfplay._sgf import Game
+from training.sources.selfplay._window import Block, Window
+from training.sources.timesplit._threads import Threads
+
+_log = get_logger(__name__)
+
+_PathLike = str | os.PathLike[str]
+
+
+class _Port(Protocol):
+    @property
+    def address(self) -> str: ...
+    async def open(self) -> None: ...
+    async def close(self, error: BaseException | None) -> None: ...
+
+
+class SelfPlayLoader:
+    """Batches drawn uniformly from the games of the last `max_iters` iterations.
+
+    One pass is one iteration, even if it is left early. With `address` or `zmq_address`, a
+    pass first tells the workers, sends them `weights()`, and waits up to `timeout` seconds for
+    more than `moves_per_iter` moves. Then it reads `iter-<iteration>-<node>.sgf` in `folder`,
+    and yields `batches` batches: by default, `moves_per_iter // batch_size`.
+
+    A pass that fails or is cancelled before its games are read leaves `iteration` as it was.
+    It raises TimeoutError, FileNotFoundError for a missing iteration, or SetupError if no game
+    of the iteration can be used.
+    """
+
+    def __init__(
+        self,
+        folder: _PathLike,
+        *,
+        board_size: int,
+        batch_size: int,
+        address: str | None = None,
+        seed: int = 0,
+        moves_per_iter: int = 300_000,
+        max_iters: int = 20,
+        batches: int | None = None,
+        threads: int = 2,
+        weights: Callable[[], Any] | None = None,
+        zmq_address: str | None = None,
+        token: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._folder = Path(folder)
+        self._board_size = whole_number("board_size", board_size, least=MIN_SIZE)
+        self._batch_size = whole_number("batch_size", batch_size, least=1)
+        self._seed = whole_number("seed", seed, least=0)
+        self._moves_per_iter = whole_number("moves_per_iter", moves_per_iter, least=1)
+        self._max_iters = whole_number("max_iters", max_iters, least=1)
+        self._batches = None if batches is None else whole_number("batches", batches, least=1)
+        self._threads = whole_number("threads", threads, least=1)
+        if board_size > MAX_SIZE:
+            raise SetupError(f"board_size must be at most {MAX_SIZE}, not {board_size}.")
+        if weights is not None and not callable(weights):
+            raise SetupError("weights must be a function that returns the current weights.")
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+            raise SetupError(f"timeout must be None or a positive number, not {timeout!r}.")
+        self._weights, self._timeout = weights, timeout
+
+        self._tally = Tally(self._moves_per_iter)
+        self._workers = None if address is None else WorkerPort(address, self._tally, token)
+        self._dealers = None if zmq_address is None else _dealer_port(zmq_address, self._tally)
+        self._ports: list[_Port] = [port for port in (self._workers, self._dealers) if port]
+
+        self._records: list[Path | Game] | None = None
+        self._blocks: dict[int, Block] = {}
+        self._skipped = 0
+        self._iteration = 0
+        self._epoch_offset: int | None = -1  # None: the next epoch is the iteration of `load`.
+        self._pass: Pass | None = None
+        self._pool: Threads | None = None
+        self._was_entered = False
+        self._changing = asyncio.Lock()
+        self._resources = contextlib.AsyncExitStack()
+
+    @classmethod
+    def from_records(
+        cls,
+        records: _PathLike | Iterable[_PathLike | Game],
+        *,
+        board_size: int,
+        batch_size: int,
+        seed: int = 0,
+        batches: int | None = None,
+        threads: int = 2,
+    ) -> Self:
+        """Return a loader whose every pass draws from all of `records`, which entering reads.
+
+        They are SGF files with any names, folders of such files, or games. By default a pass
+        has as many rows as they have moves.
+        """
+        loader = cls(
+            "",
+            board_size=board_size,
+            batch_size=batch_size,
+            seed=seed,
+            batches=batches,
+            threads=threads,
+        )
+        items = [records] if isinstance(records, str | os.PathLike) else records
+        loader._records = [item if isinstance(item, Game) else Path(item) for item in items]
+        return loader
+
+    @property
+    def address(self) -> str | None:
+        """Where `SelfPlayWorker`s connect, with the port that was bound."""
+        return None if self._workers is None else self._workers.address
+
+    @property
+    def zmq_address(self) -> str | None:
+        """Where DEALER workers connect, with the port that was bound."""
+        return None if self._dealers is None else self._dealers.address
+
+    @property
+    def iteration(self) -> int:
+        """The iteration of the next pass."""
+        return self._iteration
+
+    @property
+    def positions(self) -> int:
+        """How many positions the window holds."""
+        return sum(map(len, self._blocks.values()))
+
+    @property
+    def skipped_games(self) -> int:
+        """How many bad games were left out so far. A file that is not SGF counts as one."""
+        return self._skipped
+
+    def __len__(self) -> int:
+        moves = self._moves_per_iter if self._records is None else self.positions
+        return self._batches or max(1, moves // self._batch_size)
+
+    async def __aenter__(self) -> Self:
+        """Raises OSError if an address cannot be bound. Cancelling it leaves nothing open."""
+        if self._was_entered:
+            raise RuntimeError("a SelfPlayLoader is entered once; make a new one.")
+        self._was_entered = True
+        async with contextlib.AsyncExitStack() as resources:
+            pool = await resources.enter_async_context(Threads(self._threads))
+            for port in self._ports:
+                await resources.enter_async_context(_opened(port))
+            if (records := self._records) is not None:
+                self._blocks = {0: await self._pack("the records", lambda: records)}
+            self._pool, self._resources = pool, resources.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self._pool = None
+        self._end_pass()
+        self._tally.fail(RuntimeError("the SelfPlayLoader closed while it waited for games."))
+        await self._resources.__aexit__(*exception)
+
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        return Pass(self._begin, self._open_pool(), ahead=2 * self._threads)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Called by `EpochRunner`: epoch 1 is iteration 0, unless `load` has chosen another."""
+        if self._epoch_offset is None:
+            self._epoch_offset = self._iteration - epoch
+        self._iteration = whole_number("the iteration", epoch + self._epoch_offset, least=0)
+
+    async def load(self, folder: _PathLike, iteration: int) -> None:
+        """Make `iteration` the next: fill the window from `folder`, and tell the workers.
+
+        No batch is drawn. If it fails or is cancelled, the window stays as it was.
+
+        Raises:
+            FileNotFoundError: one of the `max_iters - 1` iterations before it has no file.
+            SetupError: one of them has no usable game.
+        """
+        iteration = whole_number("iteration", iteration, least=0)
+        self._open_pool()
+        if self._records is not None:
+            raise SetupError("a loader made by from_records has no iterations to load.")
+        async with self._changing:
+            blocks = {i: await self._read(Path(folder), i) for i in self._before(iteration)}
+            self._announce(iteration)
+            self._end_pass()
+            self._blocks, self._iteration, self._epoch_offset = blocks, iteration, None
+
+    async def _begin(self, new: Pass) -> Draws:
+        async with self._changing:
+            self._end_pass()
+            iteration = self._iteration
+            if self._records is None:
+                await self._move_window(iteration)
+            self._open_pool()
+            window = Window([self._blocks[i] for i in sorted(self._blocks)])
+            self._pass, self._iteration = new, iteration + 1
+            return Draws(window, iteration, self._seed, self._batch_size, len(self))
+
+    async def _move_window(self, iteration: int) -> None:
+        began = time.monotonic()
+        self._announce(iteration)
+        kept = self._before(iteration)
+        self._blocks = {i: block for i, block in self._blocks.items() if i in kept}
+        for missing in (i for i in kept if i not in self._blocks):
+            self._blocks[missing] = await self._read(self._folder, missing)
+        # A node that has reported nothing may be in the middle of writing its file.
+        nodes = await self._tally.wait_until_full(self._timeout) if self._ports else None
+        played = time.monotonic()
+        self._blocks[iteration] = await self._read(self._folder, iteration, nodes)
+        _log.info(
+            "iteration loaded",
+            iteration=iteration,
+            moves=len(self._blocks[iteration]),
+            positions=self.positions,
+            selfplay_seconds=round(played - began, 3) if self._ports else 0.0,
+            loading_seconds=round(time.monotonic() - (played if self._ports else began), 3),
+        )
+
+    def _before(self, iteration: int) -> range:
+        """The earlier iterations that share the window with `iteration`."""
+        return range(max(0, iteration + 1 - self._max_iters), iteration)
+
+    def _announce(self, iteration: int) -> None:
+        if self._ports:
+            # A copy, because a late worker is sent it after training has changed the model.
+            weights = None if self._weights is None else copy.deepcopy(self._weights())
+            self._tally.announce(iteration, weights)
+
+    async def _read(
+        self, folder: Path, iteration: int, nodes: Collection[int] | None = None
+    ) -> Block:
+        return await self._pack(
+            f"iteration {iteration}", lambda: [*iteration_files(folder, iteration, nodes)]
+        )
+
+    async def _pack(self, what: str, find: Callable[[], list[Path | Game]]) -> Block:
+        async with Threads() as reader:
+            packer = Packer(self._board_size, reader.stop)
+            block = await reader.run(lambda: packer.pack(what, find()))
+        self._skipped += packer.skipped
+        return block
+
+    def _end_pass(self) -> None:
+        if self._pass is not None:
+            self._pass.end()
+            self._pass = None
+
+    def _open_pool(self) -> Threads:
+        if self._pool is None:
+            raise RuntimeError("use a SelfPlayLoader inside `async with`.")
+        return self._pool
+
+
+def _dealer_port(address: str, tally: Tally) -> _Port:
+    from training.sources.selfplay._dealers import DealerPort  # pyzmq is an extra.
+
+    return DealerPort(address, tally)
+
+
+@contextlib.asynccontextmanager
+async def _opened(port: _Port) -> AsyncIterator[None]:
+    try:
+        await port.open()
+        yield
+    except BaseException as error:
+        await port.close(error)
+        raise
+    await port.close(None)

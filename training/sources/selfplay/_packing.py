@@ -1,0 +1,61 @@
+"""From records to a block of the window, leaving out the games that cannot be used."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from aionet._log import get_logger
+from training._errors import SetupError
+from training.sources.selfplay._folder import record_files
+from training.sources.selfplay._sgf import Game, scan_games
+from training.sources.selfplay._window import Block
+from training.sources.timesplit._threads import Stop
+
+_log = get_logger(__name__)
+
+_CAUSES_SHOWN = 3
+
+
+class Packer:
+    """Makes one block. It blocks, so it belongs on a thread."""
+
+    def __init__(self, board_size: int, stop: Stop) -> None:
+        self.skipped = 0
+        self._causes: list[str] = []
+        self._board_size, self._stop = board_size, stop
+
+    def pack(self, what: str, records: Sequence[Path | Game]) -> Block:
+        """Raises SetupError if `records`, which messages call `what`, have no usable move."""
+        block = Block(self._board_size, self._good(self._scan(records)))
+        causes = " | ".join(self._causes)
+        if self.skipped:
+            _log.warning("games skipped", source=what, count=self.skipped, causes=causes)
+        if not len(block):
+            size = self._board_size
+            files = [str(record) for record in records if isinstance(record, Path)]
+            detail = causes or ", ".join(files[:_CAUSES_SHOWN]) or "nothing to read"
+            raise SetupError(
+                f"no {size}x{size} game with a move is left in {what}, "
+                f"after skipping {self.skipped}: {detail}"
+            )
+        return block
+
+    def _scan(self, records: Sequence[Path | Game]) -> Iterator[Game | ValueError]:
+        size = self._board_size
+        for number, record in enumerate(records, 1):
+            if isinstance(record, Path):
+                for path in record_files(record):
+                    yield from scan_games(path, size=size)
+            elif record.size == size:
+                yield record
+            else:
+                yield ValueError(f"record {number} has size {record.size}, not {size}")
+
+    def _good(self, games: Iterable[Game | ValueError]) -> Iterator[Game]:
+        for game in games:
+            self._stop.check()
+            if isinstance(game, Game):
+                yield game
+                continue
+            self.skipped += 1
+            if len(self._causes) < _CAUSES_SHOWN:
+                self._causes.append(str(game))

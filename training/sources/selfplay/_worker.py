@@ -1,0 +1,184 @@
+"""The worker's side of self-play: hear of models, and hand in games."""
+
+import asyncio
+import contextlib
+import copy
+import fcntl
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from aionet import Error
+from aionet._dialer import Dialer
+from aionet._settings import CONNECT_TIMEOUT, PEER_TIMEOUT, Settings
+from aionet._tasks import Signal, Tasks
+from rbcore.service._threads import on_thread
+from training._errors import SetupError, whole_number
+from training.sources.selfplay._coordinator import SERVICE
+from training.sources.selfplay._folder import file_name
+from training.sources.selfplay._sgf import Game, scan_games
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What plays in `iteration`. `weights` is None if the learner gives none."""
+
+    iteration: int
+    weights: Any
+
+
+class SelfPlayWorker:
+    """Node number `node` of a live `SelfPlayLoader`, with which it shares `folder`.
+
+    Entering raises TimeoutError if no learner answers, and SetupError if the node is taken.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        folder: str | os.PathLike[str],
+        *,
+        node: int,
+        token: str | None = None,
+        connect_timeout: float = CONNECT_TIMEOUT,
+        peer_timeout: float = PEER_TIMEOUT,
+    ) -> None:
+        settings = Settings(token=token, connect_timeout=connect_timeout, peer_timeout=peer_timeout)
+        # It has no name: the learner would keep a killed worker's name from its successor.
+        self._dialer = Dialer(address, settings, service=SERVICE)
+        self._folder = Path(folder)
+        self._node = whole_number("node", node, least=0)
+        self._model: Model | None = None  # None while no games are wanted.
+        self._counted: Model | None = None
+        self._moves = 0
+        self._ending: Exception | None = None
+        self._is_open = False
+        self._changed = Signal()
+        self._file_lock = asyncio.Lock()
+        self._tasks = Tasks()
+        self._resources = contextlib.ExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self._is_open or self._ending is not None:
+            raise RuntimeError("a SelfPlayWorker is entered once; make a new one.")
+        try:
+            await on_thread(self._claim_node)
+            await self._dialer.open()
+        except BaseException:
+            self._resources.close()
+            raise
+        self._is_open = True
+        self._tasks.spawn(self._listen())
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._is_open = False
+        self._end(RuntimeError("this SelfPlayWorker has closed; use it inside `async with`."))
+        with self._resources:
+            try:
+                # The games are on disk, so a learner that has gone has lost nothing.
+                with contextlib.suppress(Error):
+                    await self._dialer.close(error)
+            finally:
+                await self._tasks.close()
+
+    async def wait_for_model(self) -> Model:
+        """Return the model to play with: at once, unless the learner is training.
+
+        It is the same object until there is a new one. Cancelling it has no effect.
+
+        Raises:
+            aionet.PeerLost: the learner has closed or died.
+        """
+        async with self._file_lock:
+            return await self._catch_up()
+
+    async def submit(self, sgf: str, *, moves: int) -> None:
+        """Add finished games, of `moves` moves in all, to this node's file, and report them.
+
+        While the learner trains it waits, and they go to the next iteration. If it is
+        cancelled, the file has all of them or none.
+
+        Raises:
+            aionet.PeerLost: the learner has closed or died.
+        """
+        moves, text = whole_number("moves", moves, least=0), sgf.encode()
+        async with self._file_lock:
+            model = await self._catch_up()
+            if text:
+                self._counted = None  # If this is cut short, only the file knows the count.
+                await on_thread(lambda: _append(self._path(model), text))
+                self._counted, self._moves = model, self._moves + moves
+                await self._report(model)
+
+    async def _catch_up(self) -> Model:
+        """Wait for an open iteration, and report what an earlier life has played in it."""
+        if not self._is_open and self._ending is None:
+            raise RuntimeError("use a SelfPlayWorker inside `async with`.")
+        # One turn reads the socket, and the next lets the listening task take the message.
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        while self._ending is None:
+            if self._model is None:
+                await self._changed.wait()
+            elif self._model is self._counted:
+                return self._model
+            else:
+                await self._count(self._model)
+        raise copy.copy(self._ending)
+
+    async def _count(self, model: Model) -> None:
+        self._moves = await on_thread(lambda: _moves_in(self._path(model)))
+        await self._report(model)
+        self._counted = model
+
+    async def _report(self, model: Model) -> None:
+        report = {"node": self._node, "iteration": model.iteration, "moves": self._moves}
+        await self._dialer.channel.send(report)
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                news = await self._dialer.channel.recv()
+                self._model = Model(news["iteration"], news["weights"]) if news["open"] else None
+                self._changed.notify()
+        except Exception as error:
+            self._end(error)
+
+    def _end(self, error: Exception) -> None:
+        self._ending = self._ending or error
+        self._changed.notify()
+
+    def _path(self, model: Model) -> Path:
+        return self._folder / file_name(model.iteration, self._node)
+
+    def _claim_node(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = self._resources.enter_context((self._folder / f".node-{self._node}.lock").open("a"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(
+                f"node {self._node} is already writing to {self._folder}; "
+                "give each worker its own node=."
+            ) from None
+
+
+def _moves_in(path: Path) -> int:
+    if not path.exists():
+        return 0
+    return sum(len(game.moves) for game in scan_games(path) if isinstance(game, Game))
+
+
+def _append(path: Path, text: bytes) -> None:
+    """Grow a copy and rename it, so that nobody ever sees half a game."""
+    draft = path.with_name(f"{path.name}.tmp")
+    if path.exists():
+        shutil.copyfile(path, draft)
+    else:
+        draft.unlink(missing_ok=True)
+    with draft.open("ab") as file:
+        file.write(text)
+    draft.replace(path)
