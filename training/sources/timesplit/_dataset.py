@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from aionet._log import get_logger
 from aionet._tasks import time_limit, to_the_end
+from rbcore.service._checks import check_timeout
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings
 from training.sources.timesplit._storage import Storage, shown
@@ -87,7 +88,7 @@ class TimeSplitDataset:
         Raises:
             OSError: the storage refused, or could not be reached.
         """
-        return await self._list(Request.checked(begin, minutes, node_num, node_idx))
+        return await self._list(Request.checked(begin, minutes, node_num, node_idx), is_ready=False)
 
     async def load_dataset(
         self, params: Mapping[str, Any], *, timeout: float | None = None
@@ -103,6 +104,7 @@ class TimeSplitDataset:
             OSError: a file could not be read.
         """
         request = Request.from_params(params)
+        timeout = check_timeout(timeout)
         progress = _Progress(f"looking for the done-files of {request}")
         async with time_limit(timeout, lambda: progress.awaited):
             if request not in self._loads:
@@ -151,9 +153,9 @@ class TimeSplitDataset:
         async with Threads() as threads:
             return await threads.run(look, threads.stop)
 
-    async def _list(self, request: Request) -> list[str]:
+    async def _list(self, request: Request, *, is_ready: bool) -> list[str]:
         async with Threads() as threads:
-            return await threads.run(self._storage.files, request, threads.stop)
+            return await threads.run(self._storage.files, request, is_ready, threads.stop)
 
     def _wait_until_ready(self, request: Request, progress: _Progress, stop: Stop) -> None:
         is_local = self._settings.protocol == "file"
@@ -186,7 +188,7 @@ class TimeSplitDataset:
             _log.warning("a window could not be loaded", cause=str(error))
 
     async def _load(self, request: Request, thread_count: int) -> Window:
-        files = await self._list(request)
+        files = await self._list(request, is_ready=True)
         read = functools.partial(read_file, self._storage, self._settings)
         batch_size = self._settings.batch_size
         if self._settings.streams:

@@ -5,6 +5,7 @@ import selectors
 import shutil
 import signal
 import subprocess
+import sysconfig
 from collections.abc import Generator, Iterator
 from typing import IO, cast
 
@@ -25,8 +26,16 @@ def piped(command: str, chunks: Iterator[bytes], stop: Stop) -> Generator[bytes,
     shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
     pipe = subprocess.PIPE
     errors = bytearray()
+    # So that `aionet convert-slots` is found even where the environment is not activated.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     with subprocess.Popen(
-        [*shell, "-c", command], bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0
+        [*shell, "-c", command],
+        bufsize=0,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        process_group=0,
+        env=os.environ | {"PATH": path},
     ) as process:
         try:
             yield from _exchange(process, chunks, errors, stop)

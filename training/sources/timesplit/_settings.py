@@ -132,6 +132,12 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     # Trying the template on one day finds most clashes before any window is asked for.
     minutes = max(MINUTES_A_DAY, 2 * settings.split_interval)
     settings.folders(Request(datetime(2000, 1, 1), minutes, 1, 0))
+    days = [datetime(2000, 1, 1), datetime(2000, 1, 2), datetime(2000, 2, 1)]
+    if len({day.strftime(data_path) for day in days}) < len(days):
+        raise SetupError(
+            f"data_path {data_path!r} names the same folder on different days, so its files would "
+            "be read more than once. Put %m (the month) and %d in it."
+        )
     return settings
 
 

@@ -69,13 +69,13 @@ class Storage:
             return False
         return True
 
-    def files(self, request: Request, stop: Stop) -> list[str]:
+    def files(self, request: Request, is_ready: bool, stop: Stop) -> list[str]:
         """Return the node's share of the window's files, by partition and then by name."""
         done_names = {posixpath.basename(path) for path in self._settings.done_files(request)}
         files = [
             file
             for folder in self._settings.folders(request)
-            for file in sorted(self._data_files(folder, done_names, stop))
+            for file in sorted(self._data_files(folder, done_names, is_ready, stop))
         ]
         return share(files, request.node_num, request.node_idx)
 
@@ -91,14 +91,29 @@ class Storage:
         with file:
             yield Reader(file, path, stop)
 
-    def _data_files(self, folder: str, done_names: set[str], stop: Stop) -> Iterator[DataFile]:
+    def _data_files(
+        self, folder: str, done_names: set[str], is_ready: bool, stop: Stop
+    ) -> Iterator[DataFile]:
         try:
             with _naming(folder):
                 entries = self._call(stop, "ls", folder, detail=True)
         except FileNotFoundError:
-            return  # An object store has no empty folders.
-        for entry in entries:
-            name = posixpath.basename(entry["name"])
+            if (
+                not is_ready or self._filesystem().async_impl
+            ):  # An object store has no empty folders.
+                return
+            raise FileNotFoundError(
+                f"the partition {shown(folder)} is marked as done, but does not exist. "
+                "Check data_path and data_donefile."
+            ) from None
+        names = [posixpath.basename(entry["name"]) for entry in entries]
+        others = [name for name in names if name not in done_names]
+        if others and not any(map(self._is_data, others)):
+            prefix = self._settings.filename_prefix
+            _log.warning(
+                "no file in a partition is data", path=folder, one=others[0], prefix=prefix
+            )
+        for name, entry in zip(names, entries, strict=True):
             if name in done_names or not self._is_data(name):
                 continue
             path = f"{folder}/{name}"

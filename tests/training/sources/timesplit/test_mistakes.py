@@ -1,0 +1,44 @@
+"""Mistakes in the settings that would otherwise pass for empty or repeated data."""
+
+import pytest
+
+import training
+from tests.training.sources.timesplit.logs import dataset, params, write
+
+
+async def test_a_ready_partition_whose_folder_is_missing_is_an_error(tmp_path):
+    write(tmp_path, "0000", {"part-0": [1]})
+    done = f"{tmp_path}/%Y%m%d/%H%M/to.hadoop.done"
+    logs = dataset(tmp_path / "typo", data_donefile=done)
+    with pytest.raises(FileNotFoundError, match="typo/20260101/0000 is marked as done"):
+        await logs.load_dataset(params())
+    assert await logs.get_file_list("202601020000", 5) == []
+
+
+@pytest.mark.parametrize("template", ["%H%M", "%Y%d/%H%M", "%Y%M%d/%H%M"])
+def test_a_path_that_repeats_on_other_days_is_refused(template):
+    with pytest.raises(training.SetupError, match="different days"):
+        dataset("logs", data_path=f"logs/{template}")
+
+
+async def test_a_prefix_that_matches_nothing_is_logged(tmp_path, caplog):
+    write(tmp_path, "0000", {"part-0": [1]})
+    await dataset(tmp_path, filename_prefix="part-*").load_dataset(params())
+    assert "one='part-0' prefix='part-*'" in caplog.text
+
+
+async def test_the_shipped_converter_is_found_outside_an_activated_environment(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    write(tmp_path, "0000", {"part-0": b"id:7 dense:0.5\n"})
+    logs = dataset(tmp_path, data_converter="aionet convert-slots --slots id,dense")
+    assert [batch["id"].values.tolist() async for batch in await logs.load_dataset(params())] == [
+        [7]
+    ]
+
+
+@pytest.mark.parametrize("timeout", ["600", float("nan")])
+async def test_a_bad_timeout_is_named(tmp_path, timeout):
+    with pytest.raises((TypeError, ValueError), match="timeout"):
+        await dataset(tmp_path).load_dataset(params(), timeout=timeout)
