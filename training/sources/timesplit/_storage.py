@@ -98,9 +98,8 @@ class Storage:
             with _naming(folder):
                 entries = self._call(stop, "ls", folder, detail=True)
         except FileNotFoundError:
-            if (
-                not is_ready or self._filesystem().async_impl
-            ):  # An object store has no empty folders.
+            # An object store has no empty folders.
+            if not is_ready or self._filesystem().async_impl:
                 return
             raise FileNotFoundError(
                 f"the partition {shown(folder)} is marked as done, but does not exist. "
