@@ -2,8 +2,11 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+
+from training.sources.selfplay._sgf import Game, scan_games
+from training.sources.selfplay._sgf.reader import MAX_FILE_BYTES, scan_bytes
 
 _NAME = re.compile(r"iter-([0-9]+)-([0-9]+)\.sgf")
 
@@ -27,6 +30,20 @@ def iteration_files(folder: Path, iteration: int, nodes: Collection[int] | None)
             "Check that the workers write to this folder."
         )
     return [path for _, path in sorted(found)]
+
+
+def scan_whole_games(path: Path, *, size: int | None = None) -> Iterator[Game | ValueError]:
+    """Like `scan_games`, which forgives a missing `)`. In a worker's file that is half a game."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        yield from scan_games(path, size=size)  # It refuses the file.
+        return
+    data = path.read_bytes()
+    end = data.rfind(b")") + 1
+    is_cut_off = data.find(b";", end) >= 0
+    if end or not is_cut_off:
+        yield from scan_bytes(data[:end] if is_cut_off else data, str(path), size)
+    if is_cut_off:
+        yield ValueError(f"{path}: its last game is cut off; write another name and rename it")
 
 
 def record_files(path: Path) -> list[Path]:

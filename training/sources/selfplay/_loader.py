@@ -14,10 +14,10 @@ from aionet._log import get_logger
 from training._errors import SetupError, whole_number
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._coordinator import Tally, WorkerPort
-from training.sources.selfplay._folder import iteration_files
-from training.sources.selfplay._packing import Packer
+from training.sources.selfplay._folder import iteration_files, scan_whole_games
+from training.sources.selfplay._packing import Packer, Scan
 from training.sources.selfplay._pass import Batch, Draws, Pass
-from training.sources.selfplay._sgf import Game
+from training.sources.selfplay._sgf import Game, scan_games
 from training.sources.selfplay._window import Block, Window
 from training.sources.timesplit._threads import Threads
 
@@ -162,7 +162,7 @@ class SelfPlayLoader:
             for port in self._ports:
                 await resources.enter_async_context(_opened(port))
             if (records := self._records) is not None:
-                self._blocks = {0: await self._pack("the records", lambda: records)}
+                self._blocks = {0: await self._pack("the records", lambda: records, scan_games)}
             self._pool, self._resources = pool, resources.pop_all()
         return self
 
@@ -245,12 +245,14 @@ class SelfPlayLoader:
         self, folder: Path, iteration: int, nodes: Collection[int] | None = None
     ) -> Block:
         return await self._pack(
-            f"iteration {iteration}", lambda: [*iteration_files(folder, iteration, nodes)]
+            f"iteration {iteration}",
+            lambda: [*iteration_files(folder, iteration, nodes)],
+            scan_whole_games,
         )
 
-    async def _pack(self, what: str, find: Callable[[], list[Path | Game]]) -> Block:
+    async def _pack(self, what: str, find: Callable[[], list[Path | Game]], scan: Scan) -> Block:
         async with Threads() as reader:
-            packer = Packer(self._board_size, reader.stop)
+            packer = Packer(self._board_size, scan, reader.stop)
             block = await reader.run(lambda: packer.pack(what, find()))
         self._skipped += packer.skipped
         return block

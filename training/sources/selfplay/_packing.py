@@ -1,12 +1,12 @@
 """From records to a block of the window, leaving out the games that cannot be used."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from aionet._log import get_logger
 from training._errors import SetupError
 from training.sources.selfplay._folder import record_files
-from training.sources.selfplay._sgf import Game, scan_games
+from training.sources.selfplay._sgf import Game
 from training.sources.selfplay._window import Block
 from training.sources.timesplit._threads import Stop
 
@@ -14,14 +14,16 @@ _log = get_logger(__name__)
 
 _CAUSES_SHOWN = 3
 
+Scan = Callable[..., Iterator[Game | ValueError]]
+
 
 class Packer:
     """Makes one block. It blocks, so it belongs on a thread."""
 
-    def __init__(self, board_size: int, stop: Stop) -> None:
+    def __init__(self, board_size: int, scan_file: Scan, stop: Stop) -> None:
         self.skipped = 0
         self._causes: list[str] = []
-        self._board_size, self._stop = board_size, stop
+        self._board_size, self._scan_file, self._stop = board_size, scan_file, stop
 
     def pack(self, what: str, records: Sequence[Path | Game]) -> Block:
         """Raises SetupError if `records`, which messages call `what`, have no usable move."""
@@ -44,7 +46,7 @@ class Packer:
         for number, record in enumerate(records, 1):
             if isinstance(record, Path):
                 for path in record_files(record):
-                    yield from scan_games(path, size=size)
+                    yield from self._scan_file(path, size=size)
             elif record.size == size:
                 yield record
             else:

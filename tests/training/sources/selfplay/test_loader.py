@@ -80,16 +80,29 @@ async def test_a_missing_iteration_names_its_files_and_can_be_tried_again(tmp_pa
         assert marks(await one_pass(loader)) == {3}
 
 
-async def test_leaving_early_frees_the_batches_and_does_not_repeat_the_iteration(folder):
+async def test_leaving_early_frees_the_batches_and_does_not_repeat_the_iteration(
+    folder, monkeypatch
+):
+    made, draw = [], _pass.Draws.batch
+
+    def watched(self, index):
+        batch = draw(self, index)
+        made.append(weakref.ref(batch["planes"]))
+        return batch
+
+    monkeypatch.setattr(_pass.Draws, "batch", watched)
     async with loader_for(folder, max_iters=1, batches=1000) as loader:
         abandoned = aiter(loader)
-        planes = weakref.ref((await anext(abandoned))["planes"])
+        await anext(abandoned)
         async for batch in loader:
             assert marks([batch]) == {1}
             break
         assert loader.iteration == 2
         assert await anext(abandoned, None) is None
-    assert planes() is None
+    del batch
+    await asyncio.sleep(0)  # The loop holds what woke this task until the task yields.
+    assert 2 < len(made) < 10
+    assert [planes() for planes in made] == [None] * len(made)
 
 
 async def test_clean_up_needs_no_garbage_collector(folder):
@@ -110,7 +123,7 @@ async def test_clean_up_needs_no_garbage_collector(folder):
 
 def test_ctrl_c_reaches_the_program_as_itself(tmp_path):
     program = """
-import asyncio, sys
+import asyncio, signal, sys
 from training.sources.selfplay import SelfPlayLoader
 
 async def main():
@@ -120,7 +133,6 @@ async def main():
         async for batch in loader:
             pass
 
-import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     asyncio.run(main())
@@ -191,6 +203,16 @@ async def test_bad_games_are_skipped_with_a_counted_warning(tmp_path, caplog):
     (warning,) = logged(caplog, "games skipped")
     assert warning["count"] == loader.skipped_games == 4
     assert "iter-0-0.sgf: game 1, move 2" in warning["causes"]
+
+
+async def test_a_file_cut_off_at_any_byte_gives_only_its_whole_games(tmp_path):
+    torn = "(;GM[1]SZ[5]RE[1];B[bb]P[16:3];W[cc])"
+    for length in range(len(torn)):
+        (tmp_path / "iter-0-0.sgf").write_text(games(0) + torn[:length])
+        (tmp_path / "iter-0-1.sgf").write_text(torn[:length])
+        async with loader_for(tmp_path) as loader:
+            await loader.load(tmp_path, 1)
+        assert loader.positions == 1, torn[:length]
 
 
 @pytest.mark.parametrize("text", ["(;SZ[9];B[aa])", "(;SZ[5])", ""])

@@ -1,0 +1,244 @@
+import asyncio
+import contextlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import zmq
+import zmq.asyncio
+
+import aionet
+import training
+from aionet._dialer import Dialer
+from aionet._settings import Settings
+from tests.training.sources.selfplay.marked_games import (
+    games,
+    loader_for,
+    logged,
+    marks,
+    one_pass,
+    write,
+)
+from training.sources.selfplay import SelfPlayWorker
+
+LOCAL = "tcp://127.0.0.1:0"
+
+DEALER = """
+import os, sys, zmq
+
+address, folder = sys.argv[1:]
+with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+    socket.setsockopt(zmq.ROUTING_ID, b"7")
+    socket.connect(address)
+    socket.send_multipart([b"0", b"0"])
+    for point in ("aa", "ba"):
+        iteration = socket.recv()
+        path = f"{folder}/iter-{int(iteration)}-7.sgf"
+        with open(path + ".tmp", "w") as file:
+            file.write(f"(;GM[1]SZ[5]RE[1];B[{point}])" * 11)
+        os.replace(path + ".tmp", path)
+        socket.send_multipart([iteration, b"11"])
+"""
+
+DOOMED_WORKER = """
+import asyncio, os, signal, sys
+from training.sources.selfplay import SelfPlayWorker
+
+async def main():
+    async with SelfPlayWorker(sys.argv[1], sys.argv[2], node=0) as worker:
+        await worker.submit(sys.argv[3], moves=6)
+        with open(sys.argv[2] + "/iter-0-0.sgf.tmp", "w") as file:
+            file.write("(;SZ[5];B[cc])(;SZ[5];B[")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+asyncio.run(main())
+"""
+
+
+@contextlib.contextmanager
+def dealer(loader, identity):
+    with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.ROUTING_ID, identity)
+        socket.connect(loader.zmq_address)
+        yield socket
+
+
+async def greet(socket):
+    await socket.send_multipart([b"0", b"0"])
+    return await socket.recv_multipart()
+
+
+async def test_a_plain_dealer_script_drives_two_iterations(tmp_path):
+    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=60) as loader:
+        with subprocess.Popen([sys.executable, "-c", DEALER, loader.zmq_address, tmp_path]) as run:
+            try:
+                assert [marks(await one_pass(loader)) for _ in range(2)] == [{0}, {0, 1}]
+                assert run.wait(60) == 0
+            finally:
+                run.kill()
+
+
+async def test_an_iteration_needs_more_than_its_moves_and_a_repeat_counts_once(tmp_path):
+    write(tmp_path, 0, 0)
+    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=0.05) as loader:
+        await loader.load(tmp_path, 0)
+        with dealer(loader, b"0") as socket:
+            for _ in range(2):
+                await socket.send_multipart([b"0", b"10"])
+            await greet(socket)
+            with pytest.raises(TimeoutError, match=r"more than 10 moves.* reported 10\."):
+                await one_pass(loader)
+            await socket.send_multipart([b"0", b"11"])
+            await greet(socket)
+            assert marks(await one_pass(loader)) == {0}
+
+
+async def test_a_report_that_comes_before_its_pass_counts(tmp_path):
+    write(tmp_path, 1, 1)
+    write(tmp_path, 0, 0)
+    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=60) as loader:
+        await loader.load(tmp_path, 0)
+        with dealer(loader, b"0") as socket:
+            await socket.send_multipart([b"0", b"11"])
+            await greet(socket)
+            await one_pass(loader)
+            await socket.send_multipart([b"1", b"11"])
+            await greet(socket)
+            assert marks(await one_pass(loader)) == {0, 1}
+
+
+async def test_late_restarted_and_lagging_dealers_hear_the_loaded_iteration(tmp_path):
+    async with loader_for(tmp_path, zmq_address=LOCAL, max_iters=1) as loader:
+        await loader.load(tmp_path, 8)
+        with dealer(loader, b"3") as old:
+            assert await greet(old) == [b"8"]
+            with dealer(loader, b"3") as new:
+                assert await greet(new) == [b"8"]
+                await new.send_multipart([b"7", b"500"])
+                assert await new.recv_multipart() == [b"8"]
+
+
+async def test_half_written_files_are_not_trained_on(tmp_path):
+    (tmp_path / "iter-0-0.sgf").write_text(games(0, 11) + "(;SZ[5]RE[1];B[bb]")
+    (tmp_path / "iter-0-1.sgf").write_text("(;SZ[5]RE[1];B[cc]")
+    async with loader_for(tmp_path, zmq_address=LOCAL) as loader:
+        batches = asyncio.create_task(one_pass(loader))
+        with dealer(loader, b"1") as dead:
+            await greet(dead)
+        with dealer(loader, b"0") as alive:
+            await alive.send_multipart([b"0", b"11"])
+            assert marks(await batches) == {0}
+
+
+async def test_a_reported_file_that_is_missing_is_named(tmp_path):
+    async with loader_for(tmp_path, zmq_address=LOCAL) as loader:
+        with dealer(loader, b"4") as socket:
+            await socket.send_multipart([b"0", b"11"])
+            with pytest.raises(FileNotFoundError, match=r"iter-0-4\.sgf"):
+                await one_pass(loader)
+
+
+async def test_malformed_dealer_reports_are_logged_and_ignored(tmp_path, caplog):
+    reports = [[b"0"], [b"0", b"99", b""], [b"0", b"-1"], [b"\xff", b"99"], [b"0", b"9" * 5000]]
+    write(tmp_path, 0, 2)
+    async with loader_for(tmp_path, zmq_address=LOCAL) as loader:
+        with dealer(loader, b"0") as socket:
+            for report in [*reports, [b"0", b"11"]]:
+                await socket.send_multipart(report)
+            assert marks(await one_pass(loader)) == {2}
+    assert len(logged(caplog, "malformed report ignored")) == len(reports)
+
+
+async def test_malformed_worker_reports_are_logged_and_ignored(tmp_path, caplog):
+    good = {"node": 0, "iteration": 0, "moves": 11}
+    reports = ["hello", {}, good | {"moves": 1e9}, good | {"node": -1}, np.zeros(3)]
+    write(tmp_path, 0, 2)
+    async with loader_for(tmp_path, address=LOCAL) as loader:
+        dialer = Dialer(loader.address, Settings(), service="selfplay")
+        channel = await dialer.open()
+        for report in [*reports, good]:
+            await channel.send(report)
+        assert marks(await one_pass(loader)) == {2}
+        await dialer.close()
+    assert len(logged(caplog, "malformed report ignored")) == len(reports)
+
+
+async def test_workers_get_each_iterations_weights_and_hear_of_the_end(tmp_path):
+    weights, heard = {"w": np.zeros(50_000)}, []
+
+    async def play(address):
+        async with SelfPlayWorker(address, tmp_path, node=0) as worker:
+            while True:
+                model = await worker.wait_for_model()
+                heard.append((model.iteration, model.weights["w"][-1]))
+                await worker.submit(games(model.iteration, 4), moves=4)
+
+    async with loader_for(tmp_path, address=LOCAL, weights=lambda: weights) as loader:
+        playing = asyncio.create_task(play(loader.address))
+        for iteration in range(3):
+            assert marks(await one_pass(loader)) == set(range(iteration + 1))
+            weights["w"] += 1
+    with pytest.raises(aionet.PeerLost):
+        await playing
+    assert set(heard) == {(0, 0), (1, 1), (2, 2)}
+
+
+async def test_both_kinds_of_worker_fill_one_iteration(tmp_path):
+    write(tmp_path, 0, 1, node=1, count=6)
+    async with (
+        loader_for(tmp_path, address=LOCAL, zmq_address=LOCAL) as loader,
+        SelfPlayWorker(loader.address, tmp_path, node=0) as worker,
+    ):
+        batches = asyncio.create_task(one_pass(loader))
+        await worker.submit(games(0, 6), moves=6)
+        with dealer(loader, b"1") as socket:
+            await socket.send_multipart([b"0", b"6"])
+            assert marks(await batches) == {0, 1}
+
+
+async def test_a_killed_worker_is_replaced_at_once_and_its_games_count(tmp_path):
+    async with loader_for(tmp_path, address=LOCAL, timeout=60) as loader:
+        batches = asyncio.create_task(one_pass(loader))
+        command = [sys.executable, "-c", DOOMED_WORKER, loader.address, tmp_path, games(0, 6)]
+        assert (await asyncio.to_thread(subprocess.run, command, timeout=60)).returncode == -9
+        async with SelfPlayWorker(loader.address, tmp_path, node=0) as worker:
+            await worker.submit(games(1, 5), moves=5)
+            assert marks(await batches) == {0, 1}
+        assert (loader.positions, loader.skipped_games) == (11, 0)
+
+
+async def test_a_resumed_learner_is_told_of_the_games_on_disk(tmp_path):
+    write(tmp_path, 0, 0)
+    write(tmp_path, 1, 1, count=11)
+    async with loader_for(tmp_path, address=LOCAL, timeout=60) as loader:
+        await loader.load(tmp_path, 1)
+        async with SelfPlayWorker(loader.address, tmp_path, node=0) as worker:
+            waiting = asyncio.create_task(worker.wait_for_model())
+            assert marks(await one_pass(loader)) == {0, 1}
+            waiting.cancel()
+
+
+async def test_two_live_workers_cannot_share_a_node(tmp_path):
+    async with (
+        loader_for(tmp_path, address=LOCAL) as loader,
+        SelfPlayWorker(loader.address, tmp_path, node=0),
+    ):
+        with pytest.raises(training.SetupError, match="node 0"):
+            await SelfPlayWorker(loader.address, tmp_path, node=0).__aenter__()
+
+
+async def test_weights_that_cannot_be_sent_fail_the_pass(tmp_path):
+    async with (
+        loader_for(tmp_path, address=LOCAL, weights=object, timeout=60) as loader,
+        SelfPlayWorker(loader.address, tmp_path, node=0),
+    ):
+        with pytest.raises(TypeError, match="weights="):
+            await one_pass(loader)
+
+
+async def test_a_taken_zmq_port_is_an_os_error(tmp_path):
+    async with loader_for(tmp_path, zmq_address=LOCAL) as first:
+        with pytest.raises(OSError, match="cannot listen"):
+            await loader_for(tmp_path, address=LOCAL, zmq_address=first.zmq_address).__aenter__()
