@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self
 
 from aionet._log import get_logger
 from training._errors import SetupError, whole_number
+from training.sources._threads import Threads
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._coordinator import Tally, WorkerPort
 from training.sources.selfplay._folder import iteration_files, scan_whole_games
@@ -19,7 +20,6 @@ from training.sources.selfplay._packing import Packer, Scan
 from training.sources.selfplay._pass import Batch, Draws, Pass
 from training.sources.selfplay._sgf import Game, scan_games
 from training.sources.selfplay._window import Block, Window
-from training.sources.timesplit._threads import Threads
 
 _log = get_logger(__name__)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from aionet._log import get_logger
 from training._errors import SetupError
+from training.sources._threads import Stop
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import Game
 from training.sources.selfplay._window import Block
-from training.sources.timesplit._threads import Stop
 
 _log = get_logger(__name__)
 

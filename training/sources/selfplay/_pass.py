@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aionet._log import get_logger
+from training.sources._threads import Threads, outcome
 from training.sources.selfplay._window import Window
-from training.sources.timesplit._threads import Threads, outcome
 
 _log = get_logger(__name__)
 

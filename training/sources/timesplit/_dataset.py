@@ -10,10 +10,10 @@ from typing import Any, Self
 from aionet._log import get_logger
 from aionet._tasks import time_limit, to_the_end
 from rbcore.service._checks import check_timeout
+from training.sources._threads import Stop, Threads
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings
 from training.sources.timesplit._storage import Storage, shown
-from training.sources.timesplit._threads import Stop, Threads
 from training.sources.timesplit._window import (
     LoadedWindow,
     Stream,

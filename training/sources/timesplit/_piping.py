@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Generator, Iterator
 from typing import IO, cast
 
-from training.sources.timesplit._threads import Stop
+from training.sources._threads import Stop
 
 _PIPE_BYTES = 1 << 16
 _KEPT_ERROR_BYTES = 4000

@@ -5,11 +5,11 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
+from training.sources._threads import Stop
 from training.sources.timesplit._piping import ConverterFailed, piped
 from training.sources.timesplit._settings import Settings
 from training.sources.timesplit._slots import SlotBatch, SlotFormatError, SlotParser
 from training.sources.timesplit._storage import Reader, Storage, shown
-from training.sources.timesplit._threads import Stop
 
 _CHUNK_BYTES = 1 << 18
 

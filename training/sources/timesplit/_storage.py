@@ -14,8 +14,8 @@ import fsspec  # type: ignore[import-untyped]
 
 from aionet._log import get_logger
 from training._errors import SetupError
+from training.sources._threads import Stop
 from training.sources.timesplit._settings import Request, Settings
-from training.sources.timesplit._threads import Stop
 
 _log = get_logger(__name__)
 

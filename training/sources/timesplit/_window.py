@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing
 
+from training.sources._threads import Stop, Threads, outcome
 from training.sources.timesplit._slots import Batcher, SlotBatch
-from training.sources.timesplit._threads import Stop, Threads, outcome
 
 ReadFile = Callable[[str, Stop], Generator[SlotBatch, None, None]]
 

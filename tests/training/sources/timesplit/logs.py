@@ -61,4 +61,4 @@ async def until(condition):
 
 
 def reading_threads():
-    return [thread for thread in threading.enumerate() if "aionet-timesplit" in thread.name]
+    return [thread for thread in threading.enumerate() if "aionet-source" in thread.name]

@@ -29,7 +29,7 @@ class Threads:
 
     def __init__(self, count: int = 1) -> None:
         self.stop = Stop()
-        self._pool = ThreadPoolExecutor(count, "aionet-timesplit")
+        self._pool = ThreadPoolExecutor(count, "aionet-source")
         self._jobs: set[asyncio.Future[Any]] = set()
 
     async def __aenter__(self) -> Self:
