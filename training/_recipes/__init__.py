@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 RECIPES = {
     "cartpole": "training._recipes.cartpole",
     "atari": "training._recipes.atari",
+    "go": "training._recipes.go",
     "clicks": "training._recipes.clicks",
 }
 
