@@ -139,6 +139,20 @@ def test_time_budget_ends_a_run_whose_iteration_never_fills(tmp_path, command):
     assert "Raise max_seconds" in line
 
 
+def test_run_that_is_out_of_time_leaves_a_result_and_a_report(tmp_path, records, command):
+    train = ("train", "go", "--run-dir", tmp_path / "run", "--resume")
+    command(*train, *SMALL, *sets(records=records, iterations=1))
+    (tmp_path / "run/report.html").unlink()
+    assert command(*train, *sets(iterations=10**9, max_seconds=0.3))["games"] == 8
+    assert (tmp_path / "run/report.html").exists()
+
+
+def test_new_run_leaves_the_games_of_another_alone(tmp_path, command):
+    (tmp_path / "games").mkdir()
+    (tmp_path / "games/iter-0-0.sgf").write_text("(;SZ[5];B[cc])")
+    assert "already holds games" in command("train", "go", "--run-dir", tmp_path, status=2)
+
+
 @pytest.mark.parametrize(
     ("name", "words"), [("missing", "does not exist"), ("", "has no games"), ("a.txt", "a.txt")]
 )

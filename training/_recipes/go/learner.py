@@ -17,6 +17,7 @@ from training._recipes.go.model import step, untrained_network
 from training._recipes.go.scoring import score_run
 from training._recipes.go.settings import GoSettings
 from training._recipes.recipe import Outcome, Run
+from training._report import write_report
 from training._run_folder import LAST
 from training.sources.selfplay import SelfPlayLoader
 
@@ -59,6 +60,8 @@ class Learner:
             if not budget.expired():
                 raise
             _log.info("The time is up. To go on, resume the run.")
+            if (self._run.folder / LAST).exists():  # A cancelled runner writes no report.
+                await asyncio.to_thread(write_report, self._run.folder)
 
     def outcome(self) -> Outcome:
         """Score the best network on new games: those that picked it would flatter it."""

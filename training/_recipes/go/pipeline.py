@@ -45,6 +45,11 @@ async def train(run: Run[GoSettings]) -> Outcome:
 
 async def _learn_from_self_play(run: Run[GoSettings], deadline: float) -> "Learner":
     settings, folder, token = run.settings, run.folder / _GAMES_FOLDER, run.security.token
+    if not run.resume and await asyncio.to_thread(_holds_games, folder):
+        raise InputError(
+            f"{str(folder)!r} already holds games, which the workers would add to. Choose another "
+            "--run-dir; to train on those games, give their folder with --set records=FOLDER."
+        )
     learner = await asyncio.to_thread(_make_learner, run, settings)
     async with SelfPlayLoader(
         folder,
@@ -87,6 +92,10 @@ async def _learn_from_records(run: Run[GoSettings], deadline: float) -> "Learner
         learner = await asyncio.to_thread(_make_learner, run, settings)
         await learner.train(loader, deadline)
     return learner
+
+
+def _holds_games(folder: Path) -> bool:
+    return any(folder.glob("iter-*.sgf"))
 
 
 def _make_learner(run: Run[GoSettings], settings: GoSettings) -> "Learner":
