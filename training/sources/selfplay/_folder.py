@@ -5,8 +5,11 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from aionet._log import get_logger
 from training.sources.selfplay._sgf import Game, scan_games
 from training.sources.selfplay._sgf.reader import MAX_FILE_BYTES, scan_bytes
+
+_log = get_logger(__name__)
 
 _NAME = re.compile(r"iter-([0-9]+)-([0-9]+)\.sgf")
 
@@ -29,6 +32,10 @@ def iteration_files(folder: Path, iteration: int, nodes: Collection[int] | None)
             f"iteration {iteration} has no games: looked for {names}. "
             "Check that the workers write to this folder."
         )
+    for node in sorted(set(nodes or ()) - {node for node, _ in found}):
+        _log.warning(
+            "a node reported games, but has no file", path=str(folder / file_name(iteration, node))
+        )
     return [path for _, path in sorted(found)]
 
 
@@ -41,7 +48,7 @@ def scan_whole_games(path: Path, *, size: int | None = None) -> Iterator[Game | 
     end = data.rfind(b")") + 1
     is_cut_off = data.find(b";", end) >= 0
     if end or not is_cut_off:
-        yield from scan_bytes(data[:end] if is_cut_off else data, str(path), size)
+        yield from scan_bytes(data[:end] if is_cut_off else data, str(path), size, must_close=True)
     if is_cut_off:
         yield ValueError(f"{path}: its last game is cut off; write another name and rename it")
 

@@ -19,6 +19,7 @@ from training._errors import SetupError, whole_number
 from training.sources.selfplay._coordinator import SERVICE
 from training.sources.selfplay._folder import file_name
 from training.sources.selfplay._sgf import Game, scan_games
+from training.sources.selfplay._sgf.reader import scan_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +103,14 @@ class SelfPlayWorker:
         cancelled, the file has all of them or none.
 
         Raises:
+            ValueError: `sgf` is not whole, legal games. Nothing was written.
             aionet.PeerLost: the learner has closed or died.
         """
+        if not isinstance(sgf, str):
+            raise TypeError(f"sgf must be text, as format_game gives, not {type(sgf).__name__}.")
         moves, text = whole_number("moves", moves, least=0), sgf.encode()
+        if text:
+            await on_thread(lambda: _check_games(text))
         async with self._file_lock:
             model = await self._catch_up()
             if text:
@@ -164,6 +170,12 @@ class SelfPlayWorker:
                 f"node {self._node} is already writing to {self._folder}; "
                 "give each worker its own node=."
             ) from None
+
+
+def _check_games(text: bytes) -> None:
+    for game in scan_bytes(text, "the submitted text", None, must_close=True):
+        if isinstance(game, ValueError):
+            raise game
 
 
 def _moves_in(path: Path) -> int:

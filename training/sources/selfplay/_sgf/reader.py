@@ -58,12 +58,19 @@ def scan_games(
         yield from scan_bytes(data, os.fspath(path), size)
 
 
-def scan_bytes(data: bytes, source: str, size: int | None) -> Iterator[Game | ValueError]:
-    """As `scan_games`, with `source` in place of the file's name."""
+def scan_bytes(
+    data: bytes, source: str, size: int | None, *, must_close: bool = False
+) -> Iterator[Game | ValueError]:
+    """As `scan_games`, with `source` in place of the file's name.
+
+    With `must_close`, a game that lacks its `)` is an error.
+    """
     data = with_ascii_syntax(data)
     number = 0
     for number, line in enumerate(_main_lines(data), 1):
         try:
+            if must_close and not line.closed:
+                raise RecordError("it is cut off; write another name and rename it", None)
             _check_syntax(line, data)
             if header.is_go(line.header):
                 yield _build_game(line, size)

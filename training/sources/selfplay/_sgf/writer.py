@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._sgf.points import point_names, search_ids
 
 
@@ -22,6 +23,7 @@ def format_game(
     `result` is black's margin, or just its sign. `visits` has a row of size² + 1 counts for each
     move, numbered as the board numbers them. Black starts, unless `colors` says otherwise.
     """
+    _check_forms(size, moves, result, colors, {"values": values, "rewards": rewards})
     played = np.asarray(moves, np.int64).tolist()
     if not all(0 <= move <= size * size for move in played):
         raise ValueError(f"a move is off the board; use moves from 0 to {size * size}")
@@ -35,11 +37,37 @@ def format_game(
     ]
     if visits is not None and played:
         columns.append(_visit_properties(visits, size))
+        if len(columns[-1]) != len(played):
+            raise ValueError(f"visits must have a row for each of the {len(played)} moves")
     for name, numbers in (("V", values), ("R", rewards)):
         if numbers is not None:
             columns.append([f"{name}[{number:.6g}]" for number in np.asarray(numbers).tolist()])
     nodes = "".join(map("".join, zip(*columns, strict=True)))
     return f"(;GM[1]FF[4]CA[UTF-8]SZ[{size}]KM[{komi:g}]{_result_property(result)}{nodes})\n"
+
+
+def _check_forms(
+    size: int,
+    moves: ArrayLike,
+    result: float | None,
+    colors: ArrayLike | None,
+    numbers: dict[str, ArrayLike | None],
+) -> None:
+    """Refuse what would otherwise be written as another game than the one meant."""
+    if not MIN_SIZE <= size <= MAX_SIZE:
+        raise ValueError(f"size must be from {MIN_SIZE} to {MAX_SIZE}, not {size}")
+    played = np.asarray(moves)
+    if played.ndim != 1 or (played.size and played.dtype.kind not in "iu"):
+        raise ValueError("moves must be whole numbers: row * size + column, or size² for a pass")
+    if result is not None and (
+        np.asarray(result).dtype.kind not in "iuf" or not np.isfinite(result)
+    ):
+        raise ValueError(f"result must be black's margin as a number, or None, not {result!r}")
+    for name, given in {"colors": colors, **numbers}.items():
+        if given is not None and np.shape(given) != played.shape:
+            raise ValueError(f"{name} must have one number for each of the {len(played)} moves")
+    if colors is not None and not set(np.asarray(colors).tolist()) <= {1, -1}:
+        raise ValueError("colors must be 1 for black and -1 for white")
 
 
 def _visit_properties(visits: ArrayLike, size: int) -> list[str]:
