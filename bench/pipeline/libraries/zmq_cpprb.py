@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import cpprb  # type: ignore[import-not-found]
-import zmq  # type: ignore[import-not-found]
+import zmq
 
 from bench.pipeline.libraries import split
 from bench.replay.rows import Columns

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-import zmq  # type: ignore[import-not-found]
+import zmq
 
 from bench.transport.libraries import Duplex, Listening, Receiving, Sending, nothing_to_flush
 from bench.transport.payloads import Payload
@@ -18,7 +18,7 @@ async def sender(address: str, payload: Payload, copy: bool = True) -> AsyncIter
 
         async def send_each(messages: list[Any]) -> None:
             for message in payload.encoded(messages):
-                socket.send(message, copy=copy)
+                socket.send(message, 0, copy)
 
         yield send_each, nothing_to_flush
 
@@ -31,7 +31,7 @@ async def receiver(payload: Payload, copy: bool = True) -> AsyncIterator[Receivi
         async def receive_some(count: int) -> list[Any]:
             return payload.decoded([socket.recv(copy=copy) for _ in range(count)])
 
-        yield socket.last_endpoint.decode(), receive_some
+        yield socket.get_string(zmq.LAST_ENDPOINT), receive_some
 
 
 @asynccontextmanager
@@ -51,7 +51,7 @@ async def listen() -> AsyncIterator[Listening]:
         async def accept() -> Duplex:
             return _duplex(socket)
 
-        yield socket.last_endpoint.decode(), accept
+        yield socket.get_string(zmq.LAST_ENDPOINT), accept
 
 
 def _duplex(socket: Any) -> Duplex:
