@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Self
 
 from aionet._log import get_logger
@@ -59,6 +60,7 @@ class TimeSplitDataset:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._settings = read_settings(config)
         self._storage = Storage(self._settings)
+        self._first_begin: datetime | None = None
         self._loads: dict[Request, _Load] = {}
         self._running: set[asyncio.Task[Window]] = set()
         self._streams: set[Stream] = set()
@@ -188,6 +190,8 @@ class TimeSplitDataset:
             _log.warning("a window could not be loaded", cause=str(error))
 
     async def _load(self, request: Request, thread_count: int) -> Window:
+        self._first_begin = self._first_begin or request.begin
+        self._settings.check_other_day(request.begin, self._first_begin)
         files = await self._list(request, is_ready=True)
         read = functools.partial(read_file, self._storage, self._settings)
         batch_size = self._settings.batch_size

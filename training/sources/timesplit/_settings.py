@@ -96,6 +96,15 @@ class Settings:
             )
         return folders
 
+    def check_other_day(self, begin: datetime, first: datetime) -> None:
+        """A template without a whole date is fine until it gives an earlier day's folder again."""
+        earlier = datetime.combine(first.date(), begin.time())
+        if earlier != begin and earlier.strftime(self.data_path) == begin.strftime(self.data_path):
+            raise SetupError(
+                f"data_path {self.data_path!r} names the same folder on different days, so its "
+                "files would be read more than once. Put %Y%m%d in it."
+            )
+
     def done_files(self, request: Request) -> list[str]:
         """Return the window's done-files, oldest first. Partitions may share one."""
         starts = partition_starts(request.begin, request.minutes, self.split_interval)
@@ -132,12 +141,6 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     # Trying the template on one day finds most clashes before any window is asked for.
     minutes = max(MINUTES_A_DAY, 2 * settings.split_interval)
     settings.folders(Request(datetime(2000, 1, 1), minutes, 1, 0))
-    days = [datetime(2000, 1, 1), datetime(2000, 1, 2), datetime(2000, 2, 1)]
-    if len({day.strftime(data_path) for day in days}) < len(days):
-        raise SetupError(
-            f"data_path {data_path!r} names the same folder on different days, so its files would "
-            "be read more than once. Put %m (the month) and %d in it."
-        )
     return settings
 
 

@@ -15,10 +15,20 @@ async def test_a_ready_partition_whose_folder_is_missing_is_an_error(tmp_path):
     assert await logs.get_file_list("202601020000", 5) == []
 
 
-@pytest.mark.parametrize("template", ["%H%M", "%Y%d/%H%M", "%Y%M%d/%H%M"])
-def test_a_path_that_repeats_on_other_days_is_refused(template):
+@pytest.mark.parametrize(
+    ("template", "folder", "repeat"),
+    [
+        ("logs", "logs", "20260102"),
+        ("%Y%d", "202601", "20260201"),
+        ("%Y%M%d", "20260001", "20260201"),
+    ],
+)
+async def test_a_folder_is_not_read_again_as_another_days(tmp_path, template, folder, repeat):
+    write(tmp_path, "0000", {"part-0": [1]}, day=folder)
+    logs = dataset(tmp_path, data_path=f"{tmp_path}/{template}/%H%M")
+    assert len((await logs.load_dataset(params())).files) == 1
     with pytest.raises(training.SetupError, match="different days"):
-        dataset("logs", data_path=f"logs/{template}")
+        await logs.load_dataset({"begin_time": repeat, "time_window_min": 5})
 
 
 async def test_a_prefix_that_matches_nothing_is_logged(tmp_path, caplog):
