@@ -23,6 +23,7 @@ _log = get_logger(__name__)
 
 _HANDSHAKE_SECONDS = 10.0
 _MAX_HANDSHAKES = 1024
+_NAME_RETRIES = 6  # about a quarter of a second of a dialer's back-off
 
 
 class _TryAgain(Refused):
@@ -166,7 +167,9 @@ class Listener:
         holder = self._names.get(hello.name)
         if holder is not None and not holder.reader.ended:
             if holder.connected:
-                raise Refused(f"the name {hello.name!r} is in use; give each sender its own name=")
+                # The holder may have just left, with its last frames still unread here.
+                refusal = _TryAgain if hello.attempt <= _NAME_RETRIES else Refused
+                raise refusal(f"the name {hello.name!r} is in use; give each sender its own name=")
             raise _TryAgain(f"the name {hello.name!r} is kept for a peer that may yet reconnect")
         self._check_vacancy()
         channel = Channel(name := hello.name or self._free_name(), name, self._settings)
