@@ -2,9 +2,9 @@
 
 from aionet import dgl
 from aionet._errors import EndOfStream, Error, PeerLost, Refused
-from aionet._inbox import Message
 from aionet._receiver import Receiver
 from aionet._sender import Sender
+from aionet._session.inbox import Message
 from aionet._stats import PeerStats
 
 __all__ = [

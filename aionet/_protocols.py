@@ -1,8 +1,8 @@
 """What `protocol=` may be."""
 
+from aionet._channels.dialer import Dialer
+from aionet._channels.listener import Listener
 from aionet._dgl.session import DglDialer, DglListener
-from aionet._dialer import Dialer
-from aionet._listener import Listener
 from aionet._settings import Settings
 
 STREAM_SERVICE = "stream"

@@ -9,12 +9,12 @@ from types import TracebackType
 from typing import Literal, Self, TypeVar
 
 from aionet import _settings
-from aionet._channel import Channel
+from aionet._channels.channel import Channel
 from aionet._errors import EndOfStream, NotOpen, PeerLost
-from aionet._inbox import Message
 from aionet._log import get_logger
 from aionet._protocols import STREAM_SERVICE, ends_of
 from aionet._roster import Roster
+from aionet._session.inbox import Message
 from aionet._stats import PeerStats
 from aionet._tasks import Signal, Tasks, time_limit
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from aionet._channel import Channel
+from aionet._channels.channel import Channel
 from aionet._errors import EndOfStream, Error, PeerLost
-from aionet._inbox import Inbox, Turns
+from aionet._session.inbox import Inbox, Turns
 from aionet._stats import PeerStats
 
 _REMEMBERED_SENDERS = 1024

@@ -7,11 +7,11 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from aionet import _settings
-from aionet._channel import Channel
-from aionet._dialer import Dialer
+from aionet._channels.channel import Channel
+from aionet._channels.dialer import Dialer
 from aionet._errors import NotOpen
-from aionet._outbox import WAIT, WRITE
 from aionet._protocols import STREAM_SERVICE, ends_of
+from aionet._session.outbox import WAIT, WRITE
 from aionet._stats import PeerStats
 from aionet._tasks import Tasks, time_limit
 

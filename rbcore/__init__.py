@@ -1,7 +1,7 @@
 """Replay buffers: store experience, and draw batches of it."""
 
 from rbcore._batch import Batch
-from rbcore._errors import NotEnoughData, SchemaError
+from rbcore._errors import NotEnoughData, SchemaError, SnapshotError
 from rbcore._replay import ReplayBuffer
 from rbcore._samplers.fifo import Fifo
 from rbcore._samplers.lifo import Lifo
@@ -24,6 +24,7 @@ __all__ = [
     "Prioritized",
     "ReplayBuffer",
     "SchemaError",
+    "SnapshotError",
     "TransitionBuffer",
     "Uniform",
     "VectorRecorder",

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from rbcore._batch import Batch
+from rbcore._rows.schema import Rows
 from rbcore._samplers.base import Sampler
-from rbcore._schema import Rows
 
 _T = TypeVar("_T")
 

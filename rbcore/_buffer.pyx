@@ -7,18 +7,18 @@ caller's runs under the lock, and a call that fails has changed nothing.
 cimport cython
 cimport numpy as cnp
 
-from rbcore._chunks cimport read_chunk
-from rbcore._kernels cimport LARGE_COPY
-from rbcore._ledger cimport HIDDEN
-from rbcore._schema cimport read_integers, read_priorities
-from rbcore._slotset cimport size_of
+from rbcore._rows.chunks cimport read_chunk
+from rbcore._primitives.kernels cimport LARGE_COPY
+from rbcore._store.ledger cimport HIDDEN
+from rbcore._rows.schema cimport read_integers, read_priorities
+from rbcore._primitives.slotset cimport size_of
 
 import numpy as np
 
 from rbcore._batch import Batch
-from rbcore._casting import as_count
+from rbcore._rows.casting import as_count
 from rbcore._errors import NotEnoughData, SchemaError
-from rbcore._fields import infer_schema
+from rbcore._rows.fields import infer_schema
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.uniform import Uniform
 

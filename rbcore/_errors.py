@@ -7,3 +7,7 @@ class SchemaError(ValueError):
 
 class NotEnoughData(ValueError):
     """The buffer has too few rows for the batch that was asked for."""
+
+
+class SnapshotError(ValueError):
+    """A snapshot is cut short, damaged, from a newer release, or does not fit its buffer."""

@@ -6,19 +6,19 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from rbcore._buffer cimport Buffer, check_beta, empty, integers
-from rbcore._groups cimport NONE, WHOLE
-from rbcore._indexes cimport Indexes
-from rbcore._ledger cimport GONE, Ledger
-from rbcore._runs cimport Runs
-from rbcore._schema cimport Rows, Schema
-from rbcore._slotset cimport size_of
-from rbcore._storage cimport RowStorage, Storage
+from rbcore._store.groups cimport NONE, WHOLE
+from rbcore._store.indexes cimport Indexes
+from rbcore._store.ledger cimport GONE, Ledger
+from rbcore._store.runs cimport Runs
+from rbcore._rows.schema cimport Rows, Schema
+from rbcore._primitives.slotset cimport size_of
+from rbcore._store.storage cimport RowStorage, Storage
 
 import numpy as np
 
 from rbcore._batch import Batch
 from rbcore._buffer import LARGEST_COUNT
-from rbcore._casting import as_count
+from rbcore._rows.casting import as_count
 from rbcore._errors import NotEnoughData
 
 cnp.import_array()

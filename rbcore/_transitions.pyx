@@ -3,11 +3,11 @@
 cimport cython
 
 from rbcore._buffer cimport Buffer
-from rbcore._schema cimport Schema
-from rbcore._storage cimport Storage
+from rbcore._rows.schema cimport Schema
+from rbcore._store.storage cimport Storage
 
-from rbcore._casting import as_count
-from rbcore._episodes import StepStorage
+from rbcore._rows.casting import as_count
+from rbcore._store.episodes import StepStorage
 
 
 @cython.auto_pickle(False)

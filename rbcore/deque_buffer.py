@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbcore._casting import as_count
 from rbcore._objects.draws import draw, is_enough, refuse_or_warn
 from rbcore._objects.fast_copy import fastcopy
 from rbcore._objects.groups import MetaIndex
 from rbcore._objects.results import copy_repeats
 from rbcore._objects.store import Positions, Store
+from rbcore._rows.casting import as_count
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
 
 __all__ = ["DequeBuffer"]

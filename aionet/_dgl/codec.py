@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aionet._codec.tensors import is_tensor, to_numpy
 from aionet._errors import ProtocolError
-from aionet._handshake import SIZE
-from aionet._tensors import is_tensor, to_numpy
+from aionet._session.handshake import SIZE
 from aionet.dgl import RPCMessage
 
 # service_id, msg_seq, client_id, server_id, the length of data

@@ -1,4 +1,4 @@
-"""Cuts a DGL stream into messages. It does no I/O, and is driven as `aionet._reader.Reader` is."""
+"""Cuts a DGL stream into messages. It does no I/O, and is driven as the native `Reader` is."""
 
 from collections.abc import Generator
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aionet._codec.pool import empty_array
+from aionet._codec.tensors import from_numpy
 from aionet._dgl.codec import MIN_METADATA_BYTES, TensorHeader, decode_metadata
 from aionet._errors import ProtocolError
-from aionet._handshake import SIZE
-from aionet._inbox import Inbox
-from aionet._pool import empty_array
-from aionet._tensors import from_numpy
+from aionet._session.handshake import SIZE
+from aionet._session.inbox import Inbox
 
 _BUFFER_BYTES = 1 << 16
 _OBJECT_COST = 256

@@ -3,16 +3,16 @@
 import secrets
 from typing import cast
 
-from aionet._channel import Channel
+from aionet._channels.channel import Channel
+from aionet._channels.dialer import Dialer
+from aionet._channels.listener import Listener
 from aionet._dgl.codec import encode
 from aionet._dgl.reader import DglReader
-from aionet._dialer import Dialer
 from aionet._errors import Error
-from aionet._handshake import Refusal
-from aionet._link import Link
-from aionet._listener import Listener
-from aionet._reader import Reader
+from aionet._session.handshake import Refusal
+from aionet._session.reader import Reader
 from aionet._settings import Settings
+from aionet._sockets.link import Link
 
 
 class DglChannel(Channel):

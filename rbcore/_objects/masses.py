@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._sumtree import SumTree
+from rbcore._samplers.sumtree import SumTree
 
 _FAN_OUT = 32
 _MOST_PENDING = 1024

@@ -5,7 +5,7 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 
-from rbcore._kernels cimport prefetch
+from rbcore._primitives.kernels cimport prefetch
 
 import random
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from rbcore._slotset cimport SlotSet
+from rbcore._primitives.slotset cimport SlotSet
 
 cdef struct Ring:
     int64_t capacity

@@ -4,10 +4,10 @@ from libc.float cimport DBL_MAX, DBL_MIN
 from libc.math cimport INFINITY, pow
 from libc.stdint cimport int64_t, uint64_t
 
-from rbcore._kernels cimport random_unit
+from rbcore._primitives.kernels cimport random_unit
 from rbcore._samplers.base cimport Ring, Selector
-from rbcore._slotset cimport contains
-from rbcore._sumtree cimport SumTree
+from rbcore._primitives.slotset cimport contains
+from rbcore._samplers.sumtree cimport SumTree
 
 from rbcore._samplers.base import Sampler
 

@@ -2,9 +2,9 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from rbcore._kernels cimport random_below
+from rbcore._primitives.kernels cimport random_below
 from rbcore._samplers.base cimport Ring, Selector
-from rbcore._slotset cimport contains, size_of
+from rbcore._primitives.slotset cimport contains, size_of
 
 from rbcore._samplers.base import Sampler
 

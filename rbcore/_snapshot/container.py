@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rbcore._memory import allocate
+from rbcore._primitives.memory import allocate
 
 MAGIC = b"\x89RBCORE\n"
 VERSION = 1

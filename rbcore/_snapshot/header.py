@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 import rbcore
 from rbcore._buffer import Buffer
-from rbcore._fields import Field, parse_schema
 from rbcore._replay import ReplayBuffer
+from rbcore._rows.fields import Field, parse_schema
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._snapshot.container import BadSnapshot, Reader, require

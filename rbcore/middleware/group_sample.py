@@ -4,8 +4,8 @@ import random
 import sys
 from typing import Any
 
-from rbcore._casting import as_count
 from rbcore._objects.draws import shortage
+from rbcore._rows.casting import as_count
 from rbcore.buffer import BufferedData
 from rbcore.middleware._layer import Chain, Middleware, layer
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._casting import as_count
 from rbcore._objects.draws import refuse_or_warn
 from rbcore._objects.masses import Masses
 from rbcore._objects.results import records_in
 from rbcore._objects.store import Watcher
+from rbcore._rows.casting import as_count
 from rbcore.buffer import BufferedData
 from rbcore.deque_buffer import DequeBuffer
 from rbcore.middleware._layer import Chain

@@ -1,10 +1,10 @@
 """Replay buffers served over the network: actors write rows, learners sample and publish."""
 
-from rbcore.service._blocking import BlockingReplayClient
-from rbcore.service._client import ReplayClient
-from rbcore.service._limiters import MinSize, Queue, SamplesPerInsert
-from rbcore.service._server import ReplayServer
-from rbcore.service._table import Table
+from rbcore.service._client.blocking import BlockingReplayClient
+from rbcore.service._client.client import ReplayClient
+from rbcore.service._server.server import ReplayServer
+from rbcore.service._table.limiters import MinSize, Queue, SamplesPerInsert
+from rbcore.service._table.table import Table
 
 __all__ = [
     "BlockingReplayClient",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 import aionet
-from aionet._channel import Channel
+from aionet._channels.channel import Channel
 from aionet._tasks import Signal
 from rbcore.service._protocol import Message
 

@@ -161,7 +161,7 @@ async def test_a_time_out_in_mid_message_loses_nothing():
 
 
 async def test_silent_connections_cannot_lock_a_sender_out(monkeypatch):
-    monkeypatch.setattr("aionet._listener._MAX_HANDSHAKES", 4)
+    monkeypatch.setattr("aionet._channels.listener._MAX_HANDSHAKES", 4)
     async with (
         aionet.Receiver(LOOPBACK, senders=1) as receiver,
         contextlib.AsyncExitStack() as stack,

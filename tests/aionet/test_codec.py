@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aionet._inbox import Inbox
-from aionet._outbox import Outbox
-from aionet._reader import Reader
+from aionet._session.inbox import Inbox
+from aionet._session.outbox import Outbox
+from aionet._session.reader import Reader
 from tests.aionet.values import assert_same, messages
 from tests.aionet.wire import LARGE, decode, drain, encode, feed
 

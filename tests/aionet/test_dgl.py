@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as npst
 import aionet
 from aionet._dgl.codec import encode as frame_message
 from aionet._dgl.reader import DglReader
-from aionet._inbox import Inbox
-from aionet._outbox import Outbox
+from aionet._session.inbox import Inbox
+from aionet._session.outbox import Outbox
 from aionet.dgl import RPCMessage
 from tests.aionet.pairs import LOOPBACK, PATIENCE, fill, pair, received
 from tests.aionet.values import assert_same

@@ -2,9 +2,9 @@
 
 from itertools import pairwise
 
-from aionet._inbox import Inbox
-from aionet._outbox import Outbox
-from aionet._reader import Reader
+from aionet._session.inbox import Inbox
+from aionet._session.outbox import Outbox
+from aionet._session.reader import Reader
 
 LARGE = 1 << 30
 

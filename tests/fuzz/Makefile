@@ -8,9 +8,9 @@ ROOT := $(abspath ../..)
 WORK := $(ROOT)/build/fuzz
 BIN := $(WORK)/venv/bin
 # Only these are copied and compiled. Add a package when a target needs it.
-PACKAGES := aionet training/__init__.py training/sources/__init__.py training/sources/timesplit \
+PACKAGES := aionet training/__init__.py training/__init__.pyi training/sources/__init__.py training/sources/timesplit \
 	training/sources/selfplay
-SOURCES := $(shell cd $(ROOT) && find setup.py $(PACKAGES) -name '*.py' -o -name '*.p[xy][dx]' -o -name '*.h')
+SOURCES := $(shell cd $(ROOT) && find setup.py $(PACKAGES) -name '*.py' -o -name '*.pyi' -o -name '*.p[xy][dx]' -o -name '*.h')
 RUNTIME = $(shell $(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 
 # With PYTHONMALLOC=malloc, AddressSanitizer sees the bounds of each Python object.
@@ -33,7 +33,7 @@ build: $(WORK)/compiled
 
 $(WORK)/installed:
 	$(PYTHON) -m venv $(WORK)/venv
-	$(BIN)/pip install --quiet -c $(ROOT)/constraints.txt atheris Cython numpy setuptools structlog anyio
+	$(BIN)/pip install --quiet -c $(ROOT)/constraints.txt atheris Cython numpy setuptools structlog anyio lazy-loader
 	touch $@
 
 $(WORK)/compiled: $(WORK)/installed $(addprefix $(ROOT)/,$(SOURCES))

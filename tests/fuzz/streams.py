@@ -6,9 +6,9 @@ import struct
 
 import numpy as np
 
+from aionet._codec.tensors import is_tensor, to_numpy
 from aionet._errors import ProtocolError
-from aionet._inbox import Inbox
-from aionet._tensors import is_tensor, to_numpy
+from aionet._session.inbox import Inbox
 
 MAX_MESSAGE_BYTES = 1 << 20
 LARGE = 1 << 30

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import rbcore
-from rbcore._chunks import ChunkBuilder
+from rbcore._rows.chunks import ChunkBuilder
 from tests.rbcore.oracles import RowOracle, StepOracle
 
 priorities = st.sampled_from([0.0, 0.25, 1.0, 7.0])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rbcore import ReplayBuffer, SchemaError, TransitionBuffer
-from rbcore._chunks import ChunkBuilder
-from rbcore._fields import infer_schema
+from rbcore._rows.chunks import ChunkBuilder
+from rbcore._rows.fields import infer_schema
 
 
 def steps(count):

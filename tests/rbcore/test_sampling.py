@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import chisquare
 
 from rbcore import Fifo, Lifo, NotEnoughData, Prioritized, ReplayBuffer, Uniform
-from rbcore._sumtree import SumTree
+from rbcore._samplers.sumtree import SumTree
 
 
 def prioritized(priorities, alpha=1.0):

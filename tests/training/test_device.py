@@ -8,7 +8,7 @@ import torch
 
 import training
 from tests.training import line
-from training.sources.replay import ReplayBatch
+from training.sources._replay import ReplayBatch
 
 Pair = collections.namedtuple("Pair", "left right")
 

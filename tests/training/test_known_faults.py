@@ -20,7 +20,7 @@ from tests.training.line import (
     step,
 )
 from tests.training.test_resume import room_for
-from training._checkpoint import read_checkpoint
+from training._folder.checkpoint import read_checkpoint
 
 
 async def test_the_last_epoch_is_saved_though_it_is_no_multiple_of_the_period(tmp_path):

@@ -24,8 +24,8 @@ from tests.training.line import (
     scripted,
     step,
 )
-from training._checkpoint import read_checkpoint, write_checkpoint
-from training._run_folder import check_run_dir
+from training._folder.checkpoint import read_checkpoint, write_checkpoint
+from training._folder.run_folder import check_run_dir
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 
@@ -183,7 +183,7 @@ def test_missing_empty_and_newer_checkpoints_are_refused(tmp_path, monkeypatch):
     with pytest.raises(training.CheckpointError, match="damaged"):
         read_checkpoint(path)
     with monkeypatch.context() as patch:
-        patch.setattr("training._checkpoint.FORMAT", 2)
+        patch.setattr("training._folder.checkpoint.FORMAT", 2)
         write_checkpoint(path, {})
     with pytest.raises(training.CheckpointError, match="has format 2"):
         read_checkpoint(path)

@@ -30,7 +30,7 @@ from tests.training.line import (
 
 def test_importing_the_package_does_not_load_torch():
     code = (
-        "import sys, training, training.sources, training._run_folder; training.SetupError; "
+        "import sys, training, training.sources, training._folder.run_folder; training.SetupError; "
         "assert not hasattr(training, 'Nothing'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

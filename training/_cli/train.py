@@ -102,7 +102,7 @@ def _train(
     choice: Choice, run_dir: Path | None, resume: bool, place: Place, security: Security
 ) -> Outcome:
     from training._cli.progress import Display
-    from training._run_folder import check_run_dir
+    from training._folder.run_folder import check_run_dir
 
     if run_dir is not None and not place.rank:
         check_run_dir(run_dir, resume=resume)

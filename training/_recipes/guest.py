@@ -9,8 +9,8 @@ from collections.abc import Collection
 from ssl import SSLContext
 
 import aionet
-from aionet._address import Address
 from aionet._log import get_logger
+from aionet._sockets.address import Address
 from rbcore.service import ReplayClient
 from training._recipes.errors import InputError, RunFailed
 from training._recipes.job import JOB, OVER, Job

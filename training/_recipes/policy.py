@@ -28,7 +28,7 @@ def load_policy(run_dir: str | os.PathLike[str]) -> Callable[[Any], int]:
 
 
 def read_best_checkpoint(run_dir: Path) -> dict[str, Any]:
-    from training._checkpoint import read_checkpoint
+    from training._folder.checkpoint import read_checkpoint
 
     for name in ("checkpoint_best.pth", "checkpoint_last.pth"):
         if (run_dir / name).exists():

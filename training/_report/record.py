@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from training._layout import LAYOUT_FILE, Layout
+from training._folder.layout import LAYOUT_FILE, Layout
 from training._report.curves import Values, read_curves, read_text
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from pathlib import Path
 from aionet._log import get_logger
 from training._errors import SetupError
 from training._events import Row
-from training._layout import Layout
+from training._folder.layout import Layout
 from training._report import write_report
 from training._watch.board import Board, require_tensorboard
 from training._watch.display import open_display

@@ -7,7 +7,7 @@ from typing import Any
 
 from training._errors import SetupError
 from training._events import EpochEvent, Row
-from training._layout import Layout
+from training._folder.layout import Layout
 from training._watch.observer import Observer
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sized
 from time import monotonic
 
 from training._events import EpochEvent
-from training._layout import Layout
+from training._folder.layout import Layout
 from training._text import figure, one_line
 from training._watch.observer import Observer
 

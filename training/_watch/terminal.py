@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from training._events import EpochEvent
-from training._layout import Layout
+from training._folder.layout import Layout
 from training._text import figure, one_line, with_unit
 from training._watch.display import Display, write
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from aionet._dgl.codec import encode
 from aionet._dgl.reader import DglReader
-from aionet._handshake import SIZE
+from aionet._session.handshake import SIZE
 from aionet.dgl import RPCMessage
 from tests.fuzz.streams import BLOCK, as_input, fingerprint, read_two_ways, read_valid
 

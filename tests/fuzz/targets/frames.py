@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from aionet._handshake import SIZE, Kind, control_frame
-from aionet._reader import Reader
+from aionet._session.handshake import SIZE, Kind, control_frame
+from aionet._session.reader import Reader
 from tests.aionet.wire import encode
 from tests.fuzz.streams import BLOCK, as_input, fingerprint, read_two_ways, read_valid
 

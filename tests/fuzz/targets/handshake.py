@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from aionet import _handshake as handshake
 from aionet._errors import ProtocolError, Refused
-from aionet._handshake import SIZE, Hello, Refusal, Welcome
+from aionet._session import handshake
+from aionet._session.handshake import SIZE, Hello, Refusal, Welcome
 
 
 def check(data):

@@ -15,7 +15,7 @@ import pytest
 import aionet
 import rbcore
 from rbcore.service import BlockingReplayClient, ReplayClient, ReplayServer, SamplesPerInsert
-from rbcore.service._loop_thread import LoopThread
+from rbcore.service._client.loop_thread import LoopThread
 from tests.rbcore.service.rig import LOOPBACK, held, numbers, table_of
 
 

@@ -13,10 +13,10 @@ import uvloop
 
 import aionet
 import rbcore
-from aionet._dialer import Dialer
-from aionet._listener import Listener
+from aionet._channels.dialer import Dialer
+from aionet._channels.listener import Listener
 from aionet._settings import Settings
-from rbcore._chunks import ChunkBuilder
+from rbcore._rows.chunks import ChunkBuilder
 from rbcore.service import MinSize, ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._protocol import SERVICE
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, table_of, until

@@ -18,7 +18,7 @@ from training._recipes.atari.model import AtariModel
 from training._recipes.atari.settings import AtariSettings
 from training._recipes.atari.variant import Atari
 from training._recipes.errors import InputError
-from training.sources.replay import ReplayBatch
+from training.sources._replay import ReplayBatch
 
 gymnasium.register_envs(ale_py)
 

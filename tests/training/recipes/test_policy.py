@@ -6,7 +6,7 @@ import pytest
 
 import training
 from tests.training.cli.command import ROOT, aionet, result_line, sets
-from training._checkpoint import write_checkpoint
+from training._folder.checkpoint import write_checkpoint
 
 STORED_RUN = ROOT / "tests" / "fixtures" / "dqn_run_v1"
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK
 from training._recipes.dqn.model import QModel
 from training._recipes.dqn.variant import Weights
-from training.sources.replay import ReplayBatch
+from training.sources._replay import ReplayBatch
 
 # A row whose priority is zero would never be drawn again.
 _LEAST_PRIORITY = 1e-6

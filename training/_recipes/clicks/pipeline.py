@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from training._epochs.trainer import Trainer
 from training._events import EpochEvent
+from training._metrics.recorder import ErrorRecorder
 from training._ranks import RankError
 from training._recipes.clicks import flights
 from training._recipes.clicks.model import ClickModel, step
@@ -15,8 +17,6 @@ from training._recipes.clicks.predictions import Predictions, quality_metrics
 from training._recipes.clicks.settings import ClickSettings
 from training._recipes.errors import InputError, RunFailed
 from training._recipes.recipe import Outcome, Run
-from training._recorder import ErrorRecorder
-from training._trainer import Trainer
 from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
 from training.sources.timesplit._times import format_time, parse_time
 

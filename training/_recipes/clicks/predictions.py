@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from training._files import replacing
-from training._metrics import AUC, Floats, LogLoss, Metric, Outputs, as_floats
+from training._folder.files import replacing
+from training._metrics.metrics import AUC, Floats, LogLoss, Metric, Outputs, as_floats
+from training._metrics.recorder import ErrorRecorder
 from training._recipes.errors import RunFailed
-from training._recorder import ErrorRecorder
 
 FORMAT = 1
 

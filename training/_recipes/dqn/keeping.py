@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from aionet._log import get_logger
 from rbcore.service import SamplesPerInsert, Table
+from training._folder.run_folder import LAST
 from training._recipes.recipe import Run
-from training._run_folder import LAST
 
 _log = get_logger(__name__)
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionet._address import Address
 from aionet._log import get_logger
+from aionet._sockets.address import Address
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from training._recipes.children import Children
 from training._recipes.dqn.keeping import Keeper

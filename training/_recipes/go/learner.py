@@ -9,7 +9,8 @@ import torch
 
 import training
 from aionet._log import get_logger
-from training._checkpoint import read_checkpoint
+from training._folder.checkpoint import read_checkpoint
+from training._folder.run_folder import LAST
 from training._recipes.errors import RunFailed
 from training._recipes.gauge import Gauge
 from training._recipes.go.judge import Judge
@@ -18,7 +19,6 @@ from training._recipes.go.scoring import score_run
 from training._recipes.go.settings import GoSettings
 from training._recipes.recipe import Outcome, Run
 from training._report import write_report
-from training._run_folder import LAST
 from training.sources.selfplay import SelfPlayLoader
 
 _log = get_logger(__name__)

@@ -4,8 +4,8 @@ import reprlib
 from typing import Any
 
 from aionet import Error
-from aionet._channel import Channel
-from aionet._listener import Listener
+from aionet._channels.channel import Channel
+from aionet._channels.listener import Listener
 from aionet._log import get_logger
 from aionet._settings import Settings
 from aionet._tasks import Signal, Tasks, time_limit

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from aionet._address import Address
+from aionet._sockets.address import Address
 from aionet._tasks import Tasks
 from training._errors import SetupError
 from training.sources.selfplay._coordinator import Tally, ignore_malformed

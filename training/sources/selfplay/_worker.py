@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from aionet import Error
-from aionet._dialer import Dialer
+from aionet._channels.dialer import Dialer
 from aionet._settings import CONNECT_TIMEOUT, PEER_TIMEOUT, Settings
 from aionet._tasks import Signal, Tasks
 from rbcore.service._threads import on_thread

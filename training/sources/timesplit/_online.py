@@ -12,9 +12,9 @@ from training.sources.timesplit._slots import SlotBatch
 from training.sources.timesplit._times import format_time, parse_time
 
 if TYPE_CHECKING:
-    from training._recorder import ErrorRecorder
-    from training._runner import EpochRunner
-    from training._trainer import Trainer
+    from training._epochs.runner import EpochRunner
+    from training._epochs.trainer import Trainer
+    from training._metrics.recorder import ErrorRecorder
 
 log = get_logger(__name__)
 
@@ -71,7 +71,7 @@ class OnlineTraining:
         So the `score` figures come from a model that has not seen their window. `options` are
         the other keywords of `EpochRunner`. A resume with other windows is refused.
         """
-        from training._runner import EpochRunner
+        from training._epochs.runner import EpochRunner
 
         state = dict(options.pop("state", None) or {})
         if "windows" in state:

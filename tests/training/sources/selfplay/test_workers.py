@@ -10,7 +10,7 @@ import zmq.asyncio
 
 import aionet
 import training
-from aionet._dialer import Dialer
+from aionet._channels.dialer import Dialer
 from aionet._settings import Settings
 from tests.training.sources.selfplay.marked_games import (
     games,

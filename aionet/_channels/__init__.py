@@ -1,0 +1,1 @@
+"""Sessions that outlive their connections. The replay service uses them too."""

@@ -1,0 +1,203 @@
+"""The listening side of channels: handshakes, sessions and names."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aionet._channels.channel import Channel
+from aionet._errors import ProtocolError, Refused
+from aionet._log import get_logger
+from aionet._session import handshake
+from aionet._settings import Settings
+from aionet._sockets.acceptor import Acceptor
+from aionet._sockets.address import Address
+from aionet._sockets.link import Link
+from aionet._sockets.tls import TlsLink
+from aionet._tasks import Patience, Signal, Tasks
+
+_log = get_logger(__name__)
+
+_HANDSHAKE_SECONDS = 10.0
+_MAX_HANDSHAKES = 1024
+_NAME_RETRIES = 6  # about a quarter of a second of a dialer's back-off
+
+
+class _TryAgain(Refused):
+    """A refusal whose cause will pass."""
+
+
+@dataclass
+class _Session:
+    channel: Channel
+    attempt: int
+
+
+class Listener:
+    """Calls `on_channel` once for each new session, and admits at most `limit` of them."""
+
+    def __init__(
+        self,
+        address: str,
+        settings: Settings,
+        *,
+        service: str,
+        on_channel: Callable[[Channel], object],
+        limit: int | None = None,
+    ) -> None:
+        if settings.ssl is not None and settings.ssl.protocol == ssl.PROTOCOL_TLS_CLIENT:
+            raise ValueError(
+                "ssl= is a client's context; listen with "
+                "ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) and load_cert_chain"
+            )
+        self._acceptor = Acceptor(Address.parse(address), self._on_connection)
+        self._settings, self._service = settings, service
+        self._on_channel, self._limit = on_channel, limit
+        self._sessions: dict[str, _Session] = {}
+        self._names: dict[str, Channel] = {}
+        self._numbers = map(str, itertools.count())
+        self._admitted = 0
+        self._closing = False
+        self._session_closed = Signal()
+        self._handshakes: dict[Link, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+
+    @property
+    def address(self) -> str:
+        return str(self._acceptor.address)
+
+    async def open(self) -> None:
+        """Raises OSError if the address cannot be bound."""
+        await self._acceptor.open()
+        _log.info("listening", address=self.address)
+        if self._settings.token is None and not self._acceptor.is_local:
+            _log.warning(
+                "listening beyond loopback without a token: anybody who reaches it may connect",
+                address=self.address,
+            )
+
+    async def close(self, error: BaseException | None = None) -> None:
+        """Tell every peer, and stop. Cancelling it cuts only the lingering short."""
+        self._closing = True
+        try:
+            self._close_sessions(error, spare_ended=error is None)
+            # Those that are left may not know yet that their last message arrived.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.peer_timeout):
+                    while self._sessions:
+                        await self._session_closed.wait()
+        finally:
+            self._acceptor.close()
+            self._close_sessions(error, spare_ended=False)
+            await self._tasks.close()
+
+    def _close_sessions(self, error: BaseException | None, *, spare_ended: bool) -> None:
+        for session in list(self._sessions.values()):
+            if spare_ended and session.channel.reader.ended:
+                continue
+            if error is None:
+                session.channel.close(handshake.Kind.CLOSE, "it has closed")
+            else:
+                session.channel.close(
+                    handshake.Kind.ABORT, f"it failed with {type(error).__name__}"
+                )
+
+    def _on_connection(self, sock: socket.socket, origin: str) -> None:
+        if len(self._handshakes) >= _MAX_HANDSHAKES:
+            # The oldest goes, so that silent connections cannot lock the others out.
+            self._handshakes.pop(next(iter(self._handshakes))).cancel()
+        timeout, context = self._settings.peer_timeout, self._settings.ssl
+        link = Link(sock, timeout) if context is None else TlsLink(sock, timeout, context, None)
+        task = self._handshakes[link] = self._tasks.spawn(self._greet(link, origin))
+        seconds = min(timeout, _HANDSHAKE_SECONDS)
+
+        def expired() -> None:
+            _log.warning("refused", peer=origin, cause=f"no handshake within {seconds:g} s")
+            task.cancel()
+
+        # A callback, because a task that is cancelled before it starts runs no `finally`.
+        def finished(_: object) -> None:
+            patience.cancel()
+            self._handshakes.pop(link, None)
+            if not link.is_attached:
+                link.close()
+
+        patience = Patience(seconds, expired)
+        task.add_done_callback(finished)
+
+    async def _greet(self, link: Link, origin: str) -> None:
+        try:
+            await link.secure()
+            await self._admit(link, origin)
+        except (Refused, ProtocolError) as error:
+            retry = isinstance(error, _TryAgain)
+            (_log.info if retry else _log.warning)("refused", peer=origin, cause=str(error))
+            await self._refuse(link, handshake.Refusal(reason=str(error), retry=retry))
+        except OSError as error:
+            _log.debug("handshake broke off", peer=origin, cause=str(error))
+
+    async def _refuse(self, link: Link, refusal: handshake.Refusal) -> None:
+        with contextlib.suppress(OSError):
+            await link.write_all(handshake.encode(refusal))
+
+    async def _admit(self, link: Link, origin: str) -> None:
+        size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))
+        hello = handshake.decode_hello(await link.read_exactly(size))
+        handshake.check_hello(hello, self._service, self._settings.token)
+        if link.has_hung_up():
+            # It gave up while our loop was busy, and must not take a sender's place.
+            raise ConnectionError("the connection closed during the handshake")
+        session = self._sessions.get(hello.session) or self._start_session(hello, origin)
+        if hello.attempt < session.attempt:
+            raise _TryAgain("a newer connection of this session came first")
+        session.attempt = hello.attempt
+        welcome = handshake.Welcome(
+            name=session.channel.name,
+            received=session.channel.reader.received,
+            max_message_bytes=self._settings.max_message_bytes,
+        )
+        session.channel.attach(link, hello.received, handshake.encode(welcome))
+
+    def _start_session(self, hello: handshake.Hello, origin: str) -> _Session:
+        if hello.resume or hello.received:
+            raise Refused("it does not know this session: it was restarted, or gave up waiting")
+        holder = self._names.get(hello.name)
+        if holder is not None and not holder.reader.ended:
+            if holder.connected:
+                # The holder may have just left, with its last frames still unread here.
+                refusal = _TryAgain if hello.attempt <= _NAME_RETRIES else Refused
+                raise refusal(f"the name {hello.name!r} is in use; give each sender its own name=")
+            raise _TryAgain(f"the name {hello.name!r} is kept for a peer that may yet reconnect")
+        self._check_vacancy()
+        channel = Channel(name := hello.name or self._free_name(), name, self._settings)
+        channel.outbox.max_message_bytes = min(
+            hello.max_message_bytes, self._settings.max_message_bytes
+        )
+        return self._register(hello.session, channel, origin)
+
+    def _check_vacancy(self) -> None:
+        if self._closing:
+            raise _TryAgain("it is closing")
+        if self._admitted == self._limit:
+            raise Refused(f"its {self._limit} sender(s) have come already; raise senders= there")
+
+    def _free_name(self) -> str:
+        return next(number for number in self._numbers if number not in self._names)
+
+    def _register(self, key: str, channel: Channel, origin: str) -> _Session:
+        def forget(_: Channel) -> None:
+            del self._sessions[key]
+            if self._names.get(channel.name) is channel:
+                del self._names[channel.name]
+            self._session_closed.notify()
+
+        session = self._sessions[key] = _Session(channel, attempt=0)
+        self._names[channel.name] = channel
+        self._admitted += 1
+        channel.on_closed = forget
+        _log.info("connected", peer=channel.name, origin=origin)
+        self._on_channel(channel)
+        return session

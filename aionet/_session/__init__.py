@@ -1,0 +1,1 @@
+"""Frames, queues and acknowledgements. It does no I/O."""

@@ -1,0 +1,1 @@
+"""Single connections on the event loop."""

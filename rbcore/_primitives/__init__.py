@@ -1,0 +1,1 @@
+"""Memory and small data structures, which know nothing of rows."""

@@ -1,0 +1,84 @@
+"""A hash map from a writer and one of its keys to an integer, which works without the GIL."""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint64_t
+
+from rbcore._primitives.kernels cimport mix
+
+import numpy as np
+
+cnp.import_array()
+
+
+@cython.final
+cdef class KeyMap:
+    """Linear probing, in a table that is at most half full."""
+
+    def __init__(self):
+        self.reset(())
+
+    cdef Py_ssize_t home(self, int64_t owner, int64_t key) noexcept nogil:
+        return mix(mix(<uint64_t>owner) + <uint64_t>key) & self.mask
+
+    cdef Entry* find(self, int64_t owner, int64_t key) noexcept nogil:
+        """Return the key's entry, or the empty one where it belongs."""
+        cdef Entry* entry
+        cdef Py_ssize_t index = self.home(owner, key)
+        while True:
+            entry = &self.entries[index]
+            if entry.value == ABSENT or (entry.key == key and entry.owner == owner):
+                return entry
+            index = (index + 1) & self.mask
+
+    cdef int64_t get(self, int64_t owner, int64_t key) noexcept nogil:
+        return self.find(owner, key).value
+
+    cdef int put(self, int64_t owner, int64_t key, int64_t value) except -1 nogil:
+        cdef Entry* entry = self.find(owner, key)
+        self.count += entry.value == ABSENT
+        entry[0] = Entry(owner, key, value)
+        if 2 * self.count > self.mask:
+            with gil:
+                self.reset(self.items())
+        return 0
+
+    cdef void remove(self, int64_t owner, int64_t key) noexcept nogil:
+        cdef Py_ssize_t gap = self.find(owner, key) - self.entries, index, displaced
+        cdef Entry* entry
+        if self.entries[gap].value == ABSENT:
+            return
+        # Close the gap, because tombstones would pile up as streams come and go.
+        index = (gap + 1) & self.mask
+        while self.entries[index].value != ABSENT:
+            entry = &self.entries[index]
+            displaced = (index - self.home(entry.owner, entry.key)) & self.mask
+            if displaced >= (index - gap) & self.mask:
+                self.entries[gap] = entry[0]
+                gap = index
+            index = (index + 1) & self.mask
+        self.entries[gap].value = ABSENT
+        self.count -= 1
+
+    cdef int remove_owner(self, int64_t owner) except -1:
+        items = self.items()
+        return self.reset(items[items[:, 0] != owner])
+
+    cdef cnp.ndarray items(self):
+        """Return a row of owner, key and value for each entry."""
+        return self.table[self.table[:, 2] != ABSENT]
+
+    cdef int reset(self, items) except -1:
+        """Hold just these items, in a table of a size that suits them."""
+        cdef cnp.ndarray source = np.ascontiguousarray(items, np.int64).reshape(-1, 3)
+        cdef const Entry* entries = <Entry*>cnp.PyArray_DATA(source)
+        cdef Py_ssize_t index, size = 16
+        while size < 3 * len(source):
+            size *= 2
+        self.table = np.full((size, 3), ABSENT, np.int64)
+        self.entries = <Entry*>cnp.PyArray_DATA(self.table)
+        self.mask = size - 1
+        self.count = 0
+        for index in range(len(source)):
+            self.put(entries[index].owner, entries[index].key, entries[index].value)
+        return 0

@@ -1,0 +1,1 @@
+"""Checking rows against a schema, and packing them."""

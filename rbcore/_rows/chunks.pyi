@@ -1,0 +1,26 @@
+from collections.abc import Mapping
+from typing import Any, SupportsFloat, SupportsIndex
+
+from numpy.typing import ArrayLike, NDArray
+
+from rbcore._rows.schema import Rows
+
+class ChunkBuilder:
+    def __init__(self, layout: Mapping[str, Any]) -> None: ...
+    def __len__(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def add(
+        self,
+        row: Mapping[str, Any],
+        priority: SupportsFloat | None = None,
+        stream: SupportsIndex | None = None,
+    ) -> int: ...
+    def prepare(
+        self,
+        columns: Mapping[str, Any],
+        priorities: ArrayLike | None = None,
+        stream: ArrayLike | None = None,
+    ) -> Rows: ...
+    def extend(self, rows: Rows, start: int, stop: int) -> int: ...
+    def take(self) -> list[NDArray[Any]]: ...

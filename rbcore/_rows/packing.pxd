@@ -1,0 +1,29 @@
+from rbcore._rows.schema cimport Cell, Schema
+
+cdef struct Span:
+    Py_ssize_t field, offset, nbytes
+
+
+cdef class Packing:
+    cdef Span* spans
+    cdef Py_ssize_t count
+    cdef Py_ssize_t width
+
+    cdef void pack(
+        self, const Cell* cells, Py_ssize_t row, Py_ssize_t count, char* to
+    ) noexcept nogil
+    cdef void patch(self, const Cell* cells, Py_ssize_t row, char* to) noexcept nogil
+    cdef bint matches(self, const Cell* cells, Py_ssize_t row, const char* packed) noexcept nogil
+    cdef void point(self, Cell* cells, char* packed) noexcept nogil
+    cdef void gather(
+        self, const char** sources, Py_ssize_t count, Cell* cells, Py_ssize_t row, Py_ssize_t step
+    ) noexcept nogil
+
+
+cdef class Layout:
+    cdef Schema schema
+    cdef bint has_frames
+    cdef Packing obs, next_obs
+    cdef Packing rest  # all but the observations
+    cdef Packing extras  # the rest, less reward and flags
+    cdef Py_ssize_t reward, terminated, truncated

@@ -1,0 +1,130 @@
+"""Copying between columns and packed rows.
+
+A packed row keeps its fields side by side, so drawing it misses the cache once or twice, and not
+once for each field.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.string cimport memcmp
+
+from rbcore._primitives.kernels cimport copy_bytes, prefetch
+
+cdef enum:
+    ROWS_AHEAD = 16
+    BYTES_AHEAD = 512  # the hardware follows longer rows by itself
+
+
+@cython.final
+cdef class Packing:
+    """Where some of a schema's fields lie in a row of `width` bytes."""
+
+    def __init__(self, Schema schema, names):
+        cdef Py_ssize_t index
+        self.spans = <Span*>PyMem_Calloc(len(schema.fields), sizeof(Span))
+        if self.spans == NULL:
+            raise MemoryError
+        for index, field in enumerate(schema.fields):
+            if field.path[0] in names:
+                self.spans[self.count] = Span(index, self.width, schema.columns[index].nbytes)
+                self.width += schema.columns[index].nbytes
+                self.count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.spans)
+
+    cdef void pack(
+        self, const Cell* cells, Py_ssize_t row, Py_ssize_t count, char* to
+    ) noexcept nogil:
+        """Write `count` packed rows, one after another."""
+        cdef Py_ssize_t index, width = self.width, stop = row + count
+        cdef const Span* span
+        cdef const Cell* cell
+        while row < stop:
+            if row + ROWS_AHEAD < stop:
+                prefetch_row(to + ROWS_AHEAD * width, width)
+            for index in range(self.count):
+                span = &self.spans[index]
+                cell = &cells[span.field]
+                copy_bytes(to + span.offset, cell.data + row * cell.stride, span.nbytes)
+            to += width
+            row += 1
+
+    cdef void patch(self, const Cell* cells, Py_ssize_t row, char* to) noexcept nogil:
+        """Overwrite the fields that were given, in one packed row."""
+        cdef const Span* span
+        cdef const Cell* cell
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            span = &self.spans[index]
+            cell = &cells[span.field]
+            if cell.data:
+                copy_bytes(to + span.offset, cell.data + row * cell.stride, span.nbytes)
+
+    cdef bint matches(self, const Cell* cells, Py_ssize_t row, const char* packed) noexcept nogil:
+        cdef const Span* span
+        cdef const Cell* cell
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            span = &self.spans[index]
+            cell = &cells[span.field]
+            if memcmp(packed + span.offset, cell.data + row * cell.stride, span.nbytes):
+                return False
+        return True
+
+    cdef void point(self, Cell* cells, char* packed) noexcept nogil:
+        """Make the cells read rows that are packed already."""
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            cells[self.spans[index].field].data = packed + self.spans[index].offset
+            cells[self.spans[index].field].stride = self.width
+
+    cdef void gather(
+        self, const char** sources, Py_ssize_t count, Cell* cells, Py_ssize_t row, Py_ssize_t step
+    ) noexcept nogil:
+        """Unpack the sources into rows `row`, `row + step` and so on of the cells."""
+        cdef Py_ssize_t source, index, width = self.width
+        cdef const Span* span
+        for source in range(min(count, <Py_ssize_t>ROWS_AHEAD)):
+            prefetch_row(sources[source], width)
+        for source in range(count):
+            if source + ROWS_AHEAD < count:
+                prefetch_row(sources[source + ROWS_AHEAD], width)
+            for index in range(self.count):
+                span = &self.spans[index]
+                copy_bytes(
+                    cells[span.field].data + row * span.nbytes,
+                    sources[source] + span.offset,
+                    span.nbytes,
+                )
+            row += step
+
+
+cdef inline void prefetch_row(const char* row, Py_ssize_t width) noexcept nogil:
+    cdef const char* stop = row + min(width, <Py_ssize_t>BYTES_AHEAD)
+    row -= <size_t>row % 64
+    while row < stop:
+        prefetch(row)
+        row += 64
+
+
+@cython.final
+cdef class Layout:
+    """How a schema's rows are split for storing and sending: frames lie apart from the rest."""
+
+    def __init__(self, Schema schema):
+        self.schema = schema
+        self.has_frames = schema.kind == "steps"
+        names = {field.path[0] for field in schema.fields}
+        if not self.has_frames:
+            self.rest = Packing(schema, names)
+            return
+        names -= {"obs", "next_obs"}
+        self.obs = Packing(schema, {"obs"})
+        self.next_obs = Packing(schema, {"next_obs"})
+        self.rest = Packing(schema, names)
+        self.extras = Packing(schema, names - {"reward", "terminated", "truncated"})
+        paths = [field.path for field in schema.fields]
+        self.reward = paths.index(("reward",))
+        self.terminated = paths.index(("terminated",))
+        self.truncated = paths.index(("truncated",))

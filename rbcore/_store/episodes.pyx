@@ -1,0 +1,339 @@
+"""Steps, linked into episodes, with each frame stored once.
+
+A slot holds its step's `obs`. Its `next_obs` is the `obs` of the step that it links to. Only the
+newest step of an episode has none to link to, and keeps its `next_obs` in a *tail*, which passes
+on to the next step as the episode grows. Returns and stacks follow the links when they are drawn.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy
+
+from rbcore._primitives.kernels cimport mix, prefetch
+from rbcore._primitives.keymap cimport ABSENT, KeyMap
+from rbcore._store.ledger cimport Ledger
+from rbcore._rows.packing cimport Packing
+from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
+from rbcore._store.storage cimport Storage
+
+import numpy as np
+
+from rbcore._errors import SchemaError
+from rbcore._primitives.memory import allocate
+
+cnp.import_array()
+
+cdef enum:
+    FIRST = -1  # no step came before
+    LOST = -2  # the step before has been overwritten
+    BLOCK = 256
+    BLOCK_BYTES = 32768
+    LARGE_FRAME = 1024
+
+cdef struct Link:
+    int32_t next  # a slot, or the complement of a tail's index
+    int32_t previous  # a slot, FIRST or LOST; kept true only for stacks
+    float reward
+    int32_t terminated
+
+cdef struct Tail:  # its frame follows
+    int64_t owner  # in a free tail, the next free one
+    int64_t stream
+
+
+@cython.final
+cdef class StepStorage(Storage):
+    cdef Py_ssize_t n_step, stack, width, tail_width, block
+    cdef double gamma
+    cdef cnp.ndarray row_array, link_array, tail_array
+    cdef char* rows
+    cdef Link* links
+    cdef char* tails
+    cdef int64_t tails_used, free_tail
+    # Each open stream's newest slot. Once that is overwritten, its last frame's negative digest.
+    cdef KeyMap streams
+
+    def __init__(self, Schema schema, Ledger ledger, n_step, gamma, stack):
+        frames = {"obs": stack, "next_obs": stack, "terminated": None, "truncated": None}
+        Storage.__init__(self, schema, ledger, [frames.get(f.path[0], 1) for f in schema.fields])
+        self.n_step, self.gamma, self.stack = n_step, gamma, stack
+        self.width = self.layout.obs.width + self.layout.extras.width
+        self.tail_width = sizeof(Tail) + (self.layout.obs.width + 7) // 8 * 8
+        # Few enough rows that frames which `obs` and `next_obs` share are still in the cache.
+        self.block = max(1, min(BLOCK, BLOCK_BYTES // (1 + stack * self.layout.obs.width)))
+        capacity = ledger.ring.capacity
+        self.row_array = allocate((capacity, self.width), np.uint8)
+        self.link_array = allocate((capacity, sizeof(Link)), np.uint8)
+        self.tail_array = allocate((capacity, self.tail_width), np.uint8, sparse=True)
+        self.rows = cnp.PyArray_BYTES(self.row_array)
+        self.links = <Link*>cnp.PyArray_DATA(self.link_array)
+        self.tails = cnp.PyArray_BYTES(self.tail_array)
+        self.clear()
+
+    cdef inline char* row(self, int64_t slot) noexcept nogil:
+        return self.rows + slot * self.width
+
+    cdef inline Tail* tail(self, int64_t index) noexcept nogil:
+        return <Tail*>(self.tails + index * self.tail_width)
+
+    cdef inline char* next_frame(self, int64_t slot) noexcept nogil:
+        cdef int32_t following = self.links[slot].next
+        return self.row(following) if following >= 0 else <char*>(self.tail(~following) + 1)
+
+    cdef int store(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1 nogil:
+        cdef Py_ssize_t row
+        cdef int64_t slot
+        for row in range(start, stop):
+            slot = self.ledger.ring.head
+            if slot < self.ledger.ring.filled:
+                self.evict(slot)
+            self.write(slot, rows, row)
+            self.ledger.append(1, rows.priorities + row if rows.priorities else NULL)
+            self.link(slot, rows, row, owner)
+        return 0
+
+    cdef inline void write(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
+        self.layout.obs.pack(rows.cells, obs_index(rows, row), 1, self.row(slot))
+        self.layout.extras.pack(rows.cells, row, 1, self.row(slot) + self.layout.obs.width)
+        memcpy(&self.links[slot].reward, value(rows, self.layout.reward, row), sizeof(float))
+        self.links[slot].terminated = value(rows, self.layout.terminated, row)[0] != 0
+
+    cdef inline int link(
+        self, int64_t slot, Rows rows, Py_ssize_t row, int64_t owner
+    ) except -1 nogil:
+        """Join a step to its stream's episode, or begin a new one."""
+        cdef int64_t stream = rows.streams[row * rows.stream_step]
+        cdef int64_t last = self.streams.get(owner, stream)
+        cdef Link* link = &self.links[slot]
+        cdef Py_ssize_t obs = obs_index(rows, row)
+        cdef bint resumed
+        if last >= 0 and self.layout.obs.matches(rows.cells, obs, self.next_frame(last)):
+            link.previous = <int32_t>last
+            link.next = self.links[last].next
+            self.links[last].next = <int32_t>slot
+        else:
+            resumed = ABSENT < last < 0 and last == self.digest(self.row(slot))
+            link.previous = LOST if resumed else FIRST
+            link.next = ~self.new_tail(owner, stream)
+        self.layout.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.next_frame(slot))
+        if not self.has_whole_stack(slot):
+            self.ledger.hide(slot)
+        if link.terminated or value(rows, self.layout.truncated, row)[0]:
+            self.streams.remove(owner, stream)
+            return 0
+        return self.streams.put(owner, stream, slot)
+
+    cdef int32_t new_tail(self, int64_t owner, int64_t stream) noexcept nogil:
+        cdef int64_t index = self.free_tail
+        if index < 0:
+            index = self.tails_used
+            self.tails_used += 1
+        else:
+            self.free_tail = self.tail(index).owner
+        self.tail(index)[0] = Tail(owner, stream)
+        return <int32_t>index
+
+    cdef bint has_whole_stack(self, int64_t slot) noexcept nogil:
+        cdef Py_ssize_t _
+        for _ in range(self.stack - 1):
+            slot = self.links[slot].previous
+            if slot < 0:
+                break
+        return slot != LOST
+
+    cdef int evict(self, int64_t slot) except -1 nogil:
+        cdef int32_t following = self.links[slot].next
+        cdef Py_ssize_t _
+        if following < 0:
+            return self.drop_tail(slot)
+        if self.stack > 1:
+            self.links[following].previous = LOST
+        for _ in range(self.stack - 1):
+            self.ledger.hide(following)
+            following = self.links[following].next
+            if following < 0:
+                break
+        return 0
+
+    cdef int drop_tail(self, int64_t slot) except -1 nogil:
+        cdef int64_t index = ~self.links[slot].next
+        cdef Tail* tail = self.tail(index)
+        if self.streams.get(tail.owner, tail.stream) == slot:
+            if self.stack > 1:
+                # If the stream goes on, its next stacks must not pass for an episode's start.
+                self.streams.put(tail.owner, tail.stream, self.digest(self.next_frame(slot)))
+            else:
+                self.streams.remove(tail.owner, tail.stream)
+        tail.owner = self.free_tail
+        self.free_tail = index
+        return 0
+
+    cdef int64_t digest(self, const char* frame) noexcept nogil:
+        cdef uint64_t word, result = 1
+        cdef Py_ssize_t done, size = self.layout.obs.width
+        for done in range(0, size, 8):
+            word = 0
+            memcpy(&word, frame + done, min(8, size - done))
+            result = mix(result + word) + 1
+        return ~<int64_t>(result >> 2)
+
+    cdef Rows allocate(self, Py_ssize_t count):
+        cdef Rows batch = self.outputs.allocate(count, 0)
+        cdef cnp.npy_intp size = count
+        cdef cnp.ndarray discount = cnp.PyArray_EMPTY(1, &size, cnp.NPY_FLOAT, 0)
+        batch.arrays.append(discount)
+        # A batch has no flags, and the discount takes their place.
+        batch.cells[self.layout.terminated].data = cnp.PyArray_BYTES(discount)
+        return batch
+
+    cdef dict arrange(self, Rows batch):
+        cdef dict columns = Storage.arrange(self, batch)
+        columns["discount"] = batch.arrays[len(batch.arrays) - 1]
+        return columns
+
+    cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil:
+        cdef Py_ssize_t count, done = 0
+        while done < batch.count:
+            count = min(batch.count - done, self.block)
+            self.fetch_block(slots + done, count, batch.cells, done)
+            done += count
+
+    cdef void fetch_block(
+        self, const int64_t* slots, Py_ssize_t count, Cell* cells, Py_ssize_t first
+    ) noexcept nogil:
+        cdef const char* sources[BLOCK]
+        cdef int64_t cursors[BLOCK]
+        cdef Py_ssize_t index, newest = self.stack - 1
+        for index in range(count):
+            cursors[index] = slots[index]
+            sources[index] = self.row(slots[index]) + self.layout.obs.width
+            prefetch(&self.links[slots[index]])
+        self.fetch_frames(self.layout.obs, cursors, count, cells, first, self.stack)
+        self.layout.extras.gather(sources, count, cells, first, 1)
+        memcpy(cursors, slots, count * sizeof(int64_t))
+        self.sum_rewards(
+            cursors,
+            count,
+            <float*>cells[self.layout.reward].data + first,
+            <float*>cells[self.layout.terminated].data + first,
+        )
+        for index in range(count):
+            sources[index] = self.next_frame(cursors[index])
+        self.fetch_frames(self.layout.next_obs, cursors, count, cells, first, newest)
+        self.layout.next_obs.gather(sources, count, cells, first * self.stack + newest, self.stack)
+
+    cdef void fetch_frames(
+        self,
+        Packing packing,
+        int64_t* cursors,
+        Py_ssize_t count,
+        Cell* cells,
+        Py_ssize_t first,
+        Py_ssize_t depth,
+    ) noexcept nogil:
+        """Fill the first `depth` frames of each stack, walking the cursors back in time."""
+        cdef const char* sources[BLOCK]
+        cdef Py_ssize_t index, position
+        if packing.width >= LARGE_FRAME and depth <= BLOCK:
+            # One stack at a time, oldest frame first: the hardware prefetches rising addresses.
+            for index in range(count):
+                for position in range(depth - 1, -1, -1):
+                    sources[position] = self.step_back(&cursors[index])
+                packing.gather(sources, depth, cells, (first + index) * self.stack, 1)
+            return
+        for position in range(depth - 1, -1, -1):
+            for index in range(count):
+                sources[index] = self.step_back(&cursors[index])
+            packing.gather(sources, count, cells, first * self.stack + position, self.stack)
+
+    cdef inline const char* step_back(self, int64_t* cursor) noexcept nogil:
+        """Return the cursor's frame, and move it to the step before, if its episode has one."""
+        cdef const char* frame = self.row(cursor[0])
+        if self.links[cursor[0]].previous >= 0:
+            cursor[0] = self.links[cursor[0]].previous
+        return frame
+
+    cdef void sum_rewards(
+        self, int64_t* cursors, Py_ssize_t count, float* rewards, float* discounts
+    ) noexcept nogil:
+        """Compute returns, moving each cursor to the last step that was summed.
+
+        All rows take one step before any takes the next, so that their cache misses overlap.
+        """
+        cdef double sums[BLOCK]
+        cdef Py_ssize_t active[BLOCK]
+        cdef Py_ssize_t index, position, going, steps_left = self.n_step
+        cdef double scale = 1
+        cdef Link* link
+        for index in range(count):
+            active[index] = index
+            sums[index] = 0
+        while count:
+            going = 0
+            steps_left -= 1
+            for position in range(count):
+                index = active[position]
+                link = &self.links[cursors[index]]
+                sums[index] += scale * link.reward
+                if steps_left and link.next >= 0:
+                    cursors[index] = link.next
+                    prefetch(&self.links[link.next])
+                    active[going] = index
+                    going += 1
+                else:
+                    rewards[index] = <float>sums[index]
+                    discounts[index] = 0 if link.terminated else <float>(scale * self.gamma)
+            count = going
+            scale *= self.gamma
+
+    cdef int check_patch(self, Rows rows) except -1:
+        cdef Py_ssize_t index
+        for index, field in enumerate(self.schema.fields):
+            name = field.path[0]
+            if rows.cells[index].data and name in ("obs", "next_obs", "terminated", "truncated"):
+                raise SchemaError(
+                    f"field {name!r} links steps into episodes, so it cannot be updated. "
+                    "Add the steps again instead. Nothing was changed."
+                )
+        return 0
+
+    cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
+        self.layout.extras.patch(rows.cells, row, self.row(slot) + self.layout.obs.width)
+        if rows.cells[self.layout.reward].data:
+            memcpy(&self.links[slot].reward, value(rows, self.layout.reward, row), sizeof(float))
+
+    cdef int close_owner(self, int64_t owner) except -1:
+        return self.streams.remove_owner(owner)
+
+    cdef int clear(self) except -1:
+        self.streams = KeyMap()
+        self.tails_used = 0
+        self.free_tail = -1
+        return 0
+
+    cdef dict state(self):
+        return {
+            "rows": self.row_array[: self.ledger.ring.filled],
+            "links": self.link_array[: self.ledger.ring.filled],
+            "tails": self.tail_array[: self.tails_used],
+            "free_tail": self.free_tail,
+            "streams": self.streams.items(),
+        }
+
+    cdef dict room(self):
+        return {"rows": self.row_array, "links": self.link_array, "tails": self.tail_array}
+
+    cdef int restore(self, state) except -1:
+        self.row_array[: self.ledger.ring.filled] = state["rows"]
+        self.link_array[: self.ledger.ring.filled] = state["links"]
+        self.tails_used = len(state["tails"])
+        self.tail_array[: self.tails_used] = state["tails"]
+        self.free_tail = state["free_tail"]
+        return self.streams.reset(state["streams"])
+
+
+cdef inline const char* value(Rows rows, Py_ssize_t field, Py_ssize_t row) noexcept nogil:
+    return rows.cells[field].data + row * rows.cells[field].stride

@@ -1,0 +1,35 @@
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from rbcore._store.ledger cimport Ledger
+from rbcore._rows.outputs cimport Outputs
+from rbcore._rows.packing cimport Layout
+from rbcore._rows.schema cimport Rows, Schema
+
+
+cdef class Storage:
+    cdef Schema schema
+    cdef Layout layout
+    cdef Ledger ledger
+    cdef Outputs outputs
+
+    cdef int store(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1 nogil
+    cdef Rows allocate(self, Py_ssize_t count)
+    cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil
+    cdef dict arrange(self, Rows batch)
+    cdef int check_patch(self, Rows rows) except -1
+    cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil
+    cdef int close_owner(self, int64_t owner) except -1
+    cdef int clear(self) except -1
+    cdef dict state(self)
+    cdef dict room(self)
+    cdef int restore(self, state) except -1
+
+
+cdef class RowStorage(Storage):
+    cdef cnp.ndarray row_array, owner_array, blank_row
+    cdef char* rows
+    cdef int64_t* owners
+    cdef bint has_owners

@@ -1,0 +1,1 @@
+"""The actor's and the learner's end of a connection."""

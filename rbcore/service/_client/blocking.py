@@ -1,0 +1,236 @@
+"""The replay client for code that has no event loop."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from ssl import SSLContext
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from numpy.typing import ArrayLike
+
+from aionet._settings import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
+from rbcore import Batch
+from rbcore.service._checks import check_name
+from rbcore.service._client.client import ReplayClient
+from rbcore.service._client.loop_thread import LoopThread
+
+
+class BlockingReplayClient:
+    """A `ReplayClient` for a plain `with` block: the same arguments and calls, without `await`.
+
+    It has one thread of its own, which ends with the block. Threads may share it, but a forked
+    child must make its own. Ctrl-C interrupts any wait, and cancels the call, unless that has
+    just completed.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        name: str | None = None,
+        max_pending_rows: int = 8192,
+        prefetch: int = 2,
+        queue_bytes: int = QUEUE_BYTES,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        connect_timeout: float = CONNECT_TIMEOUT,
+        peer_timeout: float = PEER_TIMEOUT,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
+    ) -> None:
+        self._client = ReplayClient(
+            address,
+            name=name,
+            max_pending_rows=max_pending_rows,
+            prefetch=prefetch,
+            queue_bytes=queue_bytes,
+            max_message_bytes=max_message_bytes,
+            connect_timeout=connect_timeout,
+            peer_timeout=peer_timeout,
+            token=token,
+            ssl=ssl,
+        )
+        self._writers = self._client._writers
+        self._thread = LoopThread(self._client, "BlockingReplayClient")
+        self._call = self._thread.call
+        # Both by the weights' name and `tensors`.
+        self._followers: dict[tuple[str, bool], Future[NoReturn]] = {}
+        self._unread: dict[tuple[str, bool], tuple[int, Any]] = {}
+
+    def __enter__(self) -> Self:
+        self._thread.enter()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._thread.leave(error)
+
+    def add(
+        self,
+        table: str,
+        row: Mapping[str, Any],
+        *,
+        priority: float | None = None,
+        stream: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Check and copy one row, which leaves within a few milliseconds with no further call.
+
+        It waits only while `max_pending_rows` are unconfirmed.
+        """
+        thread = self._thread
+        with thread.lock:
+            writer = self._writers.get(table)
+            if thread.is_open and writer is not None and writer.admit_from_thread():
+                writer.builder.add(row, priority, stream)
+                return
+        self._call(self._client.add, table, row, priority=priority, stream=stream, timeout=timeout)
+
+    def extend(
+        self,
+        table: str,
+        columns: Mapping[str, Any],
+        *,
+        priorities: ArrayLike | None = None,
+        stream: ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Check all the rows, and copy them as `add` would. A bad one stops them all."""
+        thread = self._thread
+        with thread.lock:
+            writer = self._writers.get(table)
+            if thread.is_open and writer is not None:
+                rows = writer.builder.prepare(columns, priorities, stream)
+                if writer.admit_from_thread(len(rows)):
+                    writer.builder.extend(rows, 0, len(rows))
+                    return
+        extend = self._client.extend
+        self._call(extend, table, columns, priorities=priorities, stream=stream, timeout=timeout)
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        """Return once the rows written so far are in their tables."""
+        self._call(self._client.flush, timeout=timeout)
+
+    def sample(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Draw a batch, once the limiter allows it and the table has the rows."""
+        sample = self._client.sample
+        return self._call(sample, table, batch_size, beta=beta, replace=replace, timeout=timeout)
+
+    def sample_windows(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        length: int,
+        by: str | tuple[str, ...],
+        pad: bool = False,
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Draw windows of consecutive rows, each from one writer's group."""
+        options = {"length": length, "by": by, "pad": pad, "beta": beta, "replace": replace}
+        sample = self._client.sample_windows
+        return self._call(sample, table, batch_size, **options, timeout=timeout)
+
+    def sample_groups(
+        self,
+        table: str,
+        count: int,
+        *,
+        by: str | tuple[str, ...],
+        beta: float = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> list[Batch]:
+        """Draw whole groups, each of one writer's rows."""
+        sample = self._client.sample_groups
+        return self._call(sample, table, count, by=by, beta=beta, replace=replace, timeout=timeout)
+
+    def update_priorities(
+        self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
+    ) -> None:
+        """Set the priorities of these rows."""
+        self._call(self._client.update_priorities, table, ids, priorities, timeout=timeout)
+
+    def get(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
+        """Return these rows, which do not count as drawn."""
+        return self._call(self._client.get, table, ids, timeout=timeout)
+
+    def update(
+        self,
+        table: str,
+        ids: ArrayLike,
+        columns: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Overwrite fields of these rows."""
+        self._call(self._client.update, table, ids, columns, timeout=timeout)
+
+    def delete(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Remove these rows."""
+        self._call(self._client.delete, table, ids, timeout=timeout)
+
+    def clear(self, table: str, *, timeout: float | None = None) -> None:
+        """Remove every row that the table holds."""
+        self._call(self._client.clear, table, timeout=timeout)
+
+    def size(self, table: str, *, timeout: float | None = None) -> int:
+        """Return how many rows the table holds."""
+        return self._call(self._client.size, table, timeout=timeout)
+
+    def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """Return what `ReplayServer.status` does."""
+        return self._call(self._client.status, timeout=timeout)
+
+    def latest(
+        self,
+        name: str,
+        *,
+        newer_than: int | None = None,
+        tensors: bool = False,
+        timeout: float | None = None,
+    ) -> tuple[int, Any]:
+        """Return the newest version under `name` and its weights, once there is one."""
+        latest = self._client.latest
+        return self._call(latest, name, newer_than=newer_than, tensors=tensors, timeout=timeout)
+
+    def poll_latest(self, name: str, *, tensors: bool = False) -> tuple[int, Any] | None:
+        """Return what `latest` would, if a version has arrived since the last poll, or else None.
+
+        It never waits for the server, and is cheap enough for every step. From the first call on,
+        the client's thread fetches each new version, and keeps only the newest.
+        """
+        self._thread.check_open()
+        key = (name, tensors)
+        follower = self._followers.get(key)
+        if follower is None:
+            check_name("the weights", name)
+            follower = self._thread.submit(self._follow, name, tensors)
+            if self._followers.setdefault(key, follower) is not follower:
+                follower.cancel()  # another thread was quicker
+            return None
+        news = self._unread.pop(key, None)
+        if news is None and follower.done():
+            self._thread.check_open()
+            follower.result()
+        return news
+
+    async def _follow(self, name: str, tensors: bool) -> NoReturn:
+        version = 0
+        while True:
+            news = await self._client.latest(name, newer_than=version, tensors=tensors)
+            self._unread[name, tensors] = news
+            version = news[0]

@@ -1,0 +1,236 @@
+"""The client's end of writing to one table: gathers rows into chunks, and sends them on credit."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any
+
+from rbcore._rows.chunks import ChunkBuilder
+from rbcore._rows.schema import Rows
+from rbcore.service._client.connection import Connection, Wait
+from rbcore.service._protocol import Message, chunk_cost, unpack_error
+from rbcore.service._trees import schema_bytes
+
+LINGER = 0.004  # seconds between part-filled chunks
+_CHUNK_BYTES = 2 << 20
+_ROW_OVERHEAD = 32  # a chunk's bookkeeping for one row, at most
+_MESSAGE_OVERHEAD = 512
+
+
+class Writer:
+    """Rows go straight into `builder`, unless `stalled`. Call `advance` once it holds `mark` rows.
+
+    Those two attributes are all that the client's `add` reads for most rows.
+    """
+
+    def __init__(
+        self,
+        table: str,
+        info: dict[str, Any],
+        connection: Connection,
+        max_pending: int,
+        max_bytes: int,
+    ) -> None:
+        self.builder = ChunkBuilder(info["layout"])
+        self.mark = 1
+        self.stalled = False
+        self.schema = info["layout"]["schema"]
+        self.rows_done = 0  # confirmed, rejected or in doubt
+        self.rows_in_doubt = 0  # sent to a server that was lost before it confirmed them
+        self.doubts_reported = 0
+        self._table = table
+        self._connection = connection
+        self._max_pending = max_pending
+        self._max_bytes = max_bytes
+        self._sealed: deque[Message] = deque()
+        self._rows_sealed = 0
+        self._cost_sealed = 0
+        self._rows_sent = 0
+        self._rows_before_session = 0
+        self._rejected_before_session = 0
+        self._cost_sent = 0
+        self._cost_done = 0
+        self._rows_rejected = 0
+        self._rows_reported = 0
+        self._rejection: Exception | None = None
+        self._last_sealed = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped = False
+        self._loop = asyncio.get_running_loop()
+        self._woken = False
+        self._limit = 0  # how many rows `builder` may hold
+        self._fit_to_server(info)
+
+    def _fit_to_server(self, info: dict[str, Any]) -> None:
+        self._window: int = info["window"]
+        table, max_pending = self._table, self._max_pending
+        row_bytes = schema_bytes(self.schema) + _ROW_OVERHEAD
+        limit = min(self._max_bytes, info["max_message_bytes"])
+        if row_bytes + _MESSAGE_OVERHEAD > limit:
+            raise ValueError(
+                f"a row of table {table!r} takes about {row_bytes + _MESSAGE_OVERHEAD} bytes to "
+                f"send, but max_message_bytes is {limit}. Raise it on the server and the client."
+            )
+        # Half the allowance, so that one chunk fills while another travels.
+        chunk_bytes = min(_CHUNK_BYTES, limit - _MESSAGE_OVERHEAD, self._window // 2)
+        self._chunk_rows = max(1, min(max_pending // 2, chunk_bytes // row_bytes))
+        # The most that `extend` copies at once.
+        self._piece_rows = max(1, min(max_pending, self._window // row_bytes))
+
+    @property
+    def rows_accepted(self) -> int:
+        return self._rows_sealed + len(self.builder)
+
+    @property
+    def pending(self) -> int:
+        """The rows that have been accepted from the caller, and not confirmed by the server."""
+        return self.rows_accepted - self.rows_done
+
+    @property
+    def _room(self) -> int:
+        """How many more rows may be accepted now."""
+        # Chunks that wait for a broken connection may use the credit that they will get.
+        if self._sealed and self._cost_sent - self._cost_done + self._cost_sealed >= self._window:
+            return 0
+        return self._max_pending - self.pending
+
+    async def wait_for_room(self, rows: int, wait: Wait) -> None:
+        """Return, with no suspension since, when that many rows may be accepted."""
+        await self._connection.pace()
+        if self._room < rows:
+            if len(self.builder) == self.pending:
+                self.seal()  # no confirmation is coming that could make room
+            await self._connection.until_reported(
+                lambda: self._room >= rows or self._rejection is not None, wait
+            )
+            self._connection.pacer.reset()
+        self.raise_rejection()
+        self._connection.check()
+
+    async def extend(self, rows: Rows, timeout: float | None) -> None:
+        """Accept all of `rows` at once if they can ever fit, and otherwise chunk by chunk."""
+        total = len(rows)
+        piece = total if total <= self._piece_rows else self._chunk_rows
+        taken = 0
+        wait = None
+        while taken < total:
+            stop = min(total, taken + piece)
+            if self.stalled or self._room < stop - taken or self._connection.pacer.due():
+                wait = wait or Wait("", self._table, timeout)
+                wait.operation = f"writing to table {self._table!r} ({taken} of {total} rows taken)"
+                await self.wait_for_room(stop - taken, wait)
+            while taken < stop:
+                end = min(stop, taken + self._chunk_rows - len(self.builder))
+                self.builder.extend(rows, taken, end)
+                self.advance()
+                taken = end
+
+    def admit_from_thread(self, rows: int = 1) -> bool:
+        """Whether a thread that keeps the loop still may put that many rows in `builder`.
+
+        If so, the loop will send them. Rows that fill a chunk or the allowance are the loop's job.
+        """
+        if self.stalled or len(self.builder) + rows >= self._limit:
+            return False
+        if self._timer is None and not self._woken:
+            self._loop.call_soon_threadsafe(self._on_wake)
+            self._woken = True
+        return True
+
+    async def wait_until_done(self, target: int, wait: Wait) -> None:
+        """Return once the server has dealt with the first `target` rows."""
+        wait.table = self._table
+        wait.operation = f"flushing {target - self.rows_done} rows to table {self._table!r}"
+        await self._connection.until_reported(lambda: self.rows_done >= target, wait)
+
+    def advance(self) -> None:
+        """Send the gathered rows if they are enough or are due, or else see that they will be."""
+        held = len(self.builder)
+        if held >= self._chunk_rows or (held and time.monotonic() - self._last_sealed >= LINGER):
+            self.seal()
+            return
+        if held and self._timer is None and not self._stopped:
+            self._timer = self._loop.call_later(LINGER, self._on_timer)
+        self._refresh()
+
+    def seal(self) -> None:
+        """Make a chunk of the gathered rows, which leaves as soon as there is credit."""
+        if held := len(self.builder):
+            arrays = self.builder.take()
+            self._sealed.append(("chunk", self._table, held, arrays))
+            self._cost_sealed += chunk_cost(arrays)
+            self._rows_sealed += held
+            self._last_sealed = time.monotonic()
+            self.send_sealed()
+
+    def confirm(self, rows_done: int, cost_done: int) -> None:
+        self.rows_done = self._rows_before_session + rows_done
+        self._cost_done = cost_done
+        self.send_sealed()
+
+    def reject(self, rows_rejected: int, kind: str, text: str) -> None:
+        self._rows_rejected = self._rejected_before_session + rows_rejected
+        self._rejection = self._rejection or unpack_error(kind, text)
+        self._refresh()
+
+    def raise_rejection(self) -> None:
+        """Raise, once, the server's error about rows that were accepted earlier."""
+        if (error := self._rejection) is not None:
+            rows = self._rows_rejected - self._rows_reported
+            error.add_note(f"Table {self._table!r} rejected {rows} rows from earlier calls.")
+            self._rows_reported = self._rows_rejected
+            self._rejection = None
+            self._refresh()
+            raise error
+
+    def restart(self, info: dict[str, Any]) -> int:
+        """Go on with a new server, and return how many rows the lost one left unconfirmed.
+
+        Those are never sent again, because its snapshot may hold them.
+        """
+        self.seal()
+        self._fit_to_server(info)
+        unconfirmed = self._rows_sent - self.rows_done
+        self.rows_in_doubt += unconfirmed
+        self.rows_done = self._rows_before_session = self._rows_sent
+        self._rejected_before_session = self._rows_rejected
+        self._cost_sent = self._cost_done = 0
+        self._refresh()
+        return unconfirmed
+
+    def stop(self) -> None:
+        """Take no more rows: the session is over."""
+        self._stopped = True
+        if self._timer is not None:
+            self._timer.cancel()
+        self._refresh()
+
+    def _on_wake(self) -> None:
+        self._woken = False
+        self.advance()
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.seal()
+        self._refresh()
+
+    def send_sealed(self) -> None:
+        while (
+            self._sealed
+            and self._cost_sent - self._cost_done < self._window
+            and self._connection.can_send()
+        ):
+            message = self._sealed.popleft()
+            self._rows_sent += message[2]
+            cost = chunk_cost(message[3])
+            self._cost_sealed -= cost
+            self._cost_sent += cost
+            self._connection.outbox.put(message)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        room = self._room
+        self.stalled = room <= 0 or self._stopped or self._rejection is not None
+        self._limit = min(self._chunk_rows, len(self.builder) + room)
+        # Without a timer, the very next row has to start one.
+        self.mark = 1 if self._timer is None else self._limit

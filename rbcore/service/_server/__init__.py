@@ -1,0 +1,1 @@
+"""Serving tables and weights to clients."""

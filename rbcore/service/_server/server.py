@@ -1,0 +1,233 @@
+"""Serves tables and published weights to replay clients."""
+
+import asyncio
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from ssl import SSLContext
+from types import TracebackType
+from typing import Any, Self
+
+import aionet
+from aionet._channels.channel import Channel
+from aionet._channels.listener import Listener
+from aionet._log import get_logger
+from aionet._session.pacer import Pacer
+from aionet._settings import MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings
+from aionet._tasks import Tasks, to_the_end
+from rbcore.service._checks import check_amount, check_name
+from rbcore.service._protocol import SERVICE
+from rbcore.service._server.session import Session
+from rbcore.service._server.snapshots import Snapshots
+from rbcore.service._server.status import Meter
+from rbcore.service._table.table import Table
+from rbcore.service._weights import WeightStore, freeze
+
+_log = get_logger(__name__)
+
+
+class ReplayServer:
+    """Serves named tables, and published weights, while its `async with` block runs.
+
+    Entering raises `OSError` if the address cannot be bound or another server has `snapshot_dir`,
+    and `ValueError` if the snapshot there is damaged or does not fit the tables. On leaving,
+    connected clients get `aionet.PeerLost`; the tables stay usable.
+
+    No id from an earlier server names a new row here. To that end the ids of an empty buffer jump
+    ahead on entering. A buffer that already holds rows keeps its ids, and clients see other ones.
+
+    Args:
+        address: `tcp://host:port` or `unix://path`. Port 0 picks a free one.
+        tables: the tables, by the names that clients use.
+        snapshot_dir: a folder for snapshots. Entering restores the last one into the tables' empty
+            buffers, with their counts and the weights' version numbers. Leaving takes one, even
+            when cancelled; if that fails, a normal exit raises the `OSError`.
+        snapshot_interval: the seconds from one snapshot to the next; None for no timer.
+        on_peer_lost: called with the `aionet.PeerLost` of each client that did not end cleanly,
+            once its streams are closed. The error's `peer` is the client's name.
+        queue_bytes: the bound on each of a client's queues: incoming messages, outgoing
+            messages, and the rows that each table's limiter holds back.
+        max_message_bytes: the largest chunk, batch or set of weights.
+        peer_timeout: how many seconds a client with a broken connection has to come back.
+        token: a secret that clients must know.
+        ssl: a server-side context, for TLS.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        tables: Mapping[str, Table],
+        *,
+        snapshot_dir: str | os.PathLike[str] | None = None,
+        snapshot_interval: float | None = 300.0,
+        on_peer_lost: Callable[[aionet.PeerLost], object] | None = None,
+        queue_bytes: int = QUEUE_BYTES,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        peer_timeout: float = PEER_TIMEOUT,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
+    ) -> None:
+        self._tables = _check_tables(tables)
+        self._on_peer_lost = on_peer_lost
+        self._settings = Settings(
+            queue_bytes=queue_bytes,
+            max_message_bytes=max_message_bytes,
+            peer_timeout=peer_timeout,
+            token=token,
+            ssl=ssl,
+        )
+        self._listener = Listener(address, self._settings, service=SERVICE, on_channel=self._accept)
+        self._weights = WeightStore()
+        interval = _check_interval(snapshot_interval)
+        self._snapshots = None
+        if snapshot_dir is not None:
+            self._snapshots = Snapshots(snapshot_dir, interval, self._tables, self._weights)
+        self._meter = Meter(self._tables)
+        self._sessions: set[Session] = set()
+        self._tasks = Tasks()
+        self._pacer = Pacer()
+        self._entered = False
+        self._serving = False
+        self._closing = False
+
+    @property
+    def address(self) -> str:
+        """The address for clients, with the port that was bound."""
+        return self._listener.address
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a ReplayServer runs once. Make a new one for the same tables.")
+        self._entered = True
+        try:
+            if self._snapshots is not None:
+                await self._snapshots.open()
+            for table in self._tables.values():
+                await table._begin_serving()
+            await self._listener.open()
+        except BaseException:
+            if self._snapshots is not None:
+                self._snapshots.abandon()
+            raise
+        self._serving = True
+        self._meter.start()
+        self._tasks.spawn(self._meter.run())
+        if self._snapshots is not None:
+            self._tasks.spawn(self._snapshots.run())
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._closing = True
+        try:
+            await self._listener.close(error)
+        finally:
+            await to_the_end(self._finish(failing=error is not None))
+
+    async def _finish(self, failing: bool) -> None:
+        self._serving = False
+        await self._tasks.close()
+        if self._snapshots is not None:
+            try:
+                await self._snapshots.save()
+            except Exception:
+                if not failing:  # else it is in the log, and must not hide the block's own error
+                    raise
+            finally:
+                self._snapshots.release()
+
+    async def snapshot(self) -> Path:
+        """Save all tables to `snapshot_dir` now, and return the file.
+
+        Each table pauses while it is written, and nothing else does. Meanwhile, a direct call on
+        its buffer would block the loop. Cancelling it waits for a save that has begun.
+
+        Raises:
+            OSError: it could not be written. The last snapshot is whole.
+        """
+        if self._snapshots is None:
+            raise RuntimeError("this ReplayServer has nowhere to save to. Pass snapshot_dir=.")
+        if not self._serving:
+            raise RuntimeError("this ReplayServer is not running. Save inside its `async with`.")
+        await self._snapshots.save()
+        return self._snapshots.path
+
+    def status(self) -> dict[str, Any]:
+        """Return sizes, rates, memory, clients and who waits for whom, as data for JSON.
+
+        Rates are in rows a second, over about the last ten seconds.
+        """
+        clients = [session.status() for session in self._sessions]
+        return {
+            "address": self.address,
+            **self._meter.status(),
+            "clients": sorted(clients, key=lambda client: client["name"]),
+            "weights": dict(self._weights.versions),
+            "snapshots": None if self._snapshots is None else self._snapshots.status(),
+        }
+
+    async def publish(self, name: str, weights: Any) -> int:
+        """Make a copy of `weights` the newest version under `name`, and return its number.
+
+        Weights are anything that `aionet` can send, such as a `state_dict()`, on any device.
+        Versions count from 1. It never waits for clients: a slow one skips versions.
+
+        Cancelling it publishes nothing.
+
+        Raises:
+            TypeError: the weights hold something that cannot be sent.
+            ValueError: they are larger than `max_message_bytes`.
+        """
+        name = check_name("the weights", name)
+        if self._closing:
+            raise RuntimeError("this ReplayServer has closed. Publish inside its `async with`.")
+        if self._pacer.due():
+            await asyncio.sleep(0)
+            self._pacer.reset()
+        version = self._weights.version(name) + 1
+        published = freeze(version, weights, self._settings.max_message_bytes)
+        self._weights.put(name, published)
+        return version
+
+    def _accept(self, channel: Channel) -> None:
+        self._tasks.spawn(self._serve(channel))
+
+    async def _serve(self, channel: Channel) -> None:
+        session = Session(channel, self._tables, self._weights, self.status, self._settings)
+        self._sessions.add(session)
+        try:
+            loss = await session.run()
+        finally:
+            self._sessions.remove(session)
+        if loss is None or self._closing:
+            return
+        _log.warning("client lost", client=channel.name, reason=str(loss))
+        if self._on_peer_lost is not None:
+            try:
+                self._on_peer_lost(loss)
+            except Exception:
+                _log.exception("on_peer_lost failed", client=channel.name)
+
+
+def _check_interval(seconds: float | None) -> float | None:
+    if seconds is None or seconds == math.inf:
+        return None
+    if check_amount("snapshot_interval", seconds) == 0:
+        raise ValueError("snapshot_interval must be above 0 seconds, or None for no timer.")
+    return float(seconds)
+
+
+def _check_tables(tables: Mapping[str, Table]) -> dict[str, Table]:
+    if not isinstance(tables, Mapping):
+        raise TypeError('tables must map names to tables, as in {"replay": Table(buffer)}.')
+    for name, table in tables.items():
+        if not isinstance(table, Table):
+            raise TypeError(
+                f"table {name!r} is a {type(table).__name__}. Wrap a buffer as Table(buffer)."
+            )
+    return {check_name("a table", name): table for name, table in tables.items()}

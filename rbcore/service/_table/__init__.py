@@ -1,0 +1,1 @@
+"""A buffer behind a limiter. It knows nothing of the network."""

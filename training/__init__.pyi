@@ -1,0 +1,42 @@
+from ._epochs.runner import EpochRunner
+from ._epochs.trainer import Trainer
+from ._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
+from ._events import EpochEvent, RunResult, StepEvent
+from ._metrics.metrics import (
+    AUC,
+    MAE,
+    RMSE,
+    ComponentRMSE,
+    LogLoss,
+    Mean,
+    Metric,
+    WeightedTotal,
+)
+from ._metrics.recorder import ErrorRecorder
+from ._ranks import RankError
+from ._recipes.policy import load_policy
+from .sources._replay import ReplayLoader
+
+__all__ = [
+    "AUC",
+    "MAE",
+    "RMSE",
+    "CheckpointError",
+    "ComponentRMSE",
+    "EpochEvent",
+    "EpochRunner",
+    "ErrorRecorder",
+    "LogLoss",
+    "Mean",
+    "Metric",
+    "NonFiniteError",
+    "RankError",
+    "ReplayLoader",
+    "RunFolderError",
+    "RunResult",
+    "SetupError",
+    "StepEvent",
+    "Trainer",
+    "WeightedTotal",
+    "load_policy",
+]

@@ -1,0 +1,1 @@
+"""The runner: steps, passes and epochs."""

@@ -1,0 +1,118 @@
+"""What a run keeps on disk, and when."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from aionet._log import get_logger
+from training._folder.checkpoint import read_checkpoint, write_checkpoint
+from training._folder.config import config_as_toml
+from training._folder.run_folder import LAST, RunFolder, open_run_folder
+from training._ranks import Failure, Ranks
+from training._state.run import Progress, RunState
+
+log = get_logger(__name__)
+
+
+@contextlib.contextmanager
+def open_journal(
+    path: Path | None, state: RunState, ranks: Ranks, *, resume: bool, every: int | None
+) -> Iterator["Journal"]:
+    """Give this rank's journal. Only rank 0 touches the folder, and only its `path` counts."""
+    if not ranks.share(path is not None):
+        yield Journal()
+    elif path is None or ranks.rank:
+        yield RemoteJournal(state, ranks)
+    else:
+        with open_run_folder(path, resume=resume) as folder:
+            yield FolderJournal(folder, state, ranks, every)
+
+
+class Journal:
+    """Keeps nothing, for a run without a folder."""
+
+    def begin(self, fresh: Progress) -> Progress:
+        """Return the progress to go on from."""
+        return fresh
+
+    def add_epoch(self, progress: Progress) -> None:
+        """Keep the epoch that `progress` has just completed."""
+
+    def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
+        """Keep the failures of one step, or those that end the run."""
+
+
+class RemoteJournal(Journal):
+    """Answers the `FolderJournal` of rank 0, from another rank."""
+
+    def __init__(self, state: RunState, ranks: Ranks) -> None:
+        self._state = state
+        self._ranks = ranks
+
+    def begin(self, fresh: Progress) -> Progress:
+        saved: Any = self._ranks.share(None)
+        if saved is None:
+            self.add_epoch(fresh)
+            return fresh
+        progress = self._state.restore(saved, fresh, source=LAST, rank=self._ranks.rank)
+        self._ranks.any(False)
+        return progress
+
+    def add_epoch(self, progress: Progress) -> None:
+        self._ranks.collect(self._state.capture_rank())
+
+
+class FolderJournal(Journal):
+    """Keeps a run in its folder, and goes on from the last checkpoint there."""
+
+    def __init__(self, folder: RunFolder, state: RunState, ranks: Ranks, every: int | None) -> None:
+        self._folder = folder
+        self._state = state
+        self._ranks = ranks
+        self._every = every
+
+    def begin(self, fresh: Progress) -> Progress:
+        if self._folder.last.exists():
+            progress = self._resume(fresh)
+        else:
+            progress = fresh
+            self._ranks.share(None)
+            self._write_last(progress)
+        self._folder.copy_last(self._labels(progress))
+        self._folder.begin(config_as_toml(self._state.config), progress.columns, progress.history)
+        return progress
+
+    def add_epoch(self, progress: Progress) -> None:
+        self._write_last(progress)
+        self._folder.copy_last(self._labels(progress))
+        self._folder.add_row(progress.history[-1])
+
+    def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
+        for failure in failures:
+            self._folder.add_failure(vars(failure), skipped=skipped)
+
+    def _write_last(self, progress: Progress) -> None:
+        others: list[dict[str, Any]] = self._ranks.collect({})
+        write_checkpoint(self._folder.last, self._state.capture(progress, others))
+
+    def _resume(self, fresh: Progress) -> Progress:
+        saved = self._ranks.share(read_checkpoint(self._folder.last))
+        progress = self._state.restore(saved, fresh, source=str(self._folder.last), rank=0)
+        self._ranks.any(False)  # No file changes until every rank has accepted the checkpoint.
+        if (size := 1 + len(saved.get("ranks", ()))) != self._ranks.size:
+            log.warning("resuming with other ranks is not exact", before=size, now=self._ranks.size)
+        before, now = saved["config"], self._state.config
+        if changed := sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
+            log.warning("resuming with changed settings", keys=changed)
+        log.info("resuming", after_epoch=progress.epoch)
+        return progress
+
+    def _labels(self, progress: Progress) -> list[object]:
+        """The other names that the last checkpoint goes by."""
+        if not progress.history:
+            return [0]
+        labels: list[object] = ["best"] if progress.best_epoch == progress.epoch else []
+        if self._every and progress.epoch % self._every == 0:
+            labels.append(progress.epoch)
+        return labels

@@ -1,0 +1,209 @@
+"""The epoch runner and its arguments. The loop itself is in `loop`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from training._epochs.feeds import Loader, check_loader
+from training._epochs.loop import Run
+from training._epochs.trainer import Trainer
+from training._errors import SetupError, unknown, whole_number
+from training._events import EpochEvent, RunResult, StepEvent
+from training._folder.config import plain_config
+from training._metrics.recorder import ErrorRecorder
+from training._state.run import Registered, RunState
+from training._watch import Layout, Watch
+
+Event = TypeVar("Event")
+Callbacks = Callable[[Event], object] | Iterable[Callable[[Event], object]] | None
+
+
+class EpochRunner:
+    """Runs every loader once an epoch, in the order given, and trains on one of them.
+
+    Steps, plain callbacks and checkpoints run on a thread of the run's own, so the event loop
+    stays free. Async loaders and callbacks run on the loop. The thread waits for a callback that
+    is async or returns an awaitable, so the model holds still meanwhile.
+
+    Under torchrun, or in a process group, every rank must run, each on its own shards. The ranks
+    step, skip, stop and fail together, and rank 0 alone uses `run_dir`.
+
+    Args:
+        loaders: by name, anything that can be iterated again each epoch, sync or async.
+        epochs: the last epoch's number. It may be raised on resume.
+        run_dir: where `lc.csv`, `errors.jsonl`, `config.toml` and checkpoints go, if anywhere.
+        train_loader: the loader to train on; by default the first. The others are evaluated.
+        best: the (loader, metric) whose improvement writes `checkpoint_best.pth`.
+        maximize: whether a larger value of `best` is the better one.
+        checkpoint_every: keep `checkpoint_N.pth` for each epoch that is a multiple of this.
+        resume: go on from the last completed epoch in `run_dir`, if there is one.
+        start_epoch: the first epoch's number, when not resuming.
+        config: settings to keep in `config.toml` and in each checkpoint.
+        prefetch: how many batches are prepared ahead of the step. Never across epochs.
+        max_failures: how many failed steps the whole run may skip.
+        state: by name, more to save and resume: replay buffers, or objects with `state_dict` and
+            `load_state_dict`.
+        after_step: called with a `StepEvent` after each training step that succeeded.
+        after_epoch: called with an `EpochEvent`, before that epoch's checkpoint is written.
+        progress: show bars and each epoch's metrics on standard error; plain lines off a terminal.
+        tensorboard: also write each epoch's row to `run_dir/tensorboard`. Needs that extra.
+
+    Raises:
+        SetupError: an argument is out of range, or names something that does not exist.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        loaders: Mapping[str, Loader],
+        recorder: ErrorRecorder,
+        *,
+        epochs: int,
+        run_dir: str | os.PathLike[str] | None = None,
+        train_loader: str | None = None,
+        best: tuple[str, str] | None = None,
+        maximize: bool = False,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
+        start_epoch: int = 1,
+        config: Mapping[str, Any] | None = None,
+        prefetch: int = 2,
+        max_failures: int = 0,
+        state: Mapping[str, Registered] | None = None,
+        after_step: Callbacks[StepEvent] = None,
+        after_epoch: Callbacks[EpochEvent] = None,
+        progress: bool = True,
+        tensorboard: bool = False,
+    ) -> None:
+        self._trainer = trainer
+        self._recorder = recorder
+        self._loaders = _checked_loaders(loaders)
+        self._train_loader = next(iter(loaders)) if train_loader is None else train_loader
+        if self._train_loader not in loaders:
+            raise unknown("loader", train_loader, loaders)
+        self._columns = _columns(loaders, recorder)
+        self._best_column = _best_column(best, loaders, recorder)
+        if best is None and trainer._follows_metric:
+            raise SetupError("ReduceLROnPlateau needs a metric: pass best=(loader, metric).")
+        wanted = "max" if maximize else "min"
+        if trainer._follows_metric and getattr(trainer.scheduler, "mode", wanted) != wanted:
+            raise SetupError(
+                f"with maximize={bool(maximize)}, ReduceLROnPlateau needs mode={wanted!r}, "
+                "or it would cut the rate while the metric improves."
+            )
+        if resume and run_dir is None:
+            raise SetupError("resume=True needs the run_dir to resume from.")
+        if checkpoint_every is not None:
+            checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
+        self._maximize = bool(maximize)
+        self._start_epoch = whole_number("start_epoch", start_epoch, least=1)
+        self._epochs = whole_number("epochs", epochs, least=self._start_epoch - 1)
+        self._prefetch = whole_number("prefetch", prefetch, least=0)
+        self._max_failures = whole_number("max_failures", max_failures, least=0)
+        self._run_dir = None if run_dir is None else Path(run_dir)
+        self._resume = resume
+        self._checkpoint_every = checkpoint_every
+        self._state = RunState(trainer, state or {}, plain_config(config))
+        self._after_step = _checked_callbacks("after_step", after_step)
+        self._after_epoch = _checked_callbacks("after_epoch", after_epoch)
+        self._watch = Watch(
+            Layout.of(loaders, recorder, best, maximize),
+            epochs=self._epochs,
+            run_dir=self._run_dir,
+            progress=progress,
+            tensorboard=tensorboard,
+        )
+        self._run: Run | None = None
+        self._stopping = False
+
+    async def run(self) -> RunResult:
+        """Run the epochs that remain.
+
+        Cancelling waits for the step, blocking read or checkpoint in flight, and leaves no thread
+        or task. `checkpoint_last.pth` then holds the last completed epoch.
+
+        Raises:
+            RunFolderError: `run_dir` holds another run, or has another writer.
+            CheckpointError: the checkpoint to resume from is damaged, or of another model.
+            SetupError: a loader is empty, or a step's outputs do not fit the metrics.
+            NonFiniteError: a loss or gradient is not finite, and `max_failures` is used up.
+            RankError: another rank failed, was cancelled, or cannot be reached.
+            Exception: whatever a step (likewise), a loader or a callback raised.
+        """
+        if self._run is not None:
+            raise RuntimeError("this runner is running already. Wait for that run to end.")
+        self._run = run = Run(self)
+        try:
+            return await run.worker.run(run.main)
+        finally:
+            self._run = None
+            self._stopping = False
+
+    def stop(self) -> None:
+        """End the run after the training step in flight. Any thread may call this.
+
+        The shortened epoch is evaluated, recorded and saved like any other, unless it has
+        not taken a step yet.
+        """
+        self._stopping = True
+        if (run := self._run) is not None:
+            run.stop()
+
+    def _shared_settings(self) -> dict[str, Any]:
+        """What has to be the same on all ranks."""
+        return {
+            "loaders": list(self._loaders),
+            "metrics": self._recorder.names,
+            "train_loader": self._train_loader,
+            "best": (self._best_column, self._maximize),
+            "epochs": (self._start_epoch, self._epochs),
+            "max_failures": self._max_failures,
+            "state": self._state.names,
+        }
+
+
+def _checked_loaders(loaders: Mapping[str, Loader]) -> dict[str, Loader]:
+    if not isinstance(loaders, Mapping) or not loaders:
+        raise SetupError('loaders must name at least one loader, as in {"trainset": loader}.')
+    for name, loader in loaders.items():
+        # The name begins a cell of lc.csv, where a spreadsheet would run "=..." as a formula.
+        if not isinstance(name, str) or not (name[:1].isalnum() or name[:1] == "_"):
+            raise SetupError(f"a loader's name must start with a letter or digit, unlike {name!r}.")
+        check_loader(name, loader)
+    return dict(loaders)
+
+
+def _columns(loaders: Iterable[str], recorder: ErrorRecorder) -> list[str]:
+    columns = ["epoch", "lr"]
+    for column in (f"{loader}_{metric}" for loader in loaders for metric in recorder.names):
+        if column in columns:
+            raise SetupError(f"lc.csv would have {column!r} twice. Rename a loader or a metric.")
+        if not column.isprintable():
+            raise SetupError(f"column {column!r} has a control character. Rename its source.")
+        columns.append(column)
+    return columns
+
+
+def _best_column(
+    best: tuple[str, str] | None, loaders: Mapping[str, Loader], recorder: ErrorRecorder
+) -> str | None:
+    if best is None:
+        return None
+    if not isinstance(best, tuple | list) or len(best) != 2:
+        raise SetupError(f"best must be a pair (loader, metric), not {best!r}.")
+    loader, metric = best
+    if loader not in loaders:
+        raise unknown("loader", loader, loaders)
+    if metric not in recorder.names:
+        raise unknown("metric", metric, recorder.names)
+    return f"{loader}_{metric}"
+
+
+def _checked_callbacks(name: str, given: Callbacks[Event]) -> list[Callable[[Event], object]]:
+    if given is None:
+        return []
+    callbacks = list(given) if isinstance(given, Iterable) else [given]
+    if not all(map(callable, callbacks)):
+        raise SetupError(f"{name} must be a function or a list of functions, not {given!r}.")
+    return callbacks

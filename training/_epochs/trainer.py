@@ -1,0 +1,270 @@
+"""One step of training or evaluation, which either succeeds or leaves the model as it was."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from training._epochs.device import to_device, usable_device
+from training._errors import NonFiniteError, SetupError, unknown
+from training._metrics.metrics import Outputs, as_floats, output
+from training._ranks import Ranks, Turn
+
+Outcome = Outputs | Exception
+"""A step's outputs, or a failure that may be skipped. One that may not is raised."""
+
+
+class Trainer:
+    """A model, and how to take one step with it.
+
+    Args:
+        optimizer: minimises the step's `"loss"`. With `None`, the step does its own optimising.
+        step: `step(model, batch)` returns a mapping of outputs, which the metrics read.
+        scheduler: `ReduceLROnPlateau` is given this epoch's value of the runner's `best` metric.
+        scheduler_interval: whether the scheduler steps after each `"epoch"` or each `"step"`.
+        clip_grad_norm: the largest Euclidean norm of all gradients together.
+        eval_grad: keep autograd on during evaluation, as forces need.
+        device: where the model goes now, and each batch before its step. Under torchrun, `"cuda"`
+            is the rank's own GPU. By default nothing is moved.
+
+    Raises:
+        SetupError: the arguments do not fit together.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        step: Callable[[Any, Any], Outputs],
+        *,
+        scheduler: LRScheduler | None = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        clip_grad_norm: float | None = None,
+        eval_grad: bool = False,
+        device: str | torch.device | None = None,
+    ) -> None:
+        if not callable(step):
+            raise SetupError(f"step must be a function of (model, batch), not {step!r}.")
+        if scheduler_interval not in ("epoch", "step"):
+            raise unknown("scheduler_interval", scheduler_interval, ("epoch", "step"))
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler_interval == "step":
+            raise SetupError('ReduceLROnPlateau follows a metric: use scheduler_interval="epoch".')
+        if clip_grad_norm is not None and not clip_grad_norm > 0:
+            raise SetupError(f"clip_grad_norm must be positive or None, not {clip_grad_norm!r}.")
+        if clip_grad_norm is not None and optimizer is None:
+            raise SetupError("clip_grad_norm needs an optimizer. Without one, clip in the step.")
+        self.model = model
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self._step = step
+        self._scheduler_interval = scheduler_interval
+        self._clip_grad_norm = clip_grad_norm
+        self._eval_grad = eval_grad
+        self._device = None if device is None else usable_device(device)
+        if self._device is not None:
+            model.to(self._device)
+            if optimizer is not None and optimizer.state:  # Loading puts it beside the parameters.
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    @property
+    def _module(self) -> nn.Module:
+        """The model without a DDP wrapper."""
+        return self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
+
+    @property
+    def _gpu(self) -> torch.device | None:
+        return next((p.device for p in self.model.parameters() if p.is_cuda), None)
+
+    @property
+    def _follows_metric(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    @property
+    def _learning_rate(self) -> float | None:
+        optimizer = self.optimizer or getattr(self.scheduler, "optimizer", None)
+        rate = None if optimizer is None else optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
+
+    def _check_for_many_ranks(self) -> None:
+        if self.optimizer is None and any(p.requires_grad for p in self.model.parameters()):
+            raise SetupError(
+                "with optimizer=None, the ranks' models would drift apart. Give the Trainer the "
+                "optimizer, or use one rank. To evaluate only, call model.requires_grad_(False)."
+            )
+        if isinstance(self.model, DistributedDataParallel) and self.model.static_graph:
+            raise SetupError("DDP's static_graph hangs on uneven steps. Pass the plain model.")
+
+    @contextlib.contextmanager
+    def _steps(self, ranks: Ranks, *, train: bool) -> Iterator["Steps"]:
+        """Set the modes for one pass over a loader, on this thread, and give its steps."""
+        self.model.train(train)
+        ranks.align_buffers(self.model)
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.set_grad_enabled(train or self._eval_grad))
+            if isinstance(self.model, DistributedDataParallel):
+                # `ranks` does the wrapper's work, in a way that survives a missing or failed step.
+                modes.enter_context(self.model.no_sync())
+                self.model.require_forward_param_sync = False
+            yield _TrainingSteps(self, ranks) if train else Steps(self)
+
+    def _end_epoch(self, watched: float | None) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            if watched is not None:
+                self.scheduler.step(watched)
+        elif self.scheduler is not None and self._scheduler_interval == "epoch":
+            self.scheduler.step()
+
+
+class Steps:
+    """The steps of one pass that leaves the model alone. Each is attempted, then kept or undone."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def place(self, batch: Any) -> Any:
+        device = self._trainer._device
+        return batch if device is None else to_device(batch, device)
+
+    def attempt(self, batch: Any) -> Outcome:
+        try:
+            outputs = self._trainer._step(self._trainer.model, batch)
+        except Exception as error:
+            return error
+        if not isinstance(outputs, Mapping):
+            raise SetupError(
+                f'the step returned {type(outputs).__name__}. Return a dict: {{"loss": loss}}.'
+            )
+        if "loss" in outputs and not math.isfinite(loss := _loss_value(outputs["loss"])):
+            return NonFiniteError(f"the loss is {loss}. Check the batch and the learning rate.")
+        return outputs
+
+    def keep(self, turn: Turn) -> None:
+        """Let the step reach the model."""
+
+    def undo(self) -> None:
+        """Leave the model as it was before the step."""
+
+
+class _TrainingSteps(Steps):
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        super().__init__(trainer)
+        self._ranks = ranks
+        self._optimizer = trainer.optimizer
+        self._buffers = _BufferBackup(trainer.model)
+        self._norm = 0.0
+        self._pending = False
+
+    def attempt(self, batch: Any) -> Outcome:
+        if self._optimizer is None:
+            return super().attempt(batch)
+        self._pending = True
+        self._buffers.save()
+        self._optimizer.zero_grad()
+        outcome = super().attempt(batch)
+        if isinstance(outcome, Exception):
+            return outcome
+        _loss_to_minimise(outcome).backward()  # type: ignore[no-untyped-call]
+        gradients = _gradients(self._optimizer)
+        if self._ranks.size > 1 and any(gradient.is_sparse for gradient in gradients):
+            raise SetupError("ranks cannot average sparse gradients. Use sparse=False.")
+        self._norm = _total_norm(gradients)
+        if not math.isfinite(self._norm):
+            return NonFiniteError(
+                f"the gradients' norm is {self._norm}, though the loss is finite. "
+                "torch.autograd.set_detect_anomaly(True) finds the operation."
+            )
+        return outcome
+
+    def keep(self, turn: Turn) -> None:
+        trainer = self._trainer
+        self._pending = False
+        self._ranks.copy_buffers(trainer.model, turn)
+        if self._optimizer is not None:
+            self._optimize(self._optimizer, turn)
+        if trainer.scheduler is not None and trainer._scheduler_interval == "step":
+            trainer.scheduler.step()
+
+    def undo(self) -> None:
+        if self._pending and self._optimizer is not None:
+            self._pending = False
+            self._buffers.restore()
+            self._optimizer.zero_grad()
+
+    def _optimize(self, optimizer: Optimizer, turn: Turn) -> None:
+        limit = self._trainer._clip_grad_norm
+        if self._ranks.size > 1:
+            self._ranks.average_gradients(_parameters(optimizer), turn)
+            if limit is not None:
+                self._norm = _total_norm(_gradients(optimizer))
+        if limit is not None and self._norm > limit:
+            with torch.no_grad():
+                torch._foreach_mul_(_gradients(optimizer), limit / (self._norm + 1e-6))
+        optimizer.step()
+
+
+class _BufferBackup:
+    """A model's buffers before a step: one NaN batch would poison its running statistics."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = [module._buffers for module in model.modules() if module._buffers]
+        self._saved: list[tuple[dict[str, Tensor | None], str, Tensor, Tensor]] = []
+
+    def save(self) -> None:
+        self._saved = [
+            (table, name, buffer, buffer.detach().clone())
+            for table in self._tables
+            for name, buffer in table.items()
+            if buffer is not None and not isinstance(buffer, nn.UninitializedBuffer)
+        ]
+
+    def restore(self) -> None:
+        for table, name, buffer, before in self._saved:
+            # The step may have replaced the buffer as well as written to it.
+            table[name] = buffer
+            if not torch.equal(buffer, before):  # An expanded constant cannot be written to.
+                buffer.detach().copy_(before)
+
+
+def _loss_value(loss: Any) -> float:
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss.item()
+    return float(as_floats(loss).sum())
+
+
+def _loss_to_minimise(outputs: Outputs) -> Tensor:
+    loss = output(outputs, "loss")
+    if not isinstance(loss, Tensor):
+        raise SetupError(f'"loss" is a {type(loss).__name__}. Return the tensor itself.')
+    if loss.numel() != 1:
+        raise SetupError(f'"loss" has shape {tuple(loss.shape)}. Return one number: its mean.')
+    return loss
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [p.grad for p in _parameters(optimizer) if p.grad is not None]
+
+
+@torch.no_grad()
+def _total_norm(gradients: list[Tensor]) -> float:
+    if not gradients:
+        return 0.0
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    # nn.utils.get_total_norm gives the same, but spends longer in Python than a small step's sums.
+    norms = torch._foreach_norm(dense)
+    device = norms[0].device
+    norm = math.hypot(
+        *torch.stack([n if n.device == device else n.to(device) for n in norms]).tolist()
+    )
+    if math.isinf(norm):  # The squares of finite gradients may overflow their own dtype.
+        norm = math.hypot(*(g.abs().cpu().double().norm().item() for g in dense))
+    return norm

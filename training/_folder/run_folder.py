@@ -1,0 +1,140 @@
+"""The files of one run, which has one writer at a time.
+
+`checkpoint_last.pth` is the record of how far the run has come. It is written first, and the
+other checkpoints and `lc.csv` follow from it, so a resume can mend whatever a crash cut short.
+"""
+
+import contextlib
+import csv
+import fcntl
+import io
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from aionet._log import get_logger
+from training._errors import RunFolderError
+from training._events import Row
+from training._folder.config import MARK
+from training._folder.files import replacing
+
+LAST = "checkpoint_last.pth"
+ERRORS_FORMAT = 1
+
+_RUN_FILE = re.compile(r"checkpoint_(\d+|best|last)\.pth|config\.toml|lc\.csv|errors\.jsonl")
+
+log = get_logger(__name__)
+
+
+def check_run_dir(path: str | os.PathLike[str], *, resume: bool) -> None:
+    """Raise the `RunFolderError` that a run in `path` would meet now. Create nothing."""
+    if os.path.lexists(path):
+        with open_run_folder(Path(path), resume=resume):
+            pass
+
+
+@contextlib.contextmanager
+def open_run_folder(path: Path, *, resume: bool) -> Iterator["RunFolder"]:
+    """Create the folder if need be, and keep other writers out until the block ends."""
+    name = repr(str(path))
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise RunFolderError(f"cannot use run folder {name}: {cause}. Choose another.") from error
+    try:
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise RunFolderError(f"run folder {name} is not writable. Choose another.")
+        _lock(descriptor, name)
+        _refuse_another_run(path, resume)
+        yield RunFolder(path.absolute(), descriptor)
+    finally:
+        # Closing alone would leave the lock with a DataLoader's forked workers.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, name: str) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise RunFolderError(
+            f"run folder {name} is in use by a run that is still going. "
+            "Stop that run, or choose another folder."
+        ) from None
+    except OSError as error:  # Some network file systems cannot lock a folder.
+        log.warning("run folder cannot be locked against a second writer", cause=error.strerror)
+
+
+def _refuse_another_run(path: Path, resume: bool) -> None:
+    found = sorted(name for name in os.listdir(path) if _RUN_FILE.fullmatch(name))
+    is_foreign = LAST not in found and "config.toml" in found
+    if is_foreign and not (path / "config.toml").read_bytes().startswith(MARK.encode()):
+        raise RunFolderError(
+            f"run folder {str(path)!r} holds a config.toml that no run wrote, and a run would "
+            "replace it. Move that file, or choose another folder."
+        )
+    if found and not resume:
+        raise RunFolderError(
+            f"run folder {str(path)!r} holds another run ({found[0]}). "
+            "Resume that run, delete it, or choose another folder."
+        )
+    if LAST in found:
+        return
+    for name in found:
+        has_rows = name == "lc.csv" and len((path / name).read_bytes().splitlines()) > 1
+        if has_rows or name.endswith(".pth"):
+            raise RunFolderError(
+                f"run folder {str(path)!r} holds {name}, but no {LAST} to resume from. "
+                "Copy a checkpoint to that name, or choose another folder."
+            )
+
+
+class RunFolder:
+    """A folder that this run has locked."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self.path = path
+        self.last = path / LAST
+        self._descriptor = descriptor
+
+    def begin(self, config_toml: str, columns: list[str], history: list[Row]) -> None:
+        """Bring the text files into line with the last checkpoint."""
+        with replacing(self.path / "config.toml") as file:
+            file.write(config_toml.encode(errors="replace"))
+        with replacing(self.path / "lc.csv") as file:
+            file.write(_csv_lines([columns, *(row.values() for row in history)]))
+        with (self.path / "errors.jsonl").open("a+b") as file:
+            if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                file.write(b"\n")  # A crash cut the last record short.
+
+    def copy_last(self, labels: Iterable[object]) -> None:
+        """Keep the last checkpoint as `checkpoint_<label>.pth` too."""
+        # After a power cut, no copy may be newer than the checkpoint that a resume starts from.
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            os.fsync(self._descriptor)
+        for label in labels:
+            copy = self.path / f"checkpoint_{label}.pth"
+            with self.last.open("rb") as source, replacing(copy) as target:
+                shutil.copyfileobj(source, target, 1 << 20)
+
+    def add_row(self, row: Row) -> None:
+        with (self.path / "lc.csv").open("ab") as file:
+            file.write(_csv_lines([row.values()]))
+
+    def add_failure(self, failure: Mapping[str, Any], *, skipped: bool) -> None:
+        record = {"format": ERRORS_FORMAT, "skipped": skipped, **failure}
+        with (self.path / "errors.jsonl").open("a", encoding="ascii") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+def _csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

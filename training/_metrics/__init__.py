@@ -1,0 +1,1 @@
+"""Figures from the outputs of steps."""

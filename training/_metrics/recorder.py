@@ -1,0 +1,159 @@
+"""The set of metrics that a run records for each loader."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from training._errors import SetupError, unknown
+from training._events import Figures
+from training._metrics.metrics import Floats, Metric, Outputs, as_floats, metric_from_settings
+
+_MERGE_EVERY = 128
+
+
+class ErrorRecorder:
+    """The metrics to record. Each loader is counted by itself, afresh each epoch.
+
+    Args:
+        metrics: each a `Metric`, or a built-in one as plain settings, such as
+            `{"kind": "MAE", "name": "Energy", "prediction": "pred", "target": "target"}`.
+
+    Raises:
+        SetupError: a name is unknown or used twice, or a setting is missing or of the wrong type.
+    """
+
+    def __init__(self, metrics: Iterable[Metric | Mapping[str, Any]]) -> None:
+        if isinstance(metrics, Mapping | str) or not isinstance(metrics, Iterable):
+            raise SetupError(f"metrics must be a list (in TOML, [[metrics]]), not {metrics!r}.")
+        self._metrics: dict[str, Metric] = {}
+        for given in metrics:
+            metric = metric_from_settings(given) if isinstance(given, Mapping) else given
+            if not isinstance(metric, Metric):
+                raise SetupError(f"{metric!r} is not a metric. Use one such as training.Mean.")
+            if not hasattr(metric, "scale"):
+                raise SetupError(f"{type(metric).__name__} must call super().__init__(name).")
+            if metric.name in self._metrics:
+                raise SetupError(f"two metrics are called {metric.name!r}. Rename one.")
+            for term in metric._needs:
+                if term not in self._metrics:
+                    raise unknown(f"metric before {metric.name!r}", term, self._metrics)
+            self._metrics[metric.name] = metric
+
+    @property
+    def names(self) -> list[str]:
+        """The metrics' names, as `best=` and the columns of `lc.csv` spell them."""
+        return list(self._metrics)
+
+    @property
+    def _units(self) -> dict[str, str | None]:
+        return {name: metric.unit for name, metric in self._metrics.items()}
+
+    def _tally(self) -> "Tally":
+        return Tally(list(self._metrics.values()))
+
+
+class Tally:
+    """The measurements of one pass over one loader."""
+
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._columns = [_Column(metric) for metric in metrics]
+
+    def update(self, batch: Any, outputs: Outputs) -> None:
+        rows = outputs.get("rows")
+        if rows is None:
+            rows = _leading_length(batch) or _leading_length(outputs) or 1
+        for column in self._columns:
+            column.add(_measure(column.metric, outputs, float(rows)))
+
+    def pack(self) -> Floats:
+        """Return all measurements as one flat array, for `figures` on any rank."""
+        pieces: list[Any] = [np.empty(0)]
+        for column in self._columns:
+            merged = column.merged()
+            pieces += [[-1]] if merged is None else [[merged.ndim, *merged.shape], merged.ravel()]
+        return np.concatenate(pieces, dtype=np.float64)
+
+    def figures(self, packs: Iterable[Floats] | None = None) -> Figures:
+        """Return the figures of this tally, or else of all the tallies that `packs` came from."""
+        columns = self._columns if packs is None else self._gather(packs)
+        figures: Figures = {}
+        for column in columns:
+            value = column.metric._figure(column.merged(), figures)
+            figures[column.metric.name] = (
+                None if value is None else float(value) * column.metric.scale
+            )
+        return figures
+
+    def _gather(self, packs: Iterable[Floats]) -> list["_Column"]:
+        columns = [_Column(column.metric) for column in self._columns]
+        for pack in packs:
+            for column, part in zip(columns, _unpack(pack), strict=True):
+                if part is not None:
+                    column.add(part)
+        return columns
+
+
+class _Column:
+    """One metric's measurements, merged now and then so that sums stay small."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric = metric
+        self._parts: list[Floats] = []
+        self._size = 0
+
+    def add(self, part: Floats) -> None:
+        self._parts.append(part)
+        self._size += part.size
+        # A metric that keeps every row waits until it has doubled, or merging would be quadratic.
+        if len(self._parts) >= _MERGE_EVERY and self._size >= 2 * self._parts[0].size:
+            self.merged()
+
+    def merged(self) -> Floats | None:
+        if not self._parts:
+            return None
+        if len(self._parts) > 1:
+            self._parts = [as_floats(self.metric.merge(self._parts))]
+        self._size = self._parts[0].size
+        return self._parts[0]
+
+
+def _measure(metric: Metric, outputs: Outputs, rows: float) -> Floats:
+    try:
+        measured = metric.measure(outputs, rows)
+    except KeyError as error:
+        if error.args and isinstance(key := error.args[0], str) and key not in outputs:
+            raise unknown("step output", key, outputs) from error
+        raise
+    if measured is None:  # NumPy would take it for NaN.
+        raise SetupError(f"measure() of metric {metric.name!r} returned None. Return numbers.")
+    if isinstance(measured, list | tuple):
+        measured = [part if type(part) in (float, int) else as_floats(part) for part in measured]
+    return as_floats(measured)
+
+
+def _unpack(pack: Floats) -> Iterator[Floats | None]:
+    while len(pack):
+        ndim, pack = int(pack[0]), pack[1:]
+        if ndim < 0:
+            yield None
+            continue
+        shape = [int(length) for length in pack[:ndim]]
+        end = ndim + math.prod(shape)
+        yield pack[ndim:end].reshape(shape).copy()
+        pack = pack[end:]
+
+
+def _leading_length(value: Any) -> int:
+    """Return the length of the first array within `value`, or 0 if it holds none."""
+    if shape := getattr(value, "shape", None):
+        return int(shape[0])
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return 0
+    for part in value:
+        if length := _leading_length(part):
+            return length
+    return 0

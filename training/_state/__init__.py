@@ -1,0 +1,1 @@
+"""What a resume needs, taken from live objects and put back."""
