@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CYTHON_SOURCES := $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+CYTHON_SOURCES := $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: build demo test test-checked lint bench interop
+.PHONY: build demo test test-checked test-installs lint bench interop
 
 build: .venv/compiled
 
@@ -10,7 +10,7 @@ demo: build
 	$(BIN)/aionet train cartpole
 
 test: build
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # The buffers' tests, on a copy that is compiled with bounds checks and AddressSanitizer.
 CHECKED_TESTS ?= tests/rbcore --ignore tests/rbcore/service
@@ -23,6 +23,10 @@ test-checked: .venv/installed
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		$(CURDIR)/$(BIN)/pytest --capture=sys $(CHECKED_TESTS)
+
+# The sdist, a wheel and a git URL of the last commit, each in a clean environment.
+test-installs: build
+	$(BIN)/python -m tests.installs
 
 lint: build
 	$(BIN)/ruff check .
