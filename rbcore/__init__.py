@@ -11,7 +11,7 @@ from rbcore._snapshot import load
 from rbcore._transitions import TransitionBuffer
 from rbcore._vector_recorder import VectorRecorder
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
-from rbcore.deque_buffer import DequeBuffer
+from rbcore._deque_buffer import DequeBuffer
 
 __all__ = [
     "Batch",

@@ -7,7 +7,7 @@ import numpy as np
 
 from rbcore._errors import NotEnoughData
 
-_logger = logging.getLogger("rbcore.deque_buffer")
+_logger = logging.getLogger("rbcore")
 
 
 class NothingToDraw(NotEnoughData, IndexError):

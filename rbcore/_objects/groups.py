@@ -57,8 +57,8 @@ class Groups(Watcher):
             if not moved:
                 break
             for record in moved:
-                self.check(record.meta)
-                self.changed(record)
+                self._check_meta(record.meta)
+                self._on_change(record)
         for group, run in zip(groups, runs, strict=True):
             if group.value is _Key.MISSING:
                 raise KeyError(
@@ -73,7 +73,7 @@ class Groups(Watcher):
             raise shortage(count, found, "groups")
         return [self._ranked[rank] for rank in draw(found, count, replace)]
 
-    def check(self, meta: dict[Any, Any]) -> None:
+    def _check_meta(self, meta: dict[Any, Any]) -> None:
         try:
             hash(meta.get(self._key))
         except TypeError:
@@ -82,7 +82,7 @@ class Groups(Watcher):
                 f"a string, and not {type(meta[self._key]).__name__}. Nothing was changed."
             ) from None
 
-    def added(self, record: BufferedData) -> None:
+    def _on_add(self, record: BufferedData) -> None:
         value = record.meta.get(self._key, _Key.MISSING)
         group = self._by_value.get(value)
         if group is None:
@@ -95,7 +95,7 @@ class Groups(Watcher):
             self._larger_than.append(0)
         self._by_id[record.index] = group
 
-    def removing(self, record: BufferedData) -> None:
+    def _on_remove(self, record: BufferedData) -> None:
         group = self._by_id.pop(record.index)
         group.remove(self._store.serials[record.index])
         self._larger_than[group.count] -= 1
@@ -103,10 +103,10 @@ class Groups(Watcher):
         if not group.count:
             del self._by_value[self._ranked.pop().value]
 
-    def changed(self, record: BufferedData) -> None:
+    def _on_change(self, record: BufferedData) -> None:
         if self._has_moved(record):
-            self.removing(record)
-            self.added(record)
+            self._on_remove(record)
+            self._on_add(record)
 
     def _has_moved(self, record: BufferedData) -> bool:
         value = record.meta.get(self._key, _Key.MISSING)
@@ -150,16 +150,16 @@ class Mirror(Watcher):
         self._values = values
         values.clear()
 
-    def added(self, record: BufferedData) -> None:
+    def _on_add(self, record: BufferedData) -> None:
         self._values.append(record.meta.get(self._key))
 
-    def changed(self, record: BufferedData) -> None:
+    def _on_change(self, record: BufferedData) -> None:
         self._values[self._store.position_of(record.index)] = record.meta.get(self._key)
 
-    def removing(self, record: BufferedData) -> None:
+    def _on_remove(self, record: BufferedData) -> None:
         del self._values[self._store.position_of(record.index)]
 
-    def cleared(self) -> None:
+    def _on_clear(self) -> None:
         self._values.clear()
 
 
@@ -185,8 +185,8 @@ class MetaIndex:
         """Return the groups that some of the records form, for one draw."""
         groups = Groups(self._store, key)
         for record in self._store.series.take(positions if positions.step > 0 else positions[::-1]):
-            groups.check(record.meta)
-            groups.added(record)
+            groups._check_meta(record.meta)
+            groups._on_add(record)
         self.columns.setdefault(key, Column(self._store, key))
         return groups
 

@@ -12,21 +12,24 @@ from rbcore.buffer import BufferedData
 
 
 class Watcher:
-    """Follows every change to a store, whichever view makes it. Only `check` may raise."""
+    """Follows every change to a store, whichever view makes it. Only `_check_meta` may raise.
 
-    def check(self, meta: dict[Any, Any]) -> None:
+    The hooks have underscores because an exported middleware inherits them.
+    """
+
+    def _check_meta(self, meta: dict[Any, Any]) -> None:
         """Refuse a meta before it is stored."""
 
-    def added(self, record: BufferedData) -> None:
+    def _on_add(self, record: BufferedData) -> None:
         """The record is now the newest."""
 
-    def changed(self, record: BufferedData) -> None:
+    def _on_change(self, record: BufferedData) -> None:
         """The record has a new meta."""
 
-    def removing(self, record: BufferedData) -> None:
+    def _on_remove(self, record: BufferedData) -> None:
         """The record is about to go."""
 
-    def cleared(self) -> None:
+    def _on_clear(self) -> None:
         """Every record has gone."""
 
 
@@ -70,9 +73,9 @@ class Store:
         with self.lock:
             records = self.series.all()
             for record in records:
-                watcher.check(record.meta)
+                watcher._check_meta(record.meta)
             for record in records:
-                watcher.added(record)
+                watcher._on_add(record)
             self._watchers = [weakref.ref(each) for each in (*self._live_watchers(), watcher)]
 
     def unwatch(self, watcher: Watcher) -> None:
@@ -94,7 +97,7 @@ class Store:
         if not hasattr(meta, "keys"):
             raise TypeError(f"meta must be a dict, not {type(meta).__name__}. Nothing was changed.")
         for watcher in self._live_watchers():
-            watcher.check(meta)
+            watcher._check_meta(meta)
 
     def append(self, data: Any, meta: dict[Any, Any]) -> BufferedData:
         """Store a record whose meta has passed `check`."""
@@ -105,25 +108,25 @@ class Store:
         self.series.add(self._next_serial, record)
         self._next_serial += 1
         for watcher in self._live_watchers():
-            watcher.added(record)
+            watcher._on_add(record)
         return record
 
     def set_meta(self, record: BufferedData, meta: dict[Any, Any]) -> None:
         self.check(meta)
         record.meta = meta
         for watcher in self._live_watchers():
-            watcher.changed(record)
+            watcher._on_change(record)
 
     def remove(self, record: BufferedData) -> None:
         for watcher in self._live_watchers():
-            watcher.removing(record)
+            watcher._on_remove(record)
         self.series.remove(self.serials.pop(record.index))
 
     def clear(self) -> None:
         self.series = Series()
         self.serials.clear()
         for watcher in self._live_watchers():
-            watcher.cleared()
+            watcher._on_clear()
 
     def _live_watchers(self) -> list[Watcher]:
         return [watcher for each in self._watchers if (watcher := each()) is not None]

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rbcore._deque_buffer import DequeBuffer
 from rbcore._objects.draws import refuse_or_warn
 from rbcore._objects.masses import Masses
 from rbcore._objects.results import records_in
 from rbcore._objects.store import Watcher
 from rbcore._rows.casting import as_count
 from rbcore.buffer import BufferedData
-from rbcore.deque_buffer import DequeBuffer
 from rbcore.middleware._layer import Chain
 
 __all__ = ["PriorityExperienceReplay"]
@@ -63,7 +63,7 @@ class PriorityExperienceReplay(Watcher):
         self.IS_weight_power_factor = IS_weight_power_factor
         self.IS_weight_anneal_train_iter = IS_weight_anneal_train_iter
         self.delta_anneal = (1 - IS_weight_power_factor) / (IS_weight_anneal_train_iter or 1)
-        self.cleared()
+        self._on_clear()
         buffer.storage.watch(self)
 
     def __call__(self, action: str, chain: Chain, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,11 +147,11 @@ class PriorityExperienceReplay(Watcher):
                 self._masses.set(self._slots[index], masses[index])
             self.max_priority, self.IS_weight_power_factor = maximum, beta
 
-    def check(self, meta: dict[Any, Any]) -> None:
+    def _check_meta(self, meta: dict[Any, Any]) -> None:
         if "priority" in meta:
             self._as_priority(meta["priority"])
 
-    def added(self, record: BufferedData) -> None:
+    def _on_add(self, record: BufferedData) -> None:
         used = len(self._slots) + len(self._freed)
         slot = used if used < self.buffer_size else self._freed.popleft()
         priority = self._as_priority(record.meta.setdefault("priority", self.max_priority))
@@ -159,13 +159,13 @@ class PriorityExperienceReplay(Watcher):
         self.buffer_idx[slot] = record.index
         self._masses.set(slot, priority**self.priority_power_factor)
 
-    def removing(self, record: BufferedData) -> None:
+    def _on_remove(self, record: BufferedData) -> None:
         slot = self._slots.pop(record.index)
         del self.buffer_idx[slot]
         self._freed.append(slot)
         self._masses.set(slot, 0.0)
 
-    def cleared(self) -> None:
+    def _on_clear(self) -> None:
         self.max_priority = 1.0
         self.buffer_idx: dict[int, str] = {}
         self._slots: dict[str, int] = {}  # oldest first

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rbcore.deque_buffer import DequeBuffer
+from rbcore._deque_buffer import DequeBuffer
 from rbcore.middleware._layer import Chain, Middleware, layer
 
 __all__ = ["staleness_check"]

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from typing import Any
 
+from rbcore._deque_buffer import DequeBuffer
 from rbcore._objects.results import records_in
 from rbcore._objects.store import Watcher
 from rbcore.buffer import Buffer, BufferedData
-from rbcore.deque_buffer import DequeBuffer
 from rbcore.middleware._layer import Chain, Middleware, layer
 
 __all__ = ["use_time_check"]
@@ -53,8 +53,8 @@ class _UseCounts(Watcher):
             self._store.find(index).meta["use_count"] = self._counts[index]
         return self._counts[index] >= self._max_use
 
-    def removing(self, record: BufferedData) -> None:
+    def _on_remove(self, record: BufferedData) -> None:
         self._counts.pop(record.index, None)
 
-    def cleared(self) -> None:
+    def _on_clear(self) -> None:
         self._counts.clear()

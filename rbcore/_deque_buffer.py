@@ -15,8 +15,6 @@ from rbcore._objects.store import Positions, Store
 from rbcore._rows.casting import as_count
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
 
-__all__ = ["DequeBuffer"]
-
 
 class DequeBuffer(Buffer):
     """Holds references to the newest `size` objects pushed, less those deleted.
