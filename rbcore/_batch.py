@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# Keys that other libraries' batches have.
+_ATTRIBUTES = {"ids": "ids", "indexes": "ids", "indices": "ids", "weights": "weights"}
+_ENDINGS = {"done", "dones", "terminated", "truncated", "discounts"}
+
 
 class Batch(Mapping[str, Any]):
     """Rows from a buffer: a mapping from each field to a C-contiguous array that the caller owns.
@@ -34,7 +38,13 @@ class Batch(Mapping[str, Any]):
         self.mask = mask
 
     def __getitem__(self, field: str) -> Any:
-        return self._columns[field]
+        try:
+            return self._columns[field]
+        except KeyError:
+            raise KeyError(self._missing(field)) from None
+
+    def __contains__(self, field: object) -> bool:
+        return field in self._columns
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -45,3 +55,11 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         unit = "rows" if self.mask is None else "windows"
         return f"<Batch of {len(self.ids)} {unit}: {', '.join(self._columns)}>"
+
+    def _missing(self, field: str) -> str:
+        message = f"the batch has no field {field!r}, only {list(self._columns)}."
+        if field in _ATTRIBUTES:
+            return f"{message} Use batch.{_ATTRIBUTES[field]}."
+        if field in _ENDINGS and "discount" in self._columns:
+            return f"{message} The target is reward + discount * value(next_obs)."
+        return message

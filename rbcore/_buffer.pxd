@@ -3,9 +3,9 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
+from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.indexes cimport Indexes
 from rbcore._store.ledger cimport Ledger
-from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.storage cimport Storage
 
 

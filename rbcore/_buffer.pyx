@@ -7,17 +7,19 @@ caller's runs under the lock, and a call that fails has changed nothing.
 cimport cython
 cimport numpy as cnp
 
-from rbcore._rows.chunks cimport read_chunk
 from rbcore._primitives.kernels cimport LARGE_COPY
-from rbcore._store.ledger cimport HIDDEN
-from rbcore._rows.schema cimport read_integers, read_priorities
 from rbcore._primitives.slotset cimport size_of
+from rbcore._rows.chunks cimport read_chunk
+from rbcore._rows.schema cimport read_integers, read_priorities
+from rbcore._store.ledger cimport HIDDEN
+
+import logging
 
 import numpy as np
 
 from rbcore._batch import Batch
-from rbcore._rows.casting import as_count
 from rbcore._errors import NotEnoughData, SchemaError
+from rbcore._rows.casting import as_count
 from rbcore._rows.fields import infer_schema
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.uniform import Uniform
@@ -30,6 +32,14 @@ NO_GROUPS = (
     "a TransitionBuffer draws single transitions. For windows or groups, store the steps in a "
     "ReplayBuffer, with an integer field such as 'episode'."
 )
+BROKEN_EPISODES = (
+    "most steps added to a TransitionBuffer do not follow on: their obs is not their stream's "
+    "previous next_obs. Each such step starts an episode, which cuts n-step returns and frame "
+    "stacks short. Give each environment its own stream=, and copy an observation before the "
+    "environment overwrites it."
+)
+
+_log = logging.getLogger("rbcore")
 
 
 @cython.auto_pickle(False)
@@ -75,15 +85,18 @@ cdef class Buffer:
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
     ) except -1:
         cdef int64_t first_id
+        cdef bint broken = False
         with self.lock:
             first_id = self.ledger.next_id
             if (stop - start) * rows.schema.row_bytes >= LARGE_COPY:
                 with nogil:
-                    self.storage.store(rows, owner, start, stop)
+                    broken = self.storage.store(rows, owner, start, stop)
             elif start < stop:
-                self.storage.store(rows, owner, start, stop)
+                broken = self.storage.store(rows, owner, start, stop)
             if self.indexes is not None:
                 self.indexes.follow_insert(stop - start)
+        if broken:
+            _log.warning(BROKEN_EPISODES)
         return first_id
 
     cdef object insert_all(self, Rows rows):
@@ -171,9 +184,11 @@ cdef class Buffer:
         return NotEnoughData(f"{message}. Add more rows first.")
 
     def sample_windows(self, batch_size, **options):
+        """Raise `TypeError`: only a `ReplayBuffer` has windows."""
         raise TypeError(NO_GROUPS)
 
     def sample_groups(self, count, **options):
+        """Raise `TypeError`: only a `ReplayBuffer` has groups."""
         raise TypeError(NO_GROUPS)
 
     def update_priorities(self, ids, priorities):
@@ -260,7 +275,11 @@ cdef class Buffer:
                 self.storage.clear()
 
     def save(self, path):
-        """Write a snapshot for `rbcore.load`. If this fails, an earlier one at `path` is whole."""
+        """Write a snapshot for `rbcore.load`, into a folder that exists.
+
+        Raises:
+            OSError: it cannot be written. An earlier snapshot at `path` is still whole.
+        """
         from rbcore._snapshot import save  # which imports the buffers
 
         save(self, path)
@@ -351,14 +370,6 @@ cdef class Buffer:
             self.ledger.restore(state)
             if self.storage is not None:
                 self.storage.restore(state)  # NumPy skips copying an array onto itself
-
-    def _restore(self, state):
-        """Copy in the state of a buffer with the same settings and schema. It is trusted."""
-        with self.lock:
-            self.indexes = None
-            self.ledger.restore(state)
-            if self.storage is not None:
-                self.storage.restore(state)
 
 
 cdef void patch(Storage storage, const int64_t* ids, Rows rows) noexcept nogil:

@@ -6,27 +6,29 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from rbcore._buffer cimport Buffer, check_beta, empty, integers
+from rbcore._primitives.slotset cimport size_of
+from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.groups cimport NONE, WHOLE
 from rbcore._store.indexes cimport Indexes
 from rbcore._store.ledger cimport GONE, Ledger
 from rbcore._store.runs cimport Runs
-from rbcore._rows.schema cimport Rows, Schema
-from rbcore._primitives.slotset cimport size_of
 from rbcore._store.storage cimport RowStorage, Storage
 
 import numpy as np
 
 from rbcore._batch import Batch
 from rbcore._buffer import LARGEST_COUNT
-from rbcore._rows.casting import as_count
 from rbcore._errors import NotEnoughData
+from rbcore._rows.casting import as_count
 
 cnp.import_array()
 
 
 @cython.auto_pickle(False)
 cdef class ReplayBuffer(Buffer):
-    """Holds the newest `capacity` rows, less those deleted. Threads may share it.
+    # A compiled class has no signature for help(), unless its docstring starts in this form.
+    """ReplayBuffer(capacity, *, sampler=None, schema=None, max_uses=None, seed=None)\n--\n
+    Holds the newest `capacity` rows, less those deleted. Threads may share it.
 
     A row is a dict of numbers, arrays and more such dicts.
 

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import Any, Never, SupportsFloat, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -40,3 +40,7 @@ class TransitionBuffer(Buffer):
         priorities: ArrayLike | None = None,
         stream: ArrayLike = 0,
     ) -> NDArray[np.int64]: ...
+
+    # These only raise TypeError, so no call passes a type checker.
+    def sample_windows(self, batch_size: Never) -> Never: ...  # type: ignore[override]
+    def sample_groups(self, count: Never) -> Never: ...  # type: ignore[override]

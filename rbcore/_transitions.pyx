@@ -6,13 +6,18 @@ from rbcore._buffer cimport Buffer
 from rbcore._rows.schema cimport Schema
 from rbcore._store.storage cimport Storage
 
+from rbcore._buffer import LARGEST_COUNT
+from rbcore._errors import SchemaError
 from rbcore._rows.casting import as_count
 from rbcore._store.episodes import StepStorage
 
 
 @cython.auto_pickle(False)
 cdef class TransitionBuffer(Buffer):
-    """Takes single steps, stores each frame once, and gives n-step transitions of frame stacks.
+    # A compiled class has no signature for help(), unless its docstring starts in this form.
+    """TransitionBuffer(capacity, *, n_step=1, gamma=0.99, frame_stack=1, sampler=None, \
+schema=None, max_uses=None, seed=None)\n--\n
+    Takes single steps, stores each frame once, and gives n-step transitions of frame stacks.
 
     A step has `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any extra
     fields. In a batch, `reward` is the discounted sum over up to `n_step` steps, `next_obs` is the
@@ -48,11 +53,23 @@ cdef class TransitionBuffer(Buffer):
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, not {gamma}.")
         self.gamma = float(gamma)
-        self.n_step = as_count("n_step", n_step, 2**31 - 1)
+        self.n_step = as_count("n_step", n_step, LARGEST_COUNT)
         self.frame_stack = as_count("frame_stack", frame_stack, 2**16)
+        if as_count("capacity", capacity, LARGEST_COUNT) < self.frame_stack:
+            raise ValueError(
+                f"a capacity of {capacity} steps cannot hold one stack of {frame_stack} frames. "
+                "Raise capacity, or lower frame_stack."
+            )
         self.start("steps", capacity, sampler, schema, max_uses, seed)
 
     cdef Storage new_storage(self, Schema schema):
+        for name in ("done", "dones"):
+            if self.n_step > 1 and name in schema.export():
+                raise SchemaError(
+                    f"field {name!r} would describe only the first of n_step={self.n_step} steps, "
+                    "so a target that uses it would pass an episode's end. Drop it: the target is "
+                    "reward + discount * value(next_obs). To keep it, give it another name."
+                )
         return StepStorage(schema, self.ledger, self.n_step, self.gamma, self.frame_stack)
 
     def add(self, row, *, priority=None, stream=0):

@@ -14,6 +14,11 @@ Path = tuple[str, ...]
 MAX_AXES = 30
 _MAX_DEPTH = 32
 _STEP_SCALARS = {"reward": "float32", "terminated": "bool", "truncated": "bool"}
+_STEP_FIELDS = ("obs", "next_obs", *_STEP_SCALARS)
+_FOREIGN_NAMES = {
+    "rew": "Rename 'rew' to 'reward'.",
+    "done": "Replace 'done' with 'terminated' (a true end) and 'truncated' (a time limit).",
+}
 
 
 class Field(NamedTuple):
@@ -46,11 +51,23 @@ def export_schema(fields: Sequence[Field]) -> dict[str, Any]:
 
 def infer_schema(kind: str, row: object, *, columns: bool = False) -> dict[str, Any]:
     """Return the schema that fits one row, or a batch of columns."""
+    if columns and not isinstance(row, Mapping):
+        raise not_columns(row)
+    if kind == "steps" and isinstance(row, Mapping):
+        _check_first_step(row)
     implied = {"next_obs", *_STEP_SCALARS} if kind == "steps" else set()
     fields = [
         _infer_field(path, value, columns) for path, value in _leaves(row) if path[0] not in implied
     ]
     return export_schema(_complete_step(fields) if kind == "steps" else fields)
+
+
+def not_columns(given: object) -> SchemaError:
+    return SchemaError(
+        "expected a dict of columns, such as {'x': [1, 2]} for two rows, not "
+        f"{type(given).__name__}. Stack the rows' values field by field, or add() each row. "
+        "Nothing was changed."
+    )
 
 
 def as_array(path: Path, value: object) -> NDArray[Any]:
@@ -123,6 +140,13 @@ def _checked_field(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> 
             f"{label(path)} has shape {shape}. Give at most {MAX_AXES} axes, none negative."
         )
     return Field(path, np.dtype(dtype.name), shape)
+
+
+def _check_first_step(step: Mapping[Any, object]) -> None:
+    if missing := [name for name in _STEP_FIELDS if name not in step]:
+        faults = ", and ".join(f"{label((name,))} is missing" for name in missing)
+        advice = "".join(f" {fix}" for name, fix in _FOREIGN_NAMES.items() if name in step)
+        raise SchemaError(f"{faults}: every step has {list(_STEP_FIELDS)}.{advice}")
 
 
 def _complete_step(fields: list[Field]) -> list[Field]:

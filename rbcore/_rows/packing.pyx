@@ -39,36 +39,30 @@ cdef class Packing:
         """Write `count` packed rows, one after another."""
         cdef Py_ssize_t index, width = self.width, stop = row + count
         cdef const Span* span
-        cdef const Cell* cell
         while row < stop:
             if row + ROWS_AHEAD < stop:
                 prefetch_row(to + ROWS_AHEAD * width, width)
             for index in range(self.count):
                 span = &self.spans[index]
-                cell = &cells[span.field]
-                copy_bytes(to + span.offset, cell.data + row * cell.stride, span.nbytes)
+                copy_bytes(to + span.offset, value_at(cells, span, row), span.nbytes)
             to += width
             row += 1
 
     cdef void patch(self, const Cell* cells, Py_ssize_t row, char* to) noexcept nogil:
         """Overwrite the fields that were given, in one packed row."""
         cdef const Span* span
-        cdef const Cell* cell
         cdef Py_ssize_t index
         for index in range(self.count):
             span = &self.spans[index]
-            cell = &cells[span.field]
-            if cell.data:
-                copy_bytes(to + span.offset, cell.data + row * cell.stride, span.nbytes)
+            if cells[span.field].data:
+                copy_bytes(to + span.offset, value_at(cells, span, row), span.nbytes)
 
     cdef bint matches(self, const Cell* cells, Py_ssize_t row, const char* packed) noexcept nogil:
         cdef const Span* span
-        cdef const Cell* cell
         cdef Py_ssize_t index
         for index in range(self.count):
             span = &self.spans[index]
-            cell = &cells[span.field]
-            if memcmp(packed + span.offset, cell.data + row * cell.stride, span.nbytes):
+            if memcmp(packed + span.offset, value_at(cells, span, row), span.nbytes):
                 return False
         return True
 
@@ -98,6 +92,12 @@ cdef class Packing:
                     span.nbytes,
                 )
             row += step
+
+
+cdef inline const char* value_at(
+    const Cell* cells, const Span* span, Py_ssize_t row
+) noexcept nogil:
+    return cells[span.field].data + row * cells[span.field].stride
 
 
 cdef inline void prefetch_row(const char* row, Py_ssize_t width) noexcept nogil:

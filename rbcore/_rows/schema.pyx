@@ -20,9 +20,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rbcore._rows.casting import Caster, as_integers, wrong_fields
 from rbcore._errors import SchemaError
-from rbcore._rows.fields import export_schema, parse_schema
+from rbcore._rows.casting import Caster, as_integers, wrong_fields
+from rbcore._rows.fields import export_schema, not_columns, parse_schema
 
 cnp.import_array()
 
@@ -181,6 +181,8 @@ cdef class Schema:
                     self.read_value(child.field, held, rows, single)
             if found == len(<dict>data) and (partial or found == len(node.children)):
                 return 0
+        elif not single and not node.path:
+            raise not_columns(data)
         raise wrong_fields(node.path, [child.key for child in node.children], data, partial)
 
     cdef int read_value(self, Py_ssize_t field, value, Rows rows, bint single) except -1:

@@ -1,1 +1,1 @@
-"""The ways to choose rows, one to a module."""
+"""The ways to choose rows."""

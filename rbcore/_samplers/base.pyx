@@ -12,6 +12,9 @@ class Sampler:
 
     __slots__ = ()
 
+    def __repr__(self):
+        return f"{type(self).__name__}()"
+
     def _selector(self, capacity):
         raise TypeError("pass one of rbcore's samplers, such as rbcore.Uniform().")
 

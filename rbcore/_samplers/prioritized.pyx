@@ -5,8 +5,8 @@ from libc.math cimport INFINITY, pow
 from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._primitives.kernels cimport random_unit
-from rbcore._samplers.base cimport Ring, Selector
 from rbcore._primitives.slotset cimport contains
+from rbcore._samplers.base cimport Ring, Selector
 from rbcore._samplers.sumtree cimport SumTree
 
 from rbcore._samplers.base import Sampler

@@ -7,8 +7,8 @@ from rbcore._primitives.kernels cimport prefetch
 
 import numpy as np
 
-from rbcore._rows.casting import as_count, as_integers
 from rbcore._primitives.memory import allocate
+from rbcore._rows.casting import as_count, as_integers
 
 cnp.import_array()
 

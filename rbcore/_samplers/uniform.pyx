@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._primitives.kernels cimport random_below
-from rbcore._samplers.base cimport Ring, Selector
 from rbcore._primitives.slotset cimport contains, size_of
+from rbcore._samplers.base cimport Ring, Selector
 
 from rbcore._samplers.base import Sampler
 
@@ -13,9 +13,6 @@ class Uniform(Sampler):
     """Draws every row with the same probability. Priorities are checked, but have no effect."""
 
     __slots__ = ()
-
-    def __repr__(self):
-        return "Uniform()"
 
     def _selector(self, capacity):
         return UniformSelector(capacity)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from rbcore._buffer import Buffer
+from rbcore._errors import SnapshotError
 from rbcore._snapshot import sections
 from rbcore._snapshot.atomic import replacing
-from rbcore._snapshot.container import BadSnapshot, Reader, Writer
+from rbcore._snapshot.container import Reader, Writer, invalid
 from rbcore._snapshot.header import Header, describe
 
 
@@ -30,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     It gives the same batches for the same calls as the saved one would have.
 
     Raises:
-        ValueError: the file is not a snapshot, is damaged, or comes from a newer release.
+        SnapshotError: the file is not a snapshot, is damaged, or comes from a newer release.
         MemoryError: the buffer's capacity cannot be allocated.
         OSError: the file cannot be read.
     """
@@ -39,7 +40,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def restore(path: str | os.PathLike[str], *, into: Buffer | None = None) -> Snapshot:
     """Like `read`, for a file that holds a snapshot and nothing else."""
-    with open(os.fspath(path), "rb") as file:
+    with open(os.fsdecode(path), "rb") as file:
         return read(file, into=into, alone=True)
 
 
@@ -70,8 +71,8 @@ def read(file: BinaryIO, *, into: Buffer | None = None, alone: bool = False) -> 
     what = f"the snapshot {name!r}" if isinstance(name, str) else "the snapshot"
     try:
         return _read(file, into, alone)
-    except BadSnapshot as error:
-        raise ValueError(f"cannot load {what}: {error}") from None
+    except SnapshotError as error:
+        raise SnapshotError(f"cannot load {what}: {error}") from None
     except MemoryError as error:
         raise MemoryError(f"cannot load {what}: {error}") from None
 
@@ -85,7 +86,7 @@ def _read(file: BinaryIO, into: Buffer | None, alone: bool) -> Snapshot:
     reader = Reader(file, alone)
     header = Header.read(reader)
     if sections.size(header) != reader.left:
-        raise BadSnapshot.invalid(
+        raise invalid(
             f"its header announces {sections.size(header):,} bytes of rows, "
             f"but it holds {reader.left:,}"
         )

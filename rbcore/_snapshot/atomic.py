@@ -21,6 +21,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {str(target)!r}: it is not a regular file. Name one.")
+    if not target.parent.exists():
+        raise FileNotFoundError(
+            errno.ENOENT,
+            f"cannot save to {str(target)!r}: there is no folder {str(target.parent)!r}. "
+            "Create it first.",
+        )
     draft = target.with_name(f".{target.name}.partial")
     try:
         with _locked(draft) as descriptor:

@@ -1,14 +1,18 @@
-"""A stream of bytes in checksummed chunks. No byte is handed on before it has been checked."""
+"""A stream of bytes in checksummed chunks. No byte is handed on before it has been checked.
+
+Errors here and in the other modules give only the cause: `read` puts the file's name before it.
+"""
 
 import math
 import os
 import struct
 import zlib
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rbcore._errors import SnapshotError
 from rbcore._primitives.memory import allocate
 
 MAGIC = b"\x89RBCORE\n"
@@ -20,17 +24,13 @@ _CHECKSUM = struct.Struct("<I")
 _ADVICE = "Use another copy, or an earlier snapshot."
 
 
-class BadSnapshot(Exception):
-    """Why a snapshot is refused."""
-
-    @classmethod
-    def invalid(cls, fault: str) -> Self:
-        return cls(f"it is invalid: {fault}. {_ADVICE}")
+def invalid(fault: str) -> SnapshotError:
+    return SnapshotError(f"it is invalid: {fault}. {_ADVICE}")
 
 
 def require(condition: object, fault: str) -> None:
     if not condition:
-        raise BadSnapshot.invalid(fault)
+        raise invalid(fault)
 
 
 class Writer:
@@ -84,11 +84,11 @@ class Reader:
         found = file.seek(0, os.SEEK_END) - start
         file.seek(start)
         if not MAGIC.startswith(file.read(len(MAGIC))):
-            raise BadSnapshot("it does not start as a snapshot does. Name a file from save().")
+            raise SnapshotError("it does not start as a snapshot does. Name a file from save().")
         file.seek(start)
         _, version, size = _PREAMBLE.unpack(self._next_chunk(_PREAMBLE.size).tobytes())
         if version > VERSION:
-            raise BadSnapshot(
+            raise SnapshotError(
                 f"it has format version {version}, and this release reads up to {VERSION}. "
                 "Upgrade aionet-rl."
             )
@@ -96,7 +96,7 @@ class Reader:
         self.left: int = size
         needed = _PREAMBLE.size + size + _CHECKSUM.size * (1 + -(-size // CHUNK))
         if found < needed:
-            raise BadSnapshot(f"it is cut short, at {found:,} of {needed:,} bytes. {_ADVICE}")
+            raise SnapshotError(f"it is cut short, at {found:,} of {needed:,} bytes. {_ADVICE}")
         require(found == needed or not alone, f"{found - needed:,} bytes follow its end")
 
     def read(self, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
@@ -122,11 +122,11 @@ class Reader:
         start = self._file.tell()
         data = self._file.read(size + _CHECKSUM.size)
         if len(data) < size + _CHECKSUM.size:
-            raise BadSnapshot(f"it is cut short, at {start + len(data):,} bytes. {_ADVICE}")
+            raise SnapshotError(f"it is cut short, at {start + len(data):,} bytes. {_ADVICE}")
         chunk = np.frombuffer(data, np.uint8, size)
         self._checksum = zlib.crc32(chunk.data, self._checksum)
         if (self._checksum,) != _CHECKSUM.unpack_from(data, size):
-            raise BadSnapshot(
+            raise SnapshotError(
                 f"it is damaged: bytes {start:,} to {start + len(data):,} fail their checksum. "
                 f"{_ADVICE}"
             )

@@ -9,16 +9,24 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-import rbcore
 from rbcore._buffer import Buffer
+from rbcore._errors import SnapshotError
 from rbcore._replay import ReplayBuffer
 from rbcore._rows.fields import Field, parse_schema
 from rbcore._samplers.base import Sampler
+from rbcore._samplers.ordered import Fifo, Lifo
 from rbcore._samplers.prioritized import Prioritized
-from rbcore._snapshot.container import BadSnapshot, Reader, require
+from rbcore._samplers.uniform import Uniform
+from rbcore._snapshot.container import Reader, invalid, require
 from rbcore._transitions import TransitionBuffer
 
 _CLASSES: dict[str, type[Buffer]] = {"rows": ReplayBuffer, "steps": TransitionBuffer}
+_SAMPLERS: dict[str, type[Sampler]] = {
+    "Uniform": Uniform,
+    "Prioritized": Prioritized,
+    "Fifo": Fifo,
+    "Lifo": Lifo,
+}
 _SETTINGS = {
     "rows": {"capacity", "max_uses", "sampler"},
     "steps": {"capacity", "max_uses", "sampler", "n_step", "gamma", "frame_stack"},
@@ -105,10 +113,12 @@ class Header:
         text = reader.read(np.uint8, int(reader.read("<u4", 1)[0])).tobytes()
         try:
             return cls(json.loads(text))
+        except SnapshotError:
+            raise
         except KeyError as error:
-            raise BadSnapshot.invalid(f"its header lacks {error}") from None
+            raise invalid(f"its header lacks {error}") from None
         except (AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
-            raise BadSnapshot.invalid(f"its header is malformed ({error})") from None
+            raise invalid(f"its header is malformed ({error})") from None
 
     def encode(self) -> NDArray[np.uint8]:
         text = json.dumps(self._entries, allow_nan=False, separators=(",", ":")).encode()
@@ -119,8 +129,10 @@ class Header:
         settings = self._settings | {"sampler": self._sampler, "schema": schema}
         try:
             return self.prepare(_CLASSES[self.kind](**settings))
+        except SnapshotError:
+            raise
         except (TypeError, ValueError) as error:
-            raise BadSnapshot.invalid(f"no buffer can have its settings ({error})") from None
+            raise invalid(f"no buffer can have its settings ({error})") from None
 
     def prepare(self, buffer: Buffer) -> Buffer:
         """Check that a buffer is like the saved one, and give it the schema if it has none."""
@@ -140,8 +152,8 @@ class Header:
         return buffer
 
 
-def _mismatch(name: str, saved: object, given: object) -> BadSnapshot:
-    return BadSnapshot(
+def _mismatch(name: str, saved: object, given: object) -> SnapshotError:
+    return SnapshotError(
         f"its {name} is {saved}, but the buffer's is {given}. "
         "Give the buffer the same settings, or start without this snapshot."
     )
@@ -149,18 +161,16 @@ def _mismatch(name: str, saved: object, given: object) -> BadSnapshot:
 
 def _settings(buffer: Buffer) -> dict[str, Any]:
     settings = {name: getattr(buffer, name) for name in sorted(_SETTINGS[buffer._layout()["kind"]])}
-    # A sampler's settings are its properties, so a new sampler needs no entry here.
-    cls = next(c for c in type(buffer.sampler).__mro__ if c.__module__.startswith("rbcore."))
-    names = [name for name, member in vars(cls).items() if isinstance(member, property)]
-    sampler = {"name": cls.__name__} | {name: getattr(buffer.sampler, name) for name in names}
-    return settings | {"sampler": sampler}
+    sampler = buffer.sampler
+    name = next(name for name, cls in _SAMPLERS.items() if isinstance(sampler, cls))
+    options = {"alpha": sampler.alpha} if isinstance(sampler, Prioritized) else {}
+    return settings | {"sampler": {"name": name, **options}}
 
 
 def _new_sampler(name: str, **settings: Any) -> Sampler:
-    cls = vars(rbcore).get(name)
-    if not (isinstance(cls, type) and issubclass(cls, Sampler)):
-        raise BadSnapshot(f"this release has no sampler {name!r}. Upgrade aionet-rl.")
-    return cls(**settings)
+    if name not in _SAMPLERS:
+        raise SnapshotError(f"this release has no sampler {name!r}. Upgrade aionet-rl.")
+    return _SAMPLERS[name](**settings)
 
 
 def _integer(entries: Mapping[str, Any], key: str, least: int, most: int) -> int:

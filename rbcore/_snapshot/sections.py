@@ -25,7 +25,7 @@ _LARGEST_MASS = 2e298  # any number of these that a buffer can hold has a finite
 # A step in the file.
 _STEP = np.dtype([("ahead", "<u4"), ("reward", "<f4"), ("terminated", "u1"), ("orphan", "u1")])
 
-# A step, and the start of a tail, in memory: see _episodes.pyx.
+# A step, and the start of a tail, in memory: see _store/episodes.pyx.
 _LINK = np.dtype([("next", "i4"), ("previous", "i4"), ("reward", "f4"), ("terminated", "i4")])
 _FIRST, _LOST = -1, -2
 _TAIL_KEY_BYTES = 16

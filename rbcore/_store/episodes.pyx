@@ -12,9 +12,9 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.kernels cimport mix, prefetch
 from rbcore._primitives.keymap cimport ABSENT, KeyMap
-from rbcore._store.ledger cimport Ledger
 from rbcore._rows.packing cimport Packing
 from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
+from rbcore._store.ledger cimport Ledger
 from rbcore._store.storage cimport Storage
 
 import numpy as np
@@ -30,6 +30,7 @@ cdef enum:
     BLOCK = 256
     BLOCK_BYTES = 32768
     LARGE_FRAME = 1024
+    MOST_BREAKS = 100
 
 cdef struct Link:
     int32_t next  # a slot, or the complement of a tail's index
@@ -53,11 +54,15 @@ cdef class StepStorage(Storage):
     cdef int64_t tails_used, free_tail
     # Each open stream's newest slot. Once that is overwritten, its last frame's negative digest.
     cdef KeyMap streams
+    # Rises with each step that breaks off an open episode, and falls with each that goes on.
+    cdef int64_t breaks
+    cdef bint reports_breaks
 
     def __init__(self, Schema schema, Ledger ledger, n_step, gamma, stack):
         frames = {"obs": stack, "next_obs": stack, "terminated": None, "truncated": None}
         Storage.__init__(self, schema, ledger, [frames.get(f.path[0], 1) for f in schema.fields])
         self.n_step, self.gamma, self.stack = n_step, gamma, stack
+        self.reports_breaks = n_step > 1 or stack > 1
         self.width = self.layout.obs.width + self.layout.extras.width
         self.tail_width = sizeof(Tail) + (self.layout.obs.width + 7) // 8 * 8
         # Few enough rows that frames which `obs` and `next_obs` share are still in the cache.
@@ -93,6 +98,9 @@ cdef class StepStorage(Storage):
             self.write(slot, rows, row)
             self.ledger.append(1, rows.priorities + row if rows.priorities else NULL)
             self.link(slot, rows, row, owner)
+        if self.breaks >= MOST_BREAKS and self.reports_breaks:
+            self.reports_breaks = False
+            return 1
         return 0
 
     cdef inline void write(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
@@ -114,7 +122,9 @@ cdef class StepStorage(Storage):
             link.previous = <int32_t>last
             link.next = self.links[last].next
             self.links[last].next = <int32_t>slot
+            self.breaks -= self.breaks > 0
         else:
+            self.breaks += last >= 0
             resumed = ABSENT < last < 0 and last == self.digest(self.row(slot))
             link.previous = LOST if resumed else FIRST
             link.next = ~self.new_tail(owner, stream)

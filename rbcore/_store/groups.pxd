@@ -2,8 +2,8 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t
 
 from rbcore._primitives.keymap cimport KeyMap
-from rbcore._store.ledger cimport Ledger
 from rbcore._samplers.base cimport Selector
+from rbcore._store.ledger cimport Ledger
 from rbcore._store.storage cimport RowStorage
 
 cdef enum:

@@ -10,8 +10,8 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from rbcore._primitives.keymap cimport ABSENT
-from rbcore._store.ledger cimport is_present, place_of, slot_from_head
 from rbcore._primitives.slotset cimport contains
+from rbcore._store.ledger cimport is_present, place_of, slot_from_head
 
 import numpy as np
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
-from rbcore._store.groups cimport Groups
 from rbcore._rows.schema cimport Rows
+from rbcore._store.groups cimport Groups
 from rbcore._store.storage cimport RowStorage
 
 

@@ -204,11 +204,9 @@ cdef class Ledger:
         }
 
     cdef int restore(self, state) except -1:
-        """Take on a state, and rebuild the selector from it."""
+        """Fill an empty ledger from a state, and rebuild the selector from it."""
         cdef const double[::1] masses = state["masses"]
         cdef int64_t slot
-        if self.ring.filled:
-            self.clear()
         for name, array in self.own_arrays.items():
             array[: len(state[name])] = state[name]
         self.ring.filled = state["filled"]

@@ -1,9 +1,9 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
+from rbcore._samplers.base cimport Selector
 from rbcore._store.groups cimport Groups
 from rbcore._store.ledger cimport Ledger
-from rbcore._samplers.base cimport Selector
 
 
 cdef class Runs:

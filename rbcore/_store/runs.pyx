@@ -9,9 +9,9 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.string cimport memcpy
 
+from rbcore._primitives.slotset cimport size_of
 from rbcore._store.groups cimport NONE, WHOLE, Member
 from rbcore._store.ledger cimport OPEN, is_present
-from rbcore._primitives.slotset cimport size_of
 
 cnp.import_array()
 

@@ -1,10 +1,10 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
-from rbcore._store.ledger cimport Ledger
 from rbcore._rows.outputs cimport Outputs
 from rbcore._rows.packing cimport Layout
 from rbcore._rows.schema cimport Rows, Schema
+from rbcore._store.ledger cimport Ledger
 
 
 cdef class Storage:

@@ -24,7 +24,10 @@ cdef class Storage:
     cdef int store(
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
     ) except -1 nogil:
-        """Copy rows in at the head, and enter them in the ledger."""
+        """Copy rows in at the head, and enter them in the ledger.
+
+        Returns 1, once only, on finding that most steps break off their episodes.
+        """
         return 0
 
     cdef Rows allocate(self, Py_ssize_t count):

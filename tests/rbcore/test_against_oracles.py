@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import rbcore
 from rbcore._rows.chunks import ChunkBuilder
 from tests.rbcore.oracles import RowOracle, StepOracle
+from tests.rbcore.test_snapshots import dump, parse
 
 priorities = st.sampled_from([0.0, 0.25, 1.0, 7.0])
 ages = st.lists(st.integers(0, 14), max_size=4)
@@ -145,11 +146,6 @@ class BufferMachine(RuleBasedStateMachine):
         self.buffer.clear()
         self.oracle.clear()
 
-    def copied(self):
-        twin = self.build()
-        self.buffer._with_state(twin._restore)
-        return twin
-
     @rule()
     def save_and_load(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -176,10 +172,9 @@ class RowMachine(BufferMachine):
             "episode": "int64",
             "inner": {"x": ("int16", (3,)), "flag": "bool", "part": "uint8"},
         }
-        self.build = lambda: rbcore.ReplayBuffer(
+        self.buffer = rbcore.ReplayBuffer(
             capacity, sampler=sampler, schema=schema, max_uses=max_uses, seed=0
         )
-        self.buffer = self.build()
         self.oracle = RowOracle(capacity, sampler, max_uses)
 
     @rule(
@@ -216,7 +211,7 @@ class RowMachine(BufferMachine):
         replace=st.booleans(),
     )
     def sample_runs(self, count, by, length, pad, replace):
-        twin = self.copied()  # its index is new, and this buffer's has a history
+        twin = parse(dump(self.buffer))  # its index is new, and this buffer's has a history
         if length:
             possible = self.buffer._can_sample_windows(count, length, by, pad, replace)
         else:
@@ -271,7 +266,8 @@ class StepMachine(BufferMachine):
     )
     def start(self, capacity, sampler, max_uses, n_step, stack, width):
         self.width = width
-        self.build = lambda: rbcore.TransitionBuffer(
+        capacity = max(capacity, stack)
+        self.buffer = rbcore.TransitionBuffer(
             capacity,
             n_step=n_step,
             gamma=0.5,
@@ -281,7 +277,6 @@ class StepMachine(BufferMachine):
             max_uses=max_uses,
             seed=0,
         )
-        self.buffer = self.build()
         self.oracle = StepOracle(capacity, sampler, max_uses, n_step, 0.5, stack)
         self.frames = 0
         self.latest = {}

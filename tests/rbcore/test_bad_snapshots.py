@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import rbcore
-from rbcore import _snapshot
+from rbcore import SnapshotError, _snapshot
 from tests.rbcore.test_snapshots import (
     drawn,
     dump,
@@ -45,11 +46,23 @@ def test_the_file_is_framed_as_documented(example):
     assert seal(*split(dump(example()))) == dump(example())
 
 
+def test_a_long_payload_is_cut_into_chunks_as_documented():
+    buffer = rbcore.ReplayBuffer(9)
+    buffer.extend({"x": np.ones((9, 1_000_000), np.uint8)})
+    file = io.BytesIO(dump(buffer))
+    covered = file.read(20)
+    size = int.from_bytes(covered[12:], "little")
+    for length in 0, 4 << 20, 4 << 20, size - (8 << 20):
+        covered += file.read(length)
+        assert file.read(4) == struct.pack("<I", zlib.crc32(covered))
+    assert file.read() == b""
+
+
 @each_kind
 def test_a_file_cut_at_any_length_is_refused(example):
     data = dump(example())
     for length in range(len(data)):
-        with pytest.raises(ValueError, match="cut short"):
+        with pytest.raises(SnapshotError, match="cut short"):
             parse(data[:length])
 
 
@@ -59,7 +72,9 @@ def test_any_flipped_bit_is_refused(example):
     for bit in range(8 * len(data)):
         damaged = bytearray(data)
         damaged[bit // 8] ^= 1 << bit % 8
-        with pytest.raises(ValueError, match="fail their checksum" if bit >= 64 else "not start"):
+        with pytest.raises(
+            SnapshotError, match="fail their checksum" if bit >= 64 else "not start"
+        ):
             parse(damaged)
 
 
@@ -69,29 +84,47 @@ def test_damage_in_a_late_chunk_leaves_an_existing_buffer_as_it_was():
     data = bytearray(dump(saved))
     data[-10] ^= 1
     for into in None, buffer:
-        with pytest.raises(ValueError, match="checksum"):
+        with pytest.raises(SnapshotError, match="checksum"):
             parse(data, into=into)
     assert (len(buffer), buffer.schema) == (0, None)
 
 
-def test_an_error_names_the_file(tmp_path):
-    (tmp_path / "long.rb").write_bytes(dump(example_rows()) + b"xy")
-    with pytest.raises(ValueError, match=r"long\.rb.*2 bytes follow its end"):
-        rbcore.load(tmp_path / "long.rb")
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: b"", "it is cut short"),
+        (lambda data: data[:-1], "it is cut short"),
+        (lambda data: data + b"xy", "it is invalid: 2 bytes follow its end"),
+        (lambda data: data[:-5] + b"?" + data[-4:], "it is damaged"),
+        (lambda data: b"PK" + data, "it does not start as a snapshot does"),
+        (lambda data: seal(*split(data), version=2), "it has format version 2.*Upgrade"),
+        (lambda data: seal({"kind": "trees"}, b""), "it is invalid: no buffer is of the kind"),
+    ],
+)
+def test_a_refusal_names_the_file_and_the_cause(tmp_path, spoil, cause):
+    path = tmp_path / "bad.rb"
+    path.write_bytes(spoil(dump(example_steps())))
+    message = rf"^cannot load the snapshot '.*bad\.rb': {cause}"
+    with pytest.raises(SnapshotError, match=message):
+        rbcore.load(path)
+    with path.open("rb") as file, pytest.raises(SnapshotError, match=message):
+        _snapshot.read(file, into=like_example_steps(), alone=True)
 
 
-def test_a_newer_version_is_refused():
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        parse(seal(*split(dump(example_rows())), version=2))
+def test_a_sampler_from_a_newer_release_is_refused():
+    header, body = split(dump(example_rows()))
+    header["settings"]["sampler"] = {"name": "Reservoir"}
+    with pytest.raises(SnapshotError, match="snapshot: this release has no sampler 'Reservoir'"):
+        parse(seal(header, body))
 
 
 def test_absurd_sizes_are_refused():
     header, body = split(dump(example_steps()))
-    with pytest.raises(ValueError, match="cut short"):
+    with pytest.raises(SnapshotError, match="cut short"):
         parse(seal(header, body, size=2**63))
     header["settings"]["capacity"] = 2**31 - 1
     counts = dict.fromkeys(["filled", "head", "stored", "next_id"], 2**30)
-    with pytest.raises(ValueError, match=r"announces [\d,]{14} bytes"):
+    with pytest.raises(SnapshotError, match=r"announces [\d,]{14} bytes"):
         parse(seal(header | counts, body))
 
 
@@ -109,7 +142,7 @@ def refuse_or_survive(data):
     """Return whether a file was refused. If not, its buffer must still work."""
     try:
         buffer = parse(data)
-    except ValueError as error:
+    except SnapshotError as error:
         return "cannot load the snapshot" in str(error) or pytest.fail(str(error))
     for n in range(8):
         batch = drawn(buffer, 2)
@@ -151,7 +184,7 @@ def test_a_bad_link_is_refused_with_its_cause(ahead, fault):
     header, body = split(dump(example_steps()))
     body[6 + 6 * 11] = ahead  # after the statuses and the records
     buffer = like_example_steps()
-    with pytest.raises(ValueError, match=fault):
+    with pytest.raises(SnapshotError, match=fault):
         parse(seal(header, body), into=buffer)
     assert len(buffer) == 0
 
@@ -210,6 +243,12 @@ def test_saving_keeps_a_link_and_the_files_permissions(tmp_path):
     example_rows().save(tmp_path / "link")
     assert len(rbcore.load(tmp_path / "real")) == 4
     assert (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+
+
+def test_saving_into_a_missing_folder_names_that_folder(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"there is no folder '.*/absent'\. Create it"):
+        example_rows().save(tmp_path / "absent" / "b")
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_folder_or_metadata_that_is_not_plain_is_refused(tmp_path):

@@ -6,6 +6,7 @@ from scipy.stats import chisquare
 
 from rbcore import Fifo, Lifo, NotEnoughData, Prioritized, ReplayBuffer, Uniform
 from rbcore._samplers.sumtree import SumTree
+from tests.rbcore.test_snapshots import dump, parse
 
 
 def prioritized(priorities, alpha=1.0):
@@ -141,7 +142,8 @@ def test_the_seed_and_the_state_decide_the_batches(sampler):
     for buffer in (first, same, other):
         buffer.extend({"x": np.arange(150)}, priorities=np.arange(150))
     assert list(first.sample(20).ids) == list(same.sample(20).ids) != list(other.sample(20).ids)
-    first._with_state(other._restore)
+    other.clear()
+    parse(dump(first), into=other)
     assert list(first.sample(20).ids) == list(other.sample(20).ids)
 
 

@@ -150,3 +150,11 @@ def test_a_bad_schema_is_refused(schema):
 def test_a_capacity_that_cannot_be_allocated_is_refused_with_its_size():
     with pytest.raises(MemoryError, match="1,000,000,000,000,000 bytes"):
         ReplayBuffer(10**6, schema={"x": ("uint8", 10**9)})
+
+
+@pytest.mark.parametrize("schema", [None, {"x": "int64"}])
+def test_a_list_of_rows_is_refused_with_the_form_that_extend_takes(schema):
+    buffer = ReplayBuffer(4, schema=schema)
+    with pytest.raises(SchemaError, match=r"dict of columns.*not list.*add\(\) each row"):
+        buffer.extend([{"x": 1}, {"x": 2}])
+    assert len(buffer) == 0

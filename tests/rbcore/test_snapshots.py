@@ -2,7 +2,6 @@ import contextlib
 import io
 import threading
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +10,6 @@ from hypothesis import strategies as st
 
 import rbcore
 from rbcore import _snapshot
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def dump(buffer, **options):
@@ -99,6 +96,7 @@ CALLS = st.lists(st.tuples(NAMES, st.integers(0, 7), st.integers(0, 9)), min_siz
 def test_a_loaded_buffer_goes_on_like_the_saved_one(sampler, stack, size, uses, before, after):
     options = {"sampler": getattr(rbcore, sampler)(), "max_uses": uses, "seed": 0}
     if stack:
+        size = max(size, stack)
         buffer = rbcore.TransitionBuffer(size, n_step=2, gamma=0.5, frame_stack=stack, **options)
     else:
         buffer = rbcore.ReplayBuffer(size, **options)
@@ -116,38 +114,6 @@ def test_priorities_of_one_and_nine_survive(tmp_path):
     buffer.extend({"x": [0, 1]}, priorities=[1, 9])
     buffer.save(tmp_path / "b")
     assert rbcore.load(tmp_path / "b").sample(50_000)["x"].mean() == pytest.approx(0.9, abs=0.006)
-
-
-def test_version_one_rows_are_read():
-    buffer, metadata = _snapshot.restore(FIXTURES / "snapshot-v1-rows.rb")
-    assert metadata == {"epoch": 3}
-    assert (len(buffer), buffer.stale_updates, buffer.max_uses, buffer.sampler.alpha) == (
-        4,
-        1,
-        3,
-        1,
-    )
-    batch = buffer.get([4, 6, 7, 8])
-    assert batch["x"].tolist() == [2**53 + n for n in (4, 6, 7, 8)]
-    assert batch["inner"]["y"].tolist() == [[n, 0.5] for n in (4, 6, 7, 8)]
-    assert _snapshot.close_writers(buffer) == 5
-    batch = buffer.sample(8, beta=1)  # every use that is left
-    weights = dict(zip(batch.ids.tolist(), batch.weights.tolist(), strict=True))
-    assert weights == pytest.approx({4: 1, 6: 4 / 6, 7: 4 / 7, 8: 4 / 7})
-    assert len(buffer) == 0
-
-
-def test_version_one_steps_are_read():
-    buffer = rbcore.load(FIXTURES / "snapshot-v1-steps.rb")
-    np.testing.assert_equal(drawn(buffer, 20), drawn(example_steps(), 20))
-    batch = buffer.get([2, 4, 5, 6, 7])
-    assert batch["obs"][..., 0].tolist() == [[10, 10], [10, 11], [1, 2], [11, 12], [20, 20]]
-    assert batch["next_obs"][:, 1, 0].tolist() == [12, 13, 3, 13, 21]
-    assert batch["reward"].tolist() == [15.5, 17, 2, 12, 20]
-    assert batch["discount"].tolist() == [0.25, 0, 0.5, 0, 0.5]
-    assert buffer.get(buffer.add(step(3, 4)))["obs"][0, :, 0].tolist() == [2, 3]
-    with pytest.raises(KeyError, match="overwritten"):
-        buffer.get(buffer.add(step(91, 92), stream=9))
 
 
 @pytest.mark.parametrize("schema", [None, {"x": "uint8", "none": ("int8", (0,))}, {"x": ("f4", 0)}])
@@ -228,7 +194,9 @@ def test_a_snapshot_without_a_schema_leaves_a_buffer_its_own():
 )
 def test_a_buffer_with_other_settings_is_not_filled(change):
     buffer = like_example_steps(**change)
-    with pytest.raises(ValueError, match=f"its {next(iter(change))} is .* but the buffer's is"):
+    with pytest.raises(
+        rbcore.SnapshotError, match=f"its {next(iter(change))} is .* but the buffer's is"
+    ):
         parse(dump(example_steps()), into=buffer)
     assert len(buffer) == 0
 

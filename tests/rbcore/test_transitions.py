@@ -88,3 +88,68 @@ def test_fields_that_the_buffer_owns_are_refused():
         buffer.add(step(0, 1, discount=1.0))
     with pytest.raises(SchemaError, match="'obs' links steps"):
         buffer.update([buffer.add(step(0, 1))], {"obs": [5]})
+
+
+def test_a_capacity_below_one_stack_is_refused():
+    with pytest.raises(ValueError, match="capacity of 3 steps cannot hold one stack of 4"):
+        TransitionBuffer(3, frame_stack=4)
+    buffer = TransitionBuffer(4, frame_stack=4)
+    for time in range(9):
+        buffer.add(step(time, time + 1))
+    assert buffer.sample(1)["obs"].tolist() == [[5, 6, 7, 8]]
+
+
+def test_a_step_with_another_librarys_names_is_told_what_to_rename():
+    with pytest.raises(SchemaError, match=r"'reward' is missing.*Rename 'rew'.*Replace 'done'"):
+        TransitionBuffer(4).add({"obs": 0, "act": 0, "rew": 1.0, "next_obs": 1, "done": False})
+
+
+@pytest.mark.parametrize("name", ["done", "dones"])
+def test_a_done_field_is_refused_where_it_would_give_wrong_targets(name):
+    row = step(0, 1, **{name: True})
+    assert transitions([row])[name] == [True]
+    buffer = TransitionBuffer(4, n_step=3)
+    with pytest.raises(SchemaError, match=rf"'{name}'.*first of n_step=3.*discount"):
+        buffer.add(row)
+    assert (len(buffer), buffer.schema) == (0, None)
+    with pytest.raises(SchemaError, match="first of n_step=3"):
+        TransitionBuffer(4, n_step=3, schema={"obs": "int64", name: "bool"})
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"), [({"n_step": 3}, 1), ({"frame_stack": 2}, 1), ({}, 0)]
+)
+def test_environments_that_share_a_stream_are_reported_once(options, warnings, caplog):
+    buffer = TransitionBuffer(50, **options)
+    for time in range(300):
+        for start in 0, 1000:
+            buffer.add(step(start + time, start + time + 1))
+    assert len(caplog.messages) == warnings
+    assert all("its own stream=" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize(("length", "terminated"), [(1, True), (2, False)])
+def test_short_episodes_are_not_reported(length, terminated, caplog):
+    buffer = TransitionBuffer(50, n_step=3)
+    for start in range(0, 5000, 10):
+        for time in range(start, start + length):
+            buffer.add(step(time, time + 1, terminated=terminated))
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("indexes", r"Use batch\.ids"),
+        ("weights", r"Use batch\.weights"),
+        ("done", r"reward \+ discount"),
+        ("terminated", r"reward \+ discount"),
+        ("act", r"only \['obs', 'action'"),
+    ],
+)
+def test_a_key_that_a_batch_lacks_is_answered_with_what_to_use(key, advice):
+    buffer = TransitionBuffer(4)
+    batch = buffer.get(buffer.add(step(0, 1)))
+    with pytest.raises(KeyError, match=advice):
+        batch[key]
+    assert (key in batch, batch.get(key), "obs" in batch) == (False, None, True)

@@ -1,4 +1,4 @@
-"""The oldest rows come first."""
+"""Rows are drawn in order, from the oldest or from the newest."""
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -16,18 +16,35 @@ class Fifo(Sampler):
 
     __slots__ = ()
 
-    def __repr__(self):
-        return "Fifo()"
+    def _selector(self, capacity):
+        return OrderedSelector(capacity, newest_first=False)
+
+
+class Lifo(Sampler):
+    """Like `Fifo`, but the newest rows come first. With `max_uses=1` the buffer is a stack."""
+
+    __slots__ = ()
 
     def _selector(self, capacity):
-        return FifoSelector(capacity)
+        return OrderedSelector(capacity, newest_first=True)
 
 
-cdef class FifoSelector(Selector):
+cdef class OrderedSelector(Selector):
+    cdef bint newest_first
+
+    def __init__(self, int64_t capacity, bint newest_first):
+        Selector.__init__(self, capacity)
+        self.newest_first = newest_first
+
     cdef void draw(
         self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil:
         cdef Py_ssize_t index
+        if self.newest_first:
+            for index in range(count):
+                self.cursor = self.drawable.last_before(self.cursor)
+                slots[index] = self.cursor
+            return
         for index in range(count):
             slots[index] = self.drawable.first_from(self.cursor)
             self.cursor = 0 if slots[index] + 1 == ring.capacity else slots[index] + 1

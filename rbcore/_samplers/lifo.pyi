@@ -1,3 +1,0 @@
-from rbcore._samplers.base import Sampler
-
-class Lifo(Sampler): ...
