@@ -6,8 +6,9 @@ from rbcore._buffer cimport Buffer
 from rbcore._rows.schema cimport Schema
 from rbcore._store.storage cimport Storage
 
+import logging
+
 from rbcore._buffer import LARGEST_COUNT
-from rbcore._errors import SchemaError
 from rbcore._rows.casting import as_count
 from rbcore._store.episodes import StepStorage
 
@@ -65,10 +66,10 @@ schema=None, max_uses=None, seed=None)\n--\n
     cdef Storage new_storage(self, Schema schema):
         for name in ("done", "dones"):
             if self.n_step > 1 and name in schema.export():
-                raise SchemaError(
-                    f"field {name!r} would describe only the first of n_step={self.n_step} steps, "
-                    "so a target that uses it would pass an episode's end. Drop it: the target is "
-                    "reward + discount * value(next_obs). To keep it, give it another name."
+                logging.getLogger("rbcore").warning(
+                    f"field {name!r} describes only the first of n_step={self.n_step} steps, so a "
+                    "target that uses it passes an episode's end. The target is reward + discount "
+                    "* value(next_obs). Drop the field, or give it another name."
                 )
         return StepStorage(schema, self.ledger, self.n_step, self.gamma, self.frame_stack)
 

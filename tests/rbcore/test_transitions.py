@@ -105,15 +105,16 @@ def test_a_step_with_another_librarys_names_is_told_what_to_rename():
 
 
 @pytest.mark.parametrize("name", ["done", "dones"])
-def test_a_done_field_is_refused_where_it_would_give_wrong_targets(name):
+def test_a_done_field_is_reported_where_it_would_give_wrong_targets(name, caplog):
     row = step(0, 1, **{name: True})
     assert transitions([row])[name] == [True]
+    assert caplog.messages == []
     buffer = TransitionBuffer(4, n_step=3)
-    with pytest.raises(SchemaError, match=rf"'{name}'.*first of n_step=3.*discount"):
-        buffer.add(row)
-    assert (len(buffer), buffer.schema) == (0, None)
-    with pytest.raises(SchemaError, match="first of n_step=3"):
-        TransitionBuffer(4, n_step=3, schema={"obs": "int64", name: "bool"})
+    buffer.add(row)
+    buffer.add(row)
+    assert buffer.get([0])[name].tolist() == [True]
+    (message,) = caplog.messages
+    assert f"'{name}' describes only the first of n_step=3" in message
 
 
 @pytest.mark.parametrize(
