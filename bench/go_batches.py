@@ -71,9 +71,9 @@ def plain_sample(game: Game, index: int, boards: list[NDArray[Any]]) -> Arrays:
     planes[0 : 2 * len(history) : 2] = history == mover
     planes[1 : 2 * len(history) : 2] = history == -mover
     planes[16 if mover == 1 else 17] = 1
-    visits = slice(*game.visit_offsets[index : index + 2])
-    counts = game.visit_counts[visits].astype(float)
-    policy[game.visit_moves[visits]] = counts / counts.sum()
+    visits = slice(*game._visit_offsets[index : index + 2])
+    counts = game._visit_counts[visits].astype(float)
+    policy[game._visit_moves[visits]] = counts / counts.sum()
     return planes, policy, np.array((game.winner or 0) * mover, np.float32)
 
 

@@ -17,12 +17,12 @@ def check(data):
 
 def _check_game(game):
     points = game.size**2
-    assert ((game.setup_points >= 0) & (game.setup_points < points)).all()
-    assert (np.diff(game.setup_before, prepend=0, append=len(game.moves)) >= 0).all()
-    assert (game.visit_counts > 0).all()
-    assert (game.visit_moves >= 0).all()
-    visits = _dense_visits(game)
-    if len(game.setup_points) or visits.max(initial=0) > 1e29:
+    assert ((game._setup_points >= 0) & (game._setup_points < points)).all()
+    assert (np.diff(game._setup_before, prepend=0, append=len(game.moves)) >= 0).all()
+    assert (game._visit_counts > 0).all()
+    assert (game._visit_moves >= 0).all()
+    visits = game.visits()
+    if len(game._setup_points) or visits.max(initial=0) > 1e29:
         return
     text = format_game(
         game.size, game.komi, game.moves, result=game.winner, visits=visits, colors=game.colors
@@ -31,14 +31,7 @@ def _check_game(game):
     assert again.winner == game.winner
     assert np.array_equal(again.moves, game.moves)
     assert np.array_equal(again.colors, game.colors)
-    assert np.array_equal(_dense_visits(again), visits)
-
-
-def _dense_visits(game):
-    visits = np.zeros((len(game.moves), game.size**2 + 1), np.float32)
-    rows = np.repeat(np.arange(len(game.moves)), np.diff(game.visit_offsets))
-    np.add.at(visits, (rows, game.visit_moves), game.visit_counts)
-    return visits
+    assert np.array_equal(again.visits(), visits)
 
 
 def seeds():

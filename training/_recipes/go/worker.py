@@ -31,8 +31,7 @@ async def _work(job: dict[str, Any]) -> NoReturn:
                 loaded = model
             # A move can take long, and the loop must go on answering the learner.
             if ended := await asyncio.to_thread(games.advance, network.evaluate):
-                sgf = "".join(record.as_sgf(settings.komi) for record in ended)
-                await worker.submit(sgf, moves=sum(len(record.moves) for record in ended))
+                await worker.submit("".join(record.as_sgf(settings.komi) for record in ended))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Tally:
         self.weights: Any = None
         self.moves: dict[int, int] = {}
         self.version = 0  # Counts the changes that workers must hear of.
+        self.restarts = 0
         self.changed = Signal()
         self._moves_per_iter = moves_per_iter
         self._early: dict[int, tuple[int, int]] = {}  # A node's last (iteration, moves).
@@ -49,6 +50,12 @@ class Tally:
             self.moves[node] = moves
             if self._is_full():
                 self._set_open(False)
+
+    def restart(self) -> None:
+        """Ask for this iteration again, because the games that were reported are of no use."""
+        self.moves = {}
+        self.restarts += 1
+        self._set_open(True)
 
     def fail(self, error: Exception) -> None:
         self._failure = error
@@ -91,12 +98,10 @@ def ignore_malformed(peer: object, report: object) -> None:
 class WorkerPort:
     """Serves `SelfPlayWorker`s. Each has tasks of its own, so none can hold up another."""
 
-    def __init__(self, address: str, tally: Tally, token: str | None) -> None:
-        self._tally = tally
+    def __init__(self, address: str, settings: Settings, tally: Tally, board_size: int) -> None:
+        self._tally, self._board_size = tally, board_size
         self._tasks = Tasks()
-        self._listener = Listener(
-            address, Settings(token=token), service=SERVICE, on_channel=self._on_channel
-        )
+        self._listener = Listener(address, settings, service=SERVICE, on_channel=self._on_channel)
 
     @property
     def address(self) -> str:
@@ -142,8 +147,12 @@ class WorkerPort:
                 while told == tally.version:
                     await tally.changed.wait()
                 told = tally.version
-                weights = tally.weights if tally.is_open else None
-                news = {"iteration": tally.iteration, "open": tally.is_open, "weights": weights}
+                news = {
+                    "iteration": tally.iteration,
+                    "open": tally.is_open,
+                    "board_size": self._board_size,
+                    "weights": tally.weights if tally.is_open else None,
+                }
                 await channel.send(news, copy=False)
         except Error:
             return

@@ -6,13 +6,14 @@ import contextlib
 from aionet._sockets.address import Address
 from aionet._tasks import Tasks
 from training._errors import SetupError
+from training._extras import missing
 from training.sources.selfplay._coordinator import Tally, ignore_malformed
 
 try:
     import zmq
     import zmq.asyncio
 except ImportError as error:
-    raise SetupError("zmq_address= needs pyzmq: pip install 'aionet-rl[zmq]'") from error
+    raise SetupError(missing("zmq", "zmq_address=")) from error
 
 _MAX_FRAME_BYTES = 1 << 16
 _MAX_DIGITS = 18
@@ -81,11 +82,13 @@ class DealerPort:
         self._told[identity] = iteration
 
     async def _announce(self) -> None:
-        seen = 0
+        seen = restarts = 0
         while True:
             while seen == self._tally.version:
                 await self._tally.changed.wait()
             seen = self._tally.version
+            if restarts != self._tally.restarts:
+                restarts, self._told = self._tally.restarts, dict.fromkeys(self._told)
             for identity in list(self._told):
                 await self._tell(identity)
 

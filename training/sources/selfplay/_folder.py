@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from aionet._log import get_logger
+from training.sources._errors import DataError
 from training.sources.selfplay._sgf import Game, scan_games
 from training.sources.selfplay._sgf.reader import MAX_FILE_BYTES, scan_bytes
 
@@ -39,7 +40,7 @@ def iteration_files(folder: Path, iteration: int, nodes: Collection[int] | None)
     return [path for _, path in sorted(found)]
 
 
-def scan_whole_games(path: Path, *, size: int | None = None) -> Iterator[Game | ValueError]:
+def scan_whole_games(path: Path, *, size: int | None = None) -> Iterator[Game | DataError]:
     """Like `scan_games`, which forgives a missing `)`. In a worker's file that is half a game."""
     if path.stat().st_size > MAX_FILE_BYTES:
         yield from scan_games(path, size=size)  # It refuses the file.
@@ -50,7 +51,8 @@ def scan_whole_games(path: Path, *, size: int | None = None) -> Iterator[Game | 
     if end or not is_cut_off:
         yield from scan_bytes(data[:end] if is_cut_off else data, str(path), size, must_close=True)
     if is_cut_off:
-        yield ValueError(f"{path}: its last game is cut off; write another name and rename it")
+        cause = "its last game is cut off; write another name and rename it"
+        yield DataError(f"{path}: {cause}", str(path))
 
 
 def record_files(path: Path) -> list[Path]:

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import copy
-import numbers
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from pathlib import Path
+from ssl import SSLContext
 from typing import Any, Protocol, Self
 
 from aionet._log import get_logger
-from training._errors import SetupError, whole_number
+from aionet._settings import PEER_TIMEOUT, Settings
+from training._errors import SetupError, SetupTypeError, seconds_or_none, whole_number
+from training.sources._errors import DataError
 from training.sources._threads import Threads
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._coordinator import Tally, WorkerPort
@@ -40,10 +42,11 @@ class SelfPlayLoader:
     pass first tells the workers, sends them `weights()`, and waits up to `timeout` seconds for
     more than `moves_per_iter` moves. Then it reads `iter-<iteration>-<node>.sgf` in `folder`,
     and yields `batches` batches: by default, `moves_per_iter // batch_size`.
+    `peer_timeout`, `token` and `ssl` are the transport's, and apply to `address` alone.
 
     A pass that fails or is cancelled before its games are read leaves `iteration` as it was.
-    It raises TimeoutError, FileNotFoundError for a missing iteration, or SetupError if no game
-    of the iteration can be used.
+    It raises TimeoutError, FileNotFoundError for a missing iteration, or DataError if no game
+    of the iteration can be used. After the last two, workers are asked for the iteration again.
     """
 
     def __init__(
@@ -60,8 +63,10 @@ class SelfPlayLoader:
         threads: int = 2,
         weights: Callable[[], Any] | None = None,
         zmq_address: str | None = None,
-        token: str | None = None,
         timeout: float | None = None,
+        peer_timeout: float = PEER_TIMEOUT,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
     ) -> None:
         self._folder = Path(folder)
         self._board_size = whole_number("board_size", board_size, least=MIN_SIZE)
@@ -74,13 +79,20 @@ class SelfPlayLoader:
         if board_size > MAX_SIZE:
             raise SetupError(f"board_size must be at most {MAX_SIZE}, not {board_size}.")
         if weights is not None and not callable(weights):
-            raise SetupError("weights must be a function that returns the current weights.")
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
-            raise SetupError(f"timeout must be None or a positive number, not {timeout!r}.")
-        self._weights, self._timeout = weights, timeout
+            raise SetupTypeError("weights must be a function that returns the current weights.")
+        self._weights, self._timeout = weights, seconds_or_none("timeout", timeout)
+        settings = Settings(peer_timeout=peer_timeout, token=token, ssl=ssl)
+        if (token or ssl) and address is None and zmq_address is not None:
+            raise SetupError(
+                "token= and ssl= cannot guard zmq_address=. Remove them, or listen with address=."
+            )
 
         self._tally = Tally(self._moves_per_iter)
-        self._workers = None if address is None else WorkerPort(address, self._tally, token)
+        self._workers = (
+            None
+            if address is None
+            else WorkerPort(address, settings, self._tally, self._board_size)
+        )
         self._dealers = None if zmq_address is None else _dealer_port(zmq_address, self._tally)
         self._ports: list[_Port] = [port for port in (self._workers, self._dealers) if port]
 
@@ -109,7 +121,8 @@ class SelfPlayLoader:
         """Return a loader whose every pass draws from all of `records`, which entering reads.
 
         They are SGF files with any names, folders of such files, or games. By default a pass
-        has as many rows as they have moves.
+        has as many rows as they have moves. Entering raises FileNotFoundError for records that
+        are not there, and DataError if no game in the files can be used.
         """
         loader = cls(
             "",
@@ -184,11 +197,12 @@ class SelfPlayLoader:
     async def load(self, folder: _PathLike, iteration: int) -> None:
         """Make `iteration` the next: fill the window from `folder`, and tell the workers.
 
-        No batch is drawn. If it fails or is cancelled, the window stays as it was.
+        Later passes read the loader's own folder. No batch is drawn. If it fails or is
+        cancelled, the window stays as it was.
 
         Raises:
             FileNotFoundError: one of the `max_iters - 1` iterations before it has no file.
-            SetupError: one of them has no usable game.
+            DataError: one of them has no usable game.
         """
         iteration = whole_number("iteration", iteration, least=0)
         self._open_pool()
@@ -221,7 +235,12 @@ class SelfPlayLoader:
         # A node that has reported nothing may be in the middle of writing its file.
         nodes = await self._tally.wait_until_full(self._timeout) if self._ports else None
         played = time.monotonic()
-        self._blocks[iteration] = await self._read(self._folder, iteration, nodes)
+        try:
+            self._blocks[iteration] = await self._read(self._folder, iteration, nodes)
+        except (DataError, FileNotFoundError):
+            if self._ports:  # Or it would stay full, and no later pass could get other games.
+                self._tally.restart()
+            raise
         _log.info(
             "iteration loaded",
             iteration=iteration,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from aionet._log import get_logger
 from training._errors import SetupError
+from training.sources._errors import DataError
 from training.sources._threads import Stop
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import Game
@@ -14,7 +15,7 @@ _log = get_logger(__name__)
 
 _CAUSES_SHOWN = 3
 
-Scan = Callable[..., Iterator[Game | ValueError]]
+Scan = Callable[..., Iterator[Game | DataError]]
 
 
 class Packer:
@@ -22,23 +23,25 @@ class Packer:
 
     def __init__(self, board_size: int, scan_file: Scan, stop: Stop) -> None:
         self.skipped = 0
-        self._causes: list[str] = []
+        self._causes: list[ValueError] = []
         self._board_size, self._scan_file, self._stop = board_size, scan_file, stop
 
     def pack(self, what: str, records: Sequence[Path | Game]) -> Block:
-        """Raises SetupError if `records`, which messages call `what`, have no usable move."""
+        """Refuse `records`, which messages call `what`, if they have no usable move."""
         block = Block(self._board_size, self._good(self._scan(records)))
-        causes = " | ".join(self._causes)
+        causes = " | ".join(map(str, self._causes))
         if self.skipped:
             _log.warning("games skipped", source=what, count=self.skipped, causes=causes)
         if not len(block):
             size = self._board_size
             files = [str(record) for record in records if isinstance(record, Path)]
             detail = causes or ", ".join(files[:_CAUSES_SHOWN]) or "nothing to read"
-            raise SetupError(
+            message = (
                 f"no {size}x{size} game with a move is left in {what}, "
                 f"after skipping {self.skipped}: {detail}"
             )
+            blamed = [cause.path for cause in self._causes if isinstance(cause, DataError)] or files
+            raise DataError(message, blamed[0]) if blamed else SetupError(message)
         return block
 
     def _scan(self, records: Sequence[Path | Game]) -> Iterator[Game | ValueError]:
@@ -60,4 +63,4 @@ class Packer:
                 continue
             self.skipped += 1
             if len(self._causes) < _CAUSES_SHOWN:
-                self._causes.append(str(game))
+                self._causes.append(game)

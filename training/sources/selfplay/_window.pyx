@@ -70,12 +70,12 @@ cdef class Record:
         self.has_result, self.winner = game.winner is not None, game.winner or 0
         self.colours = np.ascontiguousarray(game.colors, np.int64)
         self.moves = np.ascontiguousarray(game.moves, np.int64)
-        self.setup_before = np.ascontiguousarray(game.setup_before, np.int64)
-        self.setup_points = np.ascontiguousarray(game.setup_points, np.int64)
-        self.setup_colours = np.ascontiguousarray(game.setup_colors, np.int64)
-        self.visit_offsets = np.ascontiguousarray(game.visit_offsets, np.int64)
-        self.visit_moves = np.ascontiguousarray(game.visit_moves, np.int64)
-        self.visit_counts = np.ascontiguousarray(game.visit_counts, np.float64)
+        self.setup_before = np.ascontiguousarray(game._setup_before, np.int64)
+        self.setup_points = np.ascontiguousarray(game._setup_points, np.int64)
+        self.setup_colours = np.ascontiguousarray(game._setup_colors, np.int64)
+        self.visit_offsets = np.ascontiguousarray(game._visit_offsets, np.int64)
+        self.visit_moves = np.ascontiguousarray(game._visit_moves, np.int64)
+        self.visit_counts = np.ascontiguousarray(game._visit_counts, np.float64)
         if not (
             len(self.colours) == len(self.moves) == len(self.visit_offsets) - 1
             and len(self.setup_before) == len(self.setup_points) == len(self.setup_colours)

@@ -6,19 +6,22 @@ import copy
 import fcntl
 import os
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from ssl import SSLContext
 from typing import Any, Self
 
 from aionet import Error
 from aionet._channels.dialer import Dialer
 from aionet._settings import CONNECT_TIMEOUT, PEER_TIMEOUT, Settings
 from aionet._tasks import Signal, Tasks
-from rbcore.service._threads import on_thread
 from training._errors import SetupError, whole_number
+from training.sources._errors import DataError
+from training.sources._threads import on_thread
 from training.sources.selfplay._coordinator import SERVICE
-from training.sources.selfplay._folder import file_name
-from training.sources.selfplay._sgf import Game, scan_games
+from training.sources.selfplay._folder import file_name, scan_whole_games
+from training.sources.selfplay._sgf import Game
 from training.sources.selfplay._sgf.reader import scan_bytes
 
 
@@ -27,13 +30,15 @@ class Model:
     """What plays in `iteration`. `weights` is None if the learner gives none."""
 
     iteration: int
+    board_size: int
     weights: Any
 
 
 class SelfPlayWorker:
     """Node number `node` of a live `SelfPlayLoader`, with which it shares `folder`.
 
-    Entering raises TimeoutError if no learner answers, and SetupError if the node is taken.
+    Entering raises TimeoutError if no learner answers, `aionet.Error` if the learner refuses the
+    token or TLS fails, and SetupError if the node is taken. Cancelling it leaves nothing open.
     """
 
     def __init__(
@@ -42,11 +47,14 @@ class SelfPlayWorker:
         folder: str | os.PathLike[str],
         *,
         node: int,
-        token: str | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
         peer_timeout: float = PEER_TIMEOUT,
+        token: str | None = None,
+        ssl: SSLContext | None = None,
     ) -> None:
-        settings = Settings(token=token, connect_timeout=connect_timeout, peer_timeout=peer_timeout)
+        settings = Settings(
+            connect_timeout=connect_timeout, peer_timeout=peer_timeout, token=token, ssl=ssl
+        )
         # It has no name: the learner would keep a killed worker's name from its successor.
         self._dialer = Dialer(address, settings, service=SERVICE)
         self._folder = Path(folder)
@@ -96,27 +104,31 @@ class SelfPlayWorker:
         async with self._file_lock:
             return await self._catch_up()
 
-    async def submit(self, sgf: str, *, moves: int) -> None:
-        """Add finished games, of `moves` moves in all, to this node's file, and report them.
+    async def submit(self, sgf: str) -> None:
+        """Add finished games to this node's file, and report their moves.
 
         While the learner trains it waits, and they go to the next iteration. If it is
         cancelled, the file has all of them or none.
 
         Raises:
-            ValueError: `sgf` is not whole, legal games. Nothing was written.
+            ValueError: `sgf` is not whole, legal games of the learner's size. Nothing was written.
             aionet.PeerLost: the learner has closed or died.
         """
         if not isinstance(sgf, str):
             raise TypeError(f"sgf must be text, as format_game gives, not {type(sgf).__name__}.")
-        moves, text = whole_number("moves", moves, least=0), sgf.encode()
-        if text:
-            await on_thread(lambda: _check_games(text))
+        text = sgf.encode()
+        games = await on_thread(lambda: _whole_games(text)) if text else []
         async with self._file_lock:
             model = await self._catch_up()
-            if text:
+            if sizes := {game.size for game in games} - {model.board_size}:
+                raise ValueError(
+                    f"the submitted text has a game of size {min(sizes)}, but the learner's "
+                    f"board_size is {model.board_size}. Nothing was written."
+                )
+            if games:
                 self._counted = None  # If this is cut short, only the file knows the count.
                 await on_thread(lambda: _append(self._path(model), text))
-                self._counted, self._moves = model, self._moves + moves
+                self._counted, self._moves = model, self._moves + _moves(games)
                 await self._report(model)
 
     async def _catch_up(self) -> Model:
@@ -136,7 +148,7 @@ class SelfPlayWorker:
         raise copy.copy(self._ending)
 
     async def _count(self, model: Model) -> None:
-        self._moves = await on_thread(lambda: _moves_in(self._path(model)))
+        self._moves = await on_thread(lambda: _moves_in(self._path(model), model.board_size))
         await self._report(model)
         self._counted = model
 
@@ -148,7 +160,8 @@ class SelfPlayWorker:
         try:
             while True:
                 news = await self._dialer.channel.recv()
-                self._model = Model(news["iteration"], news["weights"]) if news["open"] else None
+                model = Model(news["iteration"], news["board_size"], news["weights"])
+                self._model = model if news["open"] else None
                 self._changed.notify()
         except Exception as error:
             self._end(error)
@@ -172,16 +185,24 @@ class SelfPlayWorker:
             ) from None
 
 
-def _check_games(text: bytes) -> None:
+def _whole_games(text: bytes) -> list[Game]:
+    games = []
     for game in scan_bytes(text, "the submitted text", None, must_close=True):
-        if isinstance(game, ValueError):
-            raise game
+        if isinstance(game, DataError):
+            raise ValueError(str(game))  # An argument is at fault, and no file.
+        games.append(game)
+    if not games:
+        raise ValueError("the submitted text has no game of Go. Write it with format_game.")
+    return games
 
 
-def _moves_in(path: Path) -> int:
-    if not path.exists():
-        return 0
-    return sum(len(game.moves) for game in scan_games(path) if isinstance(game, Game))
+def _moves(games: Iterable[Game | DataError]) -> int:
+    return sum(len(game.moves) for game in games if isinstance(game, Game))
+
+
+def _moves_in(path: Path, size: int) -> int:
+    """Count only the games that the learner will use."""
+    return _moves(scan_whole_games(path, size=size)) if path.exists() else 0
 
 
 def _append(path: Path, text: bytes) -> None:

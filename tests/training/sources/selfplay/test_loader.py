@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import logging
 import os
@@ -22,7 +23,8 @@ from tests.training.sources.selfplay.marked_games import (
     one_pass,
     write,
 )
-from training.sources.selfplay import SelfPlayLoader, _pass, read_games
+from tests.waiting import PATIENCE, until
+from training.sources.selfplay import DataError, SelfPlayLoader, _pass, read_games
 
 
 @pytest.fixture
@@ -143,7 +145,7 @@ except KeyboardInterrupt:
         try:
             assert run.stdout.readline() == b"False\n"
             run.send_signal(signal.SIGINT)
-            assert run.wait(60) == 42
+            assert run.wait(PATIENCE) == 42
         finally:
             run.kill()
 
@@ -219,8 +221,9 @@ async def test_a_file_cut_off_at_any_byte_gives_only_its_whole_games(tmp_path):
 async def test_an_iteration_without_a_usable_game_fails(tmp_path, text):
     (tmp_path / "iter-0-0.sgf").write_text(text)
     async with loader_for(tmp_path) as loader:
-        with pytest.raises(training.SetupError, match=r"no 5x5 game .*iter-0-0\.sgf"):
+        with pytest.raises(DataError, match=r"no 5x5 game .*iter-0-0\.sgf") as caught:
             await one_pass(loader)
+    assert caught.value.path == str(tmp_path / "iter-0-0.sgf")
 
 
 async def test_a_game_without_a_result_trains_the_policy_only(tmp_path):
@@ -232,19 +235,16 @@ async def test_a_game_without_a_result_trains_the_policy_only(tmp_path):
 
 
 async def test_the_loop_runs_while_a_file_is_read(tmp_path):
-    def start_a_writer():
-        source = "import sys; text = sys.stdin.read(); open(sys.argv[1], 'w').write(text)"
-        return subprocess.Popen([sys.executable, "-c", source, path], stdin=subprocess.PIPE)
+    def open_once_it_is_read():
+        with contextlib.suppress(OSError):
+            return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
 
     os.mkfifo(path := tmp_path / "iter-0-0.sgf")
-    with start_a_writer() as writer:
-        async with loader_for(tmp_path) as loader:
-            batches = asyncio.create_task(one_pass(loader))
-            await asyncio.sleep(0.05)
-            assert not batches.done()
-            writer.stdin.write(games(2).encode())
-            writer.stdin.close()
-            assert marks(await batches) == {2}
+    async with loader_for(tmp_path) as loader:
+        batches = asyncio.create_task(one_pass(loader))
+        with open(await until(open_once_it_is_read), "w") as pipe:
+            pipe.write(games(2))
+        assert marks(await batches) == {2}
 
 
 async def test_each_iteration_logs_its_times(folder, caplog):
@@ -278,7 +278,14 @@ async def test_records_that_are_not_there_are_named(tmp_path, name):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"board_size": 26}, {"batch_size": 0}, {"max_iters": 0}, {"weights": {}}, {"timeout": 0}],
+    [
+        {"board_size": 26},
+        {"batch_size": 0},
+        {"max_iters": 0},
+        {"weights": {}},
+        {"timeout": -1},
+        {"token": "secret", "zmq_address": "tcp://127.0.0.1:0"},
+    ],
 )
 def test_a_bad_argument_is_named(tmp_path, wrong):
     with pytest.raises(training.SetupError, match=next(iter(wrong))):

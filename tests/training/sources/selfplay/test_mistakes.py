@@ -29,14 +29,25 @@ async def test_half_a_game_in_the_middle_of_a_workers_file_is_skipped(tmp_path):
         assert (loader.positions, loader.skipped_games) == (4, 1)
 
 
-@pytest.mark.parametrize("text", ["game1.sgf", "(;SZ[5];B[aa];W[b", GAME[:-2]])
+@pytest.mark.parametrize("text", ["game1.sgf", "(;SZ[5];B[aa];W[b", GAME[:-2], "(;GM[3])"])
 async def test_submit_refuses_what_is_not_whole_games_and_writes_nothing(tmp_path, text):
     async with (
         SelfPlayLoader(tmp_path, board_size=5, batch_size=2, address="tcp://127.0.0.1:0") as loader,
         SelfPlayWorker(loader.address, tmp_path, node=0) as worker,
     ):
         with pytest.raises(ValueError, match="the submitted text"):
-            await worker.submit(text, moves=4)
+            await worker.submit(text)
+    assert not list(tmp_path.glob("iter-*"))
+
+
+async def test_submit_refuses_games_of_another_size_than_the_learners(tmp_path):
+    async with (
+        SelfPlayLoader(tmp_path, board_size=9, batch_size=2, address="tcp://127.0.0.1:0") as loader,
+        SelfPlayWorker(loader.address, tmp_path, node=0) as worker,
+    ):
+        await loader.load(tmp_path, 0)
+        with pytest.raises(ValueError, match="size 5, but the learner's board_size is 9"):
+            await worker.submit(GAME)
     assert not list(tmp_path.glob("iter-*"))
 
 

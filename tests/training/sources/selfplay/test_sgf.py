@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from sgfmill import sgf, sgf_moves
 
-from training.sources.selfplay._sgf import format_game, read_games, reader, scan_games
+from training.sources import timesplit
+from training.sources.selfplay import DataError, format_game, read_games
+from training.sources.selfplay._sgf import reader, scan_games
 from training.sources.selfplay._sgf.tree import MAX_DEPTH, MAX_NODES
 
 
@@ -99,6 +101,7 @@ def test_the_final_board_is_sgfmills(test_data, name):
         ("(;B[aa](;GM[1]W[ba])(;GM[1]W[ca]))", [[0, 1]]),
         ("Hi (;-) see (B[cc] here)\n(;B[aa]) and (;B[ba])) bye (;", [[0], [1]]),
         ("(;GM[1];B[aa]\n(;GM[1];B[ba])(;GM[1];B[ca](;W[da]", [[0], [1], [2, 3]]),
+        ("for (;;) {} (;B[aa]) (;)", [[0], []]),
         ("(;GM[3];B[e4])(;GM[1];B[aa])", [[0]]),
         ("(SZ[3]\n;B[aa]W[ba])", [[0, 1]]),
         ("(;SiZe[3];Black [a\r\nb];w[BA])", [[3, 1]]),
@@ -148,6 +151,8 @@ def test_results_give_the_winner(save, winner, results):
         ("黒3目半勝ち", "shift_jis", 1),
         ("黑中盘胜", "gbk", 1),
         ("白超时负", "gbk", 1),
+        ("白认输", "gbk", 1),
+        ("白贏", "big5", -1),
         ("白中盤勝", "big5", -1),
         ("흑 불계승", "euc_kr", 1),
         ("持碁", "shift_jis", 0),
@@ -157,17 +162,32 @@ def test_results_in_words_give_the_winner(save, result, encoding, winner):
     assert read_games(save(f"(;RE[{result}];B[aa])".encode(encoding)))[0].winner == winner
 
 
+@pytest.mark.parametrize(
+    ("record", "size", "winner"),
+    [
+        ("(;C[two games](;SZ[9]RE[B+1];B[aa])(;SZ[13]RE[W+1];B[bb]))", 9, 1),
+        ("(;GM[1](;B[aa]SZ[9])(;B[bb]SZ[13]RE[W+1]))", 9, None),
+        ("(;SZ[9];B[aa](;W[bb](;B[cc]RE[W+1]SZ[5])))", 9, -1),
+        ("(;SZ[9];B[aa](;W[bb]RE[W+1])(;W[cc]RE[B+1]))", 9, None),
+        ("(;SZ[9];B[aa]\n(;RE[W+1]SZ[5];B[aa])", 9, None),
+    ],
+)
+def test_subtrees_give_size_and_result_unless_play_has_forked(save, record, size, winner):
+    game = read_games(save(record))[0]
+    assert (game.size, game.winner) == (size, winner)
+
+
 def test_set_up_stones_are_placed_between_moves(save):
     [game] = read_games(save("(;AB[ba:aa]SZ[3];W[cc];B[cc]AE[cc][aa]AW[];AW[ac])"))
-    assert game.setup_before.tolist() == [0, 0, 1, 1, 2]
+    assert game._setup_before.tolist() == [0, 0, 1, 1, 2]
     assert game.final_board().tolist() == [[0, 1, 0], [0, 0, 0], [-1, 0, 1]]
 
 
 def test_visit_ids_count_rows_from_the_bottom(save):
     [game] = read_games(save("(;SZ[3];P[0:5, 9:.5,4:0,8:1e2]B[ac]V[-0.5]R[x];W[aa];B[]P[]R[1])"))
-    assert game.visit_offsets.tolist() == [0, 3, 3, 3]
-    assert game.visit_moves.tolist() == [6, 9, 2]
-    assert game.visit_counts.tolist() == [5, 0.5, 100]
+    assert game._visit_offsets.tolist() == [0, 3, 3, 3]
+    assert game._visit_moves.tolist() == [6, 9, 2]
+    assert game._visit_counts.tolist() == [5, 0.5, 100]
     np.testing.assert_array_equal(game.values, [-0.5, np.nan, np.nan])
     np.testing.assert_array_equal(game.rewards, [np.nan, np.nan, 1])
 
@@ -187,9 +207,7 @@ def test_written_games_read_back(save, size, result):
     text = format_game(size, 0.5, moves, result=result, visits=visits)
     [game] = read_games(save(text))
     assert (game.size, game.komi, game.winner, game.moves.tolist()) == (size, 0.5, result, moves)
-    assert game.visit_offsets[1:].tolist() == (visits > 0).sum(1).cumsum().tolist()
-    assert game.visit_moves.tolist() == visits.nonzero()[1].tolist()
-    assert game.visit_counts.tolist() == visits[visits > 0].tolist()
+    assert game.visits().tolist() == visits.tolist()
     assert len(sgf.Sgf_game.from_string(text).get_main_sequence()) == len(moves) + 1
 
 
@@ -201,8 +219,13 @@ def test_the_writer_refuses_what_could_not_be_read(moves, visits):
 
 @pytest.mark.parametrize("data", [b"", b"a,b\n1,2 (3)\n", b"\x89PNG\r\n\0\xff", b"\xff\xfe("])
 def test_a_file_that_is_not_sgf_is_named(save, data):
-    with pytest.raises(ValueError, match=r"record\.sgf: not an SGF file"):
-        read_games(save(data))
+    with pytest.raises(DataError, match=r"record\.sgf: not an SGF file") as caught:
+        read_games(path := save(data))
+    assert caught.value.path == str(path)
+
+
+def test_both_sources_raise_one_error_for_bad_files():
+    assert DataError is timesplit.DataError
 
 
 @pytest.mark.parametrize(
@@ -230,6 +253,7 @@ def test_a_bad_game_is_located_and_spoils_no_other(save, record, message):
     path = save(f"(;SZ[3];B[aa]){record}(;SZ[3];B[ba])")
     first, error, last = scan_games(path, size=3)
     assert str(error).startswith(f"{path}: game 2{message}")
+    assert (type(error), error.path) == (DataError, str(path))
     assert (first.moves.tolist(), last.moves.tolist()) == ([0], [1])
 
 

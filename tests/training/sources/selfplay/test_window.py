@@ -16,9 +16,9 @@ def record(size, moves, **fields):
     defaults = {
         "colors": [(-1) ** index for index in range(len(moves))],
         "winner": 1,
-        "visit_offsets": [0] * (len(moves) + 1),
+        "_visit_offsets": [0] * (len(moves) + 1),
     }
-    empty = ("setup_before", "setup_points", "setup_colors", "visit_moves", "visit_counts")
+    empty = ("_setup_before", "_setup_points", "_setup_colors", "_visit_moves", "_visit_counts")
     return SimpleNamespace(size=size, moves=moves, **dict.fromkeys(empty, ()) | defaults | fields)
 
 
@@ -29,14 +29,14 @@ def key(*sample):
 def random_game(rng, size, length, winner):
     """A record with set-up, passes and repeated colours, and every sample that it can give."""
     points, oracle, samples = size * size, Oracle(size), set()
-    game = record(size, [], colors=[], winner=winner, visit_offsets=[0])
+    game = record(size, [], colors=[], winner=winner, _visit_offsets=[0])
     for index in range(length):
         if index in (0, 9):
             changed = rng.sample(range(points), points // 2)
             oracle.set_up(changed[::3], changed[1::3], changed[2::3])
-            game.setup_before += (index,) * len(changed)
-            game.setup_points += tuple(changed)
-            game.setup_colors += ((1, -1, 0) * points)[: len(changed)]
+            game._setup_before += (index,) * len(changed)
+            game._setup_points += tuple(changed)
+            game._setup_colors += ((1, -1, 0) * points)[: len(changed)]
         colour, empty = rng.choice([1, -1]), np.flatnonzero(oracle.stones() == 0).tolist()
         move = points if rng.random() < 0.1 else rng.choice([*empty, points])
         # Shares in eighths are exact, so that samples can be compared bit for bit.
@@ -52,9 +52,9 @@ def random_game(rng, size, length, winner):
         oracle.play(colour, move)
         game.colors.append(colour)
         game.moves.append(move)
-        game.visit_moves += visited
-        game.visit_counts += counts
-        game.visit_offsets.append(len(game.visit_moves))
+        game._visit_moves += visited
+        game._visit_counts += counts
+        game._visit_offsets.append(len(game._visit_moves))
     return game, samples
 
 
@@ -76,8 +76,8 @@ def test_positions_are_uniform_over_unequal_games_and_blocks():
     def passes(first, length):
         """A game whose positions are numbered by the share of visits that the pass gets."""
         counts = [[number, 128 - number] for number in range(first, first + length)]
-        visits = {"visit_moves": [4, 0] * length, "visit_counts": np.ravel(counts)}
-        return record(2, [4] * length, visit_offsets=range(0, 2 * length + 1, 2), **visits)
+        visits = {"_visit_moves": [4, 0] * length, "_visit_counts": np.ravel(counts)}
+        return record(2, [4] * length, _visit_offsets=range(0, 2 * length + 1, 2), **visits)
 
     games = [[passes(0, 1)], [passes(1, 60), passes(61, 2)], [passes(63, 7)], [passes(70, 1)]]
     window = Window(Block(2, each) for each in games)
@@ -100,14 +100,14 @@ def test_the_seed_alone_decides_a_batch_on_any_thread():
 
 
 def test_a_default_window_fits_in_two_gigabytes():
-    visits = {"visit_moves": [*range(20)] * 50, "visit_counts": [1] * 1000}
-    block = Block(9, [record(9, range(50), visit_offsets=range(0, 1001, 20), **visits)] * 200)
+    visits = {"_visit_moves": [*range(20)] * 50, "_visit_counts": [1] * 1000}
+    block = Block(9, [record(9, range(50), _visit_offsets=range(0, 1001, 20), **visits)] * 200)
     assert (block.games, len(block)) == (200, 10_000)
     assert Window([block] * 600).nbytes == 600 * block.nbytes < 2e9
 
 
 def visits(offsets, moves, counts):
-    return {"visit_offsets": offsets, "visit_moves": moves, "visit_counts": counts}
+    return {"_visit_offsets": offsets, "_visit_moves": moves, "_visit_counts": counts}
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def visits(offsets, moves, counts):
         (record(4, [0]), "size 4, not 3"),
         (record(3, [0], winner=2), "winner is 2"),
         (record(3, [0], colors=[]), "do not agree in length"),
-        (record(3, [0], setup_before=[0], setup_points=[9], setup_colors=[1]), "set-up off"),
+        (record(3, [0], _setup_before=[0], _setup_points=[9], _setup_colors=[1]), "set-up off"),
         (record(3, [0], **visits([0, 1], [10], [1])), "visits off the board"),
         (record(3, [0], **visits([0, 2], [1], [1])), "out of order"),
         (record(3, [0, 1], **visits([0, 1, 0], [1], [1])), "out of order"),

@@ -20,7 +20,8 @@ from tests.training.sources.selfplay.marked_games import (
     one_pass,
     write,
 )
-from training.sources.selfplay import SelfPlayWorker
+from tests.waiting import PATIENCE, until
+from training.sources.selfplay import DataError, Model, SelfPlayWorker
 
 LOCAL = "tcp://127.0.0.1:0"
 
@@ -47,7 +48,7 @@ from training.sources.selfplay import SelfPlayWorker
 
 async def main():
     async with SelfPlayWorker(sys.argv[1], sys.argv[2], node=0) as worker:
-        await worker.submit(sys.argv[3], moves=6)
+        await worker.submit(sys.argv[3])
         with open(sys.argv[2] + "/iter-0-0.sgf.tmp", "w") as file:
             file.write("(;SZ[5];B[cc])(;SZ[5];B[")
         os.kill(os.getpid(), signal.SIGKILL)
@@ -71,11 +72,11 @@ async def greet(socket):
 
 
 async def test_a_plain_dealer_script_drives_two_iterations(tmp_path):
-    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=60) as loader:
+    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=PATIENCE) as loader:
         with subprocess.Popen([sys.executable, "-c", DEALER, loader.zmq_address, tmp_path]) as run:
             try:
                 assert [marks(await one_pass(loader)) for _ in range(2)] == [{0}, {0, 1}]
-                assert run.wait(60) == 0
+                assert run.wait(PATIENCE) == 0
             finally:
                 run.kill()
 
@@ -98,7 +99,7 @@ async def test_an_iteration_needs_more_than_its_moves_and_a_repeat_counts_once(t
 async def test_a_report_that_comes_before_its_pass_counts(tmp_path):
     write(tmp_path, 1, 1)
     write(tmp_path, 0, 0)
-    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=60) as loader:
+    async with loader_for(tmp_path, zmq_address=LOCAL, timeout=PATIENCE) as loader:
         await loader.load(tmp_path, 0)
         with dealer(loader, b"0") as socket:
             await socket.send_multipart([b"0", b"11"])
@@ -140,6 +141,35 @@ async def test_a_reported_file_that_is_missing_is_named(tmp_path):
                 await one_pass(loader)
 
 
+async def test_an_iteration_of_bad_games_fails_and_is_then_played_again(tmp_path):
+    (tmp_path / "iter-0-0.sgf").write_text("(;SZ[9];B[aa])" * 11)
+    async with loader_for(tmp_path, zmq_address=LOCAL) as loader:
+        await loader.load(tmp_path, 0)
+        with dealer(loader, b"0") as socket:
+            await greet(socket)
+            await socket.send_multipart([b"0", b"11"])
+            with pytest.raises(DataError, match="its board is 9x9"):
+                await one_pass(loader)
+            assert await socket.recv_multipart() == [b"0"]
+            write(tmp_path, 0, 3, node=1, count=11)
+            with dealer(loader, b"1") as other:
+                await other.send_multipart([b"0", b"11"])
+                assert marks(await one_pass(loader)) == {3}
+
+
+async def test_bad_games_in_a_workers_file_do_not_fill_an_iteration(tmp_path):
+    (tmp_path / "iter-0-0.sgf").write_text("(;SZ[9];B[aa])" * 11)
+    async with (
+        loader_for(tmp_path, address=LOCAL) as loader,
+        SelfPlayWorker(loader.address, tmp_path, node=0) as worker,
+    ):
+        await loader.load(tmp_path, 0)
+        await worker.submit(games(1, 6))
+        await worker.submit(games(2, 5))
+        assert marks(await one_pass(loader)) == {1, 2}
+        assert (loader.positions, loader.skipped_games) == (11, 11)
+
+
 async def test_malformed_dealer_reports_are_logged_and_ignored(tmp_path, caplog):
     reports = [[b"0"], [b"0", b"99", b""], [b"0", b"-1"], [b"\xff", b"99"], [b"0", b"9" * 5000]]
     write(tmp_path, 0, 2)
@@ -173,7 +203,7 @@ async def test_workers_get_each_iterations_weights_and_hear_of_the_end(tmp_path)
             while True:
                 model = await worker.wait_for_model()
                 heard.append((model.iteration, model.weights["w"][-1]))
-                await worker.submit(games(model.iteration, 4), moves=4)
+                await worker.submit(games(model.iteration, 4))
 
     async with loader_for(tmp_path, address=LOCAL, weights=lambda: weights) as loader:
         playing = asyncio.create_task(play(loader.address))
@@ -185,6 +215,32 @@ async def test_workers_get_each_iterations_weights_and_hear_of_the_end(tmp_path)
     assert set(heard) == {(0, 0), (1, 1), (2, 2)}
 
 
+async def test_an_iteration_is_played_over_tls_with_a_token(tmp_path, tls):
+    guards = {"token": "secret", "peer_timeout": PATIENCE}
+    async with loader_for(tmp_path, address=LOCAL, ssl=tls.server, **guards) as loader:
+        batches = asyncio.create_task(one_pass(loader))
+        for partial, cause in [(guards, "TLS"), ({"ssl": tls.client}, "token")]:
+            with pytest.raises(aionet.Error, match=cause):
+                await SelfPlayWorker(loader.address, tmp_path, node=0, **partial).__aenter__()
+        async with SelfPlayWorker(
+            loader.address, tmp_path, node=0, ssl=tls.client, **guards
+        ) as worker:
+            model = await worker.wait_for_model()
+            assert (type(model), model.iteration, model.board_size) == (Model, 0, 5)
+            await worker.submit(games(4, 11))
+            assert marks(await batches) == {4}
+
+
+async def test_a_worker_that_has_vanished_is_given_up_after_peer_timeout(tmp_path, caplog):
+    caplog.set_level("INFO")
+    async with loader_for(tmp_path, address=LOCAL, peer_timeout=0.125) as loader:
+        await loader.load(tmp_path, 0)
+        command = [sys.executable, "-c", DOOMED_WORKER, loader.address, tmp_path, games(0)]
+        await asyncio.to_thread(subprocess.run, command, timeout=PATIENCE)
+        (left, *_) = await until(lambda: logged(caplog, "worker left"))
+    assert "0.125" in left["cause"]
+
+
 async def test_both_kinds_of_worker_fill_one_iteration(tmp_path):
     write(tmp_path, 0, 1, node=1, count=6)
     async with (
@@ -192,19 +248,19 @@ async def test_both_kinds_of_worker_fill_one_iteration(tmp_path):
         SelfPlayWorker(loader.address, tmp_path, node=0) as worker,
     ):
         batches = asyncio.create_task(one_pass(loader))
-        await worker.submit(games(0, 6), moves=6)
+        await worker.submit(games(0, 6))
         with dealer(loader, b"1") as socket:
             await socket.send_multipart([b"0", b"6"])
             assert marks(await batches) == {0, 1}
 
 
 async def test_a_killed_worker_is_replaced_at_once_and_its_games_count(tmp_path):
-    async with loader_for(tmp_path, address=LOCAL, timeout=60) as loader:
+    async with loader_for(tmp_path, address=LOCAL, timeout=PATIENCE) as loader:
         batches = asyncio.create_task(one_pass(loader))
         command = [sys.executable, "-c", DOOMED_WORKER, loader.address, tmp_path, games(0, 6)]
-        assert (await asyncio.to_thread(subprocess.run, command, timeout=60)).returncode == -9
+        assert (await asyncio.to_thread(subprocess.run, command, timeout=PATIENCE)).returncode == -9
         async with SelfPlayWorker(loader.address, tmp_path, node=0) as worker:
-            await worker.submit(games(1, 5), moves=5)
+            await worker.submit(games(1, 5))
             assert marks(await batches) == {0, 1}
         assert (loader.positions, loader.skipped_games) == (11, 0)
 
@@ -212,7 +268,7 @@ async def test_a_killed_worker_is_replaced_at_once_and_its_games_count(tmp_path)
 async def test_a_resumed_learner_is_told_of_the_games_on_disk(tmp_path):
     write(tmp_path, 0, 0)
     write(tmp_path, 1, 1, count=11)
-    async with loader_for(tmp_path, address=LOCAL, timeout=60) as loader:
+    async with loader_for(tmp_path, address=LOCAL, timeout=PATIENCE) as loader:
         await loader.load(tmp_path, 1)
         async with SelfPlayWorker(loader.address, tmp_path, node=0) as worker:
             waiting = asyncio.create_task(worker.wait_for_model())
@@ -231,7 +287,7 @@ async def test_two_live_workers_cannot_share_a_node(tmp_path):
 
 async def test_weights_that_cannot_be_sent_fail_the_pass(tmp_path):
     async with (
-        loader_for(tmp_path, address=LOCAL, weights=object, timeout=60) as loader,
+        loader_for(tmp_path, address=LOCAL, weights=object, timeout=PATIENCE) as loader,
         SelfPlayWorker(loader.address, tmp_path, node=0),
     ):
         with pytest.raises(TypeError, match="weights="):

@@ -1,7 +1,8 @@
 """Go records in SGF, with the search statistics of self-play."""
 
+from training.sources._errors import DataError
 from training.sources.selfplay._sgf.game import Game
 from training.sources.selfplay._sgf.reader import read_games, scan_games
 from training.sources.selfplay._sgf.writer import format_game
 
-__all__ = ["Game", "format_game", "read_games", "scan_games"]
+__all__ = ["DataError", "Game", "format_game", "read_games", "scan_games"]

@@ -18,10 +18,7 @@ class Game:
 
     A move is `row * size + column`, with row 0 at the top, and `size * size` is a pass. Black is
     1 and white -1. `colors` says who made each move. `winner` is 0 for a draw and None if unknown.
-
-    Set-up stone `i` is placed after `setup_before[i]` moves, and colour 0 clears its point. The
-    search for move `i` fills `visit_offsets[i]:visit_offsets[i + 1]` of the two visit arrays.
-    `values` and `rewards` hold V and R, or NaN.
+    `values` and `rewards` hold each move's V and R, or NaN.
     """
 
     size: int
@@ -29,19 +26,28 @@ class Game:
     winner: int | None
     moves: NDArray[np.int16]
     colors: NDArray[np.int8] = field(repr=False)
-    setup_points: NDArray[np.int16] = field(repr=False)
-    setup_colors: NDArray[np.int8] = field(repr=False)
-    setup_before: NDArray[np.int32] = field(repr=False)
-    visit_offsets: NDArray[np.int64] = field(repr=False)
-    visit_moves: NDArray[np.int16] = field(repr=False)
-    visit_counts: NDArray[np.float32] = field(repr=False)
     values: NDArray[np.float32] = field(repr=False)
     rewards: NDArray[np.float32] = field(repr=False)
+    # Set-up stone `i` is placed after `_setup_before[i]` moves, and colour 0 clears its point.
+    _setup_points: NDArray[np.int16] = field(repr=False)
+    _setup_colors: NDArray[np.int8] = field(repr=False)
+    _setup_before: NDArray[np.int32] = field(repr=False)
+    # The search for move `i` fills `_visit_offsets[i]:_visit_offsets[i + 1]` of the other two.
+    _visit_offsets: NDArray[np.int64] = field(repr=False)
+    _visit_moves: NDArray[np.int16] = field(repr=False)
+    _visit_counts: NDArray[np.float32] = field(repr=False)
+
+    def visits(self) -> NDArray[np.float32]:
+        """The search's counts, as [moves, size² + 1]. A move without P has a row of zeros."""
+        table = np.zeros((len(self.moves), self.size**2 + 1), np.float32)
+        rows = np.repeat(np.arange(len(self.moves)), np.diff(self._visit_offsets))
+        np.add.at(table, (rows, self._visit_moves), self._visit_counts)
+        return table
 
     def final_board(self) -> NDArray[np.int8]:
         """The stones at the end, as [size, size]. Captures are removed, and dead stones stay."""
         board = Board(self.size)
-        columns = (self.setup_before, self.setup_points, self.setup_colors)
+        columns = (self._setup_before, self._setup_points, self._setup_colors)
         setup = zip(*(column.tolist() for column in columns), strict=True)
         for before, stones in groupby(setup, itemgetter(0)):
             self._play_until(board, before)

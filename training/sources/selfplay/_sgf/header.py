@@ -16,7 +16,7 @@ _NUMBER = re.compile(rb"[+-]?(?:\d++(?:[.,]\d*+)?|[.,]\d++)(?:[eE][+-]?\d++)?")
 _WON = re.compile(r"(b|w)(?:lack|hite)?\s*(?:[+\uff0b]|$|wins?\b|won\b)")
 _DRAWN = re.compile(r"(?:draw|jigo|tie|d$)|.*(?:持碁|ジゴ|引き?分|和棋|和局|무승부)")
 _SIDE = re.compile(r"[黒黑흑白백]")
-_VERDICT = re.compile(r"[勝胜승負负敗败패]")
+_VERDICT = re.compile(r"[勝胜승贏赢負负敗败패輸输]")
 _RESULT_ENCODINGS = ("utf-8", "cp932", "gb18030", "cp949", "cp950", "euc_jp")
 
 
@@ -66,7 +66,7 @@ def _winner_in_words(result: str) -> int | None:
     if len(sides) != 1 or len(verdicts) != 1:
         return None
     side = 1 if sides[0] in "黒黑흑" else -1
-    return side if verdicts[0] in "勝胜승" else -side
+    return side if verdicts[0] in "勝胜승贏赢" else -side
 
 
 def _to_float(text: bytes) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from training.sources._errors import DataError
 from training.sources.selfplay._sgf import header
 from training.sources.selfplay._sgf.encoding import with_ascii_syntax
 from training.sources.selfplay._sgf.errors import RecordError
@@ -20,7 +21,8 @@ MAX_FILE_BYTES = 1 << 30
 _TREE_START = re.compile(
     rb"""\( \s*+ (?:
           ; [^()\[\]]*+ \[
-        | ; [\s;]*+ (?: \) | (?:\([\s;]*+){1,100}+ (?:A?[BW]|C)\[ )   # an empty root
+        | ; \s*+ \)                                                   # the smallest game
+        | ; [\s;]*+ (?:\([\s;]*+){1,100}+ (?:A?[BW]|C)\[              # an empty root
         | [A-Z]++ \[ [^\]]{0,1000}+ \] \s*+ (?: ; | [A-Z]*+\[ )       # no first semicolon
     )""",
     re.VERBOSE,
@@ -31,12 +33,14 @@ _STRAY_MOVE = re.compile(rb"[\s)]*+;\s*+[BW]\[")
 def read_games(path: str | os.PathLike[str]) -> list[Game]:
     """The main lines of the Go games in an SGF file. Records of other games are left out.
 
-    Raises `ValueError`, naming the file, the game and the move, if the file is not SGF, is past a
-    limit, or has a move off the board or onto a stone. Raises `OSError` if it cannot be read.
+    Raises:
+        DataError: the file is not SGF, is past a limit, or has a move off the board or onto a
+            stone. It names the file, the game and the move.
+        OSError: the file cannot be read.
     """
     games = []
     for game in scan_games(path):
-        if isinstance(game, ValueError):
+        if isinstance(game, DataError):
             raise game
         games.append(game)
     return games
@@ -44,15 +48,16 @@ def read_games(path: str | os.PathLike[str]) -> list[Game]:
 
 def scan_games(
     path: str | os.PathLike[str], *, size: int | None = None
-) -> Iterator[Game | ValueError]:
+) -> Iterator[Game | DataError]:
     """Each Go game in a file, or its error. With `size`, a game of another size is an error."""
     with open(path, "rb") as file:
         fits = os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES
         data = file.read() if fits else None
     if data is None:
-        yield ValueError(
+        yield DataError(
             f"{os.fspath(path)}: the file is larger than {MAX_FILE_BYTES:,} bytes; "
-            "split it into smaller collections"
+            "split it into smaller collections",
+            os.fspath(path),
         )
     else:
         yield from scan_bytes(data, os.fspath(path), size)
@@ -60,7 +65,7 @@ def scan_games(
 
 def scan_bytes(
     data: bytes, source: str, size: int | None, *, must_close: bool = False
-) -> Iterator[Game | ValueError]:
+) -> Iterator[Game | DataError]:
     """As `scan_games`, with `source` in place of the file's name.
 
     With `must_close`, a game that lacks its `)` is an error.
@@ -76,11 +81,12 @@ def scan_bytes(
                 yield _build_game(line, size)
         except RecordError as error:
             move = "" if error.move is None else f", move {error.move}"
-            yield ValueError(f"{source}: game {number}{move}: {error}")
+            yield DataError(f"{source}: game {number}{move}: {error}", source)
     if number == 0:
-        yield ValueError(
+        yield DataError(
             f"{source}: not an SGF file, since it has no game tree such as (;SZ[9];B[ee]); "
-            "unpack it or export it as SGF"
+            "unpack it or export it as SGF",
+            source,
         )
 
 
@@ -121,12 +127,12 @@ def _build_game(line: MainLine, wanted_size: int | None) -> Game:
         winner=header.winner(line.header),
         moves=np.array(moves, np.int16),
         colors=np.array(line.colors, np.int8),
-        setup_points=points.astype(np.int16),
-        setup_colors=colors.astype(np.int8),
-        setup_before=before.copy(),
-        visit_offsets=visit_offsets,
-        visit_moves=visit_moves,
-        visit_counts=visit_counts,
+        _setup_points=points.astype(np.int16),
+        _setup_colors=colors.astype(np.int8),
+        _setup_before=before.copy(),
+        _visit_offsets=visit_offsets,
+        _visit_moves=visit_moves,
+        _visit_counts=visit_counts,
         values=parse_reals(line.values),
         rewards=parse_reals(line.rewards),
     )

@@ -65,7 +65,8 @@ cdef class MainLine:
     cdef Py_ssize_t subtree_start  # of the subtree whose first node is being read, or -1
     cdef Py_ssize_t subtree_node
     cdef int name
-    cdef bint keeping, after_text
+    cdef bint keeping, after_text, forks
+    cdef dict late_header  # from subtrees that follow a move
     cdef bytes node_visits, node_value, node_reward
 
     def __init__(self, bytes data not None, Py_ssize_t start, bint stop_at_root):
@@ -74,7 +75,7 @@ cdef class MainLine:
         self.data = data
         self.text = data
         self.length = len(data)
-        self.header = {}
+        self.header, self.late_header = {}, {}
         self.colors, self.moves, self.setup = [], [], []
         self.visits, self.values, self.rewards = [], [], []
         self.node_visits = self.node_value = self.node_reward = b""
@@ -85,6 +86,9 @@ cdef class MainLine:
         self.end = start + 1
         self.walk(stop_at_root)
         self.finish_node()
+        # The branches of a fork may be several games, each with its own RE.
+        if self.closed and not self.forks:
+            self.header = self.late_header | self.header
 
     cdef int walk(self, bint stop_at_root) except -1:
         cdef unsigned char byte
@@ -119,6 +123,7 @@ cdef class MainLine:
                 self.fail(f"it has more than {MAX_NODES:,} nodes; save the main line alone")
         elif byte == c'(':
             self.depth += 1
+            self.forks |= not self.keeping
             self.subtree_start = self.end
             self.subtree_node = self.nodes + 1
             if self.depth == DEPTH_LIMIT + 1:
@@ -215,8 +220,9 @@ cdef class MainLine:
             if len(self.setup) == SETUP_LIMIT:
                 return self.fail(f"it has more than {MAX_SETUP:,} set-up stones; shorten the record")
             self.setup.append((self.moves_before_node, (name == AB) - (name == AW), value))
-        elif self.depth == 1 and value.strip():  # a variation may be another game, with its own RE
-            self.header.setdefault(chr(name >> 8) + chr(name & 0xFF), value.strip())
+        elif value.strip():
+            header = self.late_header if self.depth > 1 and self.moves_before_node else self.header
+            header.setdefault(chr(name >> 8) + chr(name & 0xFF), value.strip())
         return 0
 
     cdef int finish_node(self) except -1:

@@ -22,6 +22,9 @@ def format_game(
 
     `result` is black's margin, or just its sign. `visits` has a row of size² + 1 counts for each
     move, numbered as the board numbers them. Black starts, unless `colors` says otherwise.
+
+    Raises:
+        ValueError: an argument has the wrong shape, or a move is off the board.
     """
     _check_forms(size, moves, result, colors, {"values": values, "rewards": rewards})
     played = np.asarray(moves, np.int64).tolist()
