@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 
 from training._recipes.errors import InputError
+from training.sources.timesplit._ranges import expand_ranges
 
 _MAX_LINE_BYTES = 1 << 20
 _MAX_SLOTS = 100_000
@@ -39,15 +40,10 @@ def _slot_names(text: str) -> list[bytes]:
     for part in map(str.strip, text.split(",")):
         if not re.fullmatch(r"[^\s:]+", part):
             raise argparse.ArgumentTypeError(f"{part!r} is not a slot's name")
-        if ends := re.fullmatch(r"([0-9]+)-([0-9]+)", part):
-            first, last = map(int, ends.groups())
-            if not 0 <= last - first < _MAX_SLOTS:
-                raise argparse.ArgumentTypeError(
-                    f"the range {part} must rise, and hold at most {_MAX_SLOTS:,} slots"
-                )
-            names += map(str, range(first, last + 1))
-        else:
-            names.append(part)
+        try:
+            names += expand_ranges([part])
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from None
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
         raise argparse.ArgumentTypeError(f"slot {name!r} is named {times} times")

@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from decimal import Decimal, localcontext
 
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.training.sources.slot_oracle import expected, parsed, rows_of
+from tests.waiting import PATIENCE
 from training.sources.timesplit._slots import Batcher, SlotFormatError, SlotParser, concatenate
 
 SLOTS = {"ids": "uint64", "dense": "float"}
@@ -106,6 +108,7 @@ def test_floats_halfway_between_two_float32s_round_as_python_does():
         (b"-1 1 0.5", "ids", "'-1' is not a count"),
         (b"2 5 1 0.5", "dense", "'0.5' is not a count"),
         (b"1 5 1 0.5 7", None, "goes on with '7'"),
+        (b"1 5 1 0.5\r1 5 1 0.5", None, "a bare CR"),
         (b"1 18446744073709551616 1 0", "ids", "'18446744073709551616' does not fit in 64 bits"),
         (b"1 " + b"9" * 99 + b" 1 0", "ids", "9'... does not fit"),
         (b"1 -5 1 0", "ids", "'-5' is not an id"),
@@ -174,12 +177,12 @@ def test_ten_times_the_text_takes_no_more_memory_when_rows_are_taken():
 
 def test_another_thread_runs_during_a_feed_but_cannot_use_the_parser():
     parser, blank, refusals = SlotParser(SLOTS), b"\n" * 1_000_000, []
+    deadline = time.monotonic() + PATIENCE
 
     def feed_until_refused():
         try:
-            for _ in range(5_000):
-                if not refusals:
-                    parser.feed(blank)
+            while not refusals and time.monotonic() < deadline:
+                parser.feed(blank)
         except RuntimeError as error:
             refusals.append(str(error))
 
@@ -201,7 +204,7 @@ def test_wrong_slots_are_refused(slots, cause):
 @given(files(), st.integers(-8, 8), st.integers(-8, 8))
 def test_slices_and_joins_act_as_they_do_on_a_list(file, start, stop):
     whole, rows = block(*file), expected(*file)
-    part = whole.slice(start, stop)
+    part = whole._slice(start, stop)
     assert rows_of(part) == rows[start:stop]
     assert rows_of(concatenate([part, whole, part])) == rows[start:stop] + rows + rows[start:stop]
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from aionet._log import get_logger
 from aionet._tasks import time_limit, to_the_end
-from rbcore.service._checks import check_timeout
+from training._errors import seconds_or_none
 from training.sources._threads import Stop, Threads
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings
@@ -37,9 +37,6 @@ class _Load:
     task: asyncio.Task[Window]
     is_preload: bool
     callers: int = 0
-
-    def has_failed(self) -> bool:
-        return self.task.done() and (self.task.cancelled() or self.task.exception() is not None)
 
 
 @dataclass
@@ -106,7 +103,7 @@ class TimeSplitDataset:
             OSError: a file could not be read.
         """
         request = Request.from_params(params)
-        timeout = check_timeout(timeout)
+        timeout = seconds_or_none("timeout", timeout)
         progress = _Progress(f"looking for the done-files of {request}")
         async with time_limit(timeout, lambda: progress.awaited):
             if request not in self._loads:
@@ -118,8 +115,8 @@ class TimeSplitDataset:
     async def preload_dataset(self, params: Mapping[str, Any]) -> bool:
         """Start loading the window in the background if it is ready, and say whether it is.
 
-        `load_dataset` then returns the window, or raises what went wrong in loading it.
-        Cancelling starts nothing.
+        `load_dataset` then returns the window. A preload that fails is logged and forgotten, so
+        that the next call reads afresh. Cancelling starts nothing.
 
         Raises:
             OSError: the storage refused, or could not be reached.
@@ -180,14 +177,18 @@ class TimeSplitDataset:
             thread_count = settings.preload_thread if is_preload else settings.load_thread
             task = asyncio.create_task(self._load(request, thread_count))
             self._running.add(task)
-            task.add_done_callback(self._ended)
+            task.add_done_callback(functools.partial(self._ended, request))
             self._loads[request] = _Load(task, is_preload)
         return self._loads[request]
 
-    def _ended(self, task: asyncio.Task[Window]) -> None:
+    def _ended(self, request: Request, task: asyncio.Task[Window]) -> None:
         self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()) is not None:
-            _log.warning("a window could not be loaded", cause=str(error))
+        if not task.cancelled():
+            if task.exception() is None:
+                return
+            _log.warning("a window could not be loaded", cause=str(task.exception()))
+        if request in self._loads and self._loads[request].task is task:
+            del self._loads[request]
 
     async def _load(self, request: Request, thread_count: int) -> Window:
         self._first_begin = self._first_begin or request.begin
@@ -206,7 +207,7 @@ class TimeSplitDataset:
         finally:
             load.callers -= 1
             is_abandoned = not (load.task.done() or load.callers or load.is_preload)
-            if (is_abandoned or load.has_failed()) and self._loads.get(request) is load:
+            if is_abandoned and self._loads.get(request) is load:
                 del self._loads[request]
             await self._end_if_unwanted(load)
         if load.task.cancelled():

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from aionet._log import get_logger
-from training._errors import SetupError, whole_number
+from training._errors import SetupError, SetupTypeError, seconds_or_none, whole_number
 from training.sources.timesplit._dataset import TimeSplitDataset
 from training.sources.timesplit._slots import SlotBatch
 from training.sources.timesplit._times import format_time, parse_time
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from training._epochs.trainer import Trainer
     from training._metrics.recorder import ErrorRecorder
 
-log = get_logger(__name__)
+_log = get_logger(__name__)
 
 
 class OnlineTraining:
@@ -43,10 +43,14 @@ class OnlineTraining:
         *,
         timeout: float | None = None,
     ) -> None:
+        if not isinstance(dataset, TimeSplitDataset):
+            raise SetupTypeError(
+                f"dataset must be a TimeSplitDataset, not {type(dataset).__name__}."
+            )
         self._dataset = dataset
         self._begin = parse_time(begin_time, name="begin_time")
         self._minutes = whole_number("time_window_min", time_window_min, least=1)
-        self._timeout = timeout
+        self._timeout = seconds_or_none("timeout", timeout)
         self._held: list[dict[str, Any]] = []
         self._is_open = False
 
@@ -55,7 +59,7 @@ class OnlineTraining:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        """End the preload, and release every window that this has loaded."""
+        """End the preload, and release every window that this has loaded, even if cancelled."""
         self._is_open = False
         await self._hold_only([])
 
@@ -139,9 +143,9 @@ class _Pass:
             rank, ranks = _place()
             where = {"epoch": epoch, "begin_time": self._online.begin_time(epoch)}
             if ranks == 1:
-                log.warning("window is empty", **where)
+                _log.warning("window is empty", **where)
             else:
-                log.warning("shard is empty", **where, rank=rank)
+                _log.warning("shard is empty", **where, rank=rank)
 
 
 class _Schedule:

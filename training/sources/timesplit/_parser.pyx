@@ -44,7 +44,7 @@ cdef dict CAUSES = {
     BAD_FLOAT: "{token} is not a finite decimal number. Write it like 0.25 or -1e-3",
     LARGE_FLOAT: "{token} is too large for a float32. Scale it to less than 3.4e38",
     TRAILING: "the line goes on with {token} after its last slot. "
-    "A count is wrong, or a slot is not declared",
+    "A count is wrong, a slot is not declared, or lines end in a bare CR",
 }
 
 cdef double POWERS[GREATEST_POWER - LEAST_POWER + 1]

@@ -5,19 +5,16 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
+from training.sources._errors import DataError
 from training.sources._threads import Stop
 from training.sources.timesplit._piping import ConverterFailed, piped
 from training.sources.timesplit._settings import Settings
 from training.sources.timesplit._slots import SlotBatch, SlotFormatError, SlotParser
 from training.sources.timesplit._storage import Reader, Storage, shown
 
+__all__ = ["DataError", "read_file"]
+
 _CHUNK_BYTES = 1 << 18
-
-
-class DataError(ValueError):
-    """A file of logs is damaged, or its converter failed. `path` is the file."""
-
-    path: str
 
 
 def read_file(
@@ -43,9 +40,7 @@ def read_file(
 
 
 def _damaged(path: str, cause: str) -> DataError:
-    error = DataError(shown(path) + cause)
-    error.path = path
-    return error
+    return DataError(shown(path) + cause, path)
 
 
 def _chunks(file: Reader | gzip.GzipFile) -> Generator[bytes, None, None]:

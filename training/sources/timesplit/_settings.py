@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
 
-from training._errors import SetupError, unknown, whole_number
+from training._errors import SetupError, SetupTypeError, unknown, whole_number
 from training.sources.timesplit._times import (
     MINUTES_A_DAY,
     format_time,
@@ -148,7 +148,7 @@ def _check_keys(
     what: str, given: object, required: Collection[str], optional: Collection[str]
 ) -> None:
     if not isinstance(given, Mapping):
-        raise SetupError(
+        raise SetupTypeError(
             f"{what} must be a dict with {', '.join(required)}, not a {type(given).__name__}."
         )
     for key in given:
@@ -162,7 +162,7 @@ def _text(given: Mapping[str, Any], key: str) -> str:
     value = given.get(key, "")
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
-        raise SetupError(f"{key} must be text, not a {type(value).__name__}.")
+        raise SetupTypeError(f"{key} must be text, not a {type(value).__name__}.")
     if "\0" in text:
         raise SetupError(f"{key} must not hold a null character.")
     return text
@@ -195,17 +195,22 @@ def _split_interval(value: object) -> int:
 
 
 def _slots(data_vars: object) -> dict[str, str]:
-    if isinstance(data_vars, str) or not isinstance(data_vars, Sequence) or not data_vars:
-        raise SetupError(
-            "data_vars must list the slots in the order of a line, "
-            f"such as [{{'name': 'click', 'dtype': 'uint64'}}], not {data_vars!r}."
-        )
+    form = (
+        "data_vars must list the slots in the order of a line, "
+        "such as [{'name': 'click', 'dtype': 'uint64'}]"
+    )
+    if isinstance(data_vars, str) or not isinstance(data_vars, Sequence):
+        raise SetupTypeError(f"{form}, not {data_vars!r}.")
+    if not data_vars:
+        raise SetupError(f"{form}. It is empty.")
     slots: dict[str, str] = {}
     for index, slot in enumerate(data_vars):
         _check_keys(f"data_vars[{index}]", slot, ("name", "dtype"), ())
         name, dtype = slot["name"], slot["dtype"]
-        if not isinstance(name, str) or not name:
-            raise SetupError(f"the name of data_vars[{index}] must be text, not {name!r}.")
+        if not isinstance(name, str):
+            raise SetupTypeError(f"the name of data_vars[{index}] must be text, not {name!r}.")
+        if not name:
+            raise SetupError(f"the name of data_vars[{index}] is empty. Give each slot a name.")
         if name in slots:
             raise SetupError(f"data_vars names the slot {name!r} twice. Rename one of them.")
         if dtype not in _DTYPES:
@@ -218,7 +223,7 @@ def _storage(given: Mapping[str, Any], data_path: str) -> tuple[str, dict[str, A
     """Return fsspec's name for the storage, and the options to open it with."""
     options = given.get("storage_options", {})
     if not isinstance(options, Mapping):
-        raise SetupError(f"storage_options must be a dict, not a {type(options).__name__}.")
+        raise SetupTypeError(f"storage_options must be a dict, not a {type(options).__name__}.")
     fs_name, fs_ugi = _text(given, "fs_name"), _text(given, "fs_ugi")
     protocol = _protocol(data_path) or ("hdfs" if fs_name else "file")
     if (fs_name or fs_ugi) and protocol != "hdfs":

@@ -53,7 +53,7 @@ class SlotBatch(Mapping[str, Slot]):
     def __repr__(self) -> str:
         return f"<SlotBatch: {self.rows} rows of {len(self)} slots>"
 
-    def slice(self, start: int, stop: int) -> "SlotBatch":
+    def _slice(self, start: int, stop: int) -> "SlotBatch":
         """Return the rows `[start:stop]`. Their values are views of this batch's."""
         start, stop, _ = slice(start, stop).indices(self.rows)
         stop = max(start, stop)
@@ -85,8 +85,6 @@ class Batcher:
     """Cuts blocks of any size into batches. Only a batch that spans blocks is copied."""
 
     def __init__(self, batch_size: int) -> None:
-        if batch_size < 1:
-            raise ValueError(f"batch_size is {batch_size}, but must be at least 1.")
         self._batch_size = batch_size
         self._parts: list[SlotBatch] = []
         self._rows = 0
@@ -95,7 +93,7 @@ class Batcher:
         """Yield the batches that `block` fills. Take them all before adding another."""
         start = 0
         while start < block.rows:
-            part = block.slice(start, start + self._batch_size - self._rows)
+            part = block._slice(start, start + self._batch_size - self._rows)
             self._parts.append(part)
             self._rows += part.rows
             start += part.rows
@@ -123,8 +121,6 @@ class SlotParser:
         for name, dtype in slots.items():
             if dtype not in ("uint64", "float"):
                 raise ValueError(f"slot {name!r} has dtype {dtype!r}. Use 'uint64' or 'float'.")
-        if max_line_bytes < 1:
-            raise ValueError(f"max_line_bytes is {max_line_bytes}, but must be at least 1.")
         self._names = tuple(slots)
         is_float = tuple(dtype == "float" for dtype in slots.values())
         self._parser = Parser(self._names, is_float, max_line_bytes)

@@ -14,6 +14,7 @@ import fsspec  # type: ignore[import-untyped]
 
 from aionet._log import get_logger
 from training._errors import SetupError
+from training._extras import missing
 from training.sources._threads import Stop
 from training.sources.timesplit._settings import Request, Settings
 
@@ -23,7 +24,6 @@ _HIDDEN_STARTS = (".", "_")
 _UNFINISHED_ENDS = (".tmp", ".temp", ".part", ".partial", ".inprogress", "._copying_", "~")
 _MARKER_ENDS = (".done", ".crc")
 _REQUEST_BYTES = 4 << 20
-_INSTALL_HINTS = {"s3": "pip install 'aionet-rl[s3]'", "hdfs": "pip install pyarrow"}
 
 
 class DataFile(NamedTuple):
@@ -162,8 +162,10 @@ def _connect(settings: Settings) -> Any:
         # cache: s3fs would close a dropped one on the caller's loop, which is not its own.
         return kind(**options | {"use_listings_cache": False})
     except (ImportError, ValueError, TypeError) as error:
-        hint = _INSTALL_HINTS.get(protocol) if isinstance(error, ImportError) else None
-        advice = f"Run: {hint}" if hint else "Check data_path and storage_options."
+        advice = "Check data_path and storage_options."
+        if isinstance(error, ImportError):
+            hints = {"s3": missing("s3", "Reading from S3"), "hdfs": "Run: pip install pyarrow"}
+            advice = hints.get(protocol, advice)
         raise SetupError(f"cannot open {protocol}:// storage ({error}). {advice}") from error
     except OSError as error:
         # A client library that is not found must not pass for a done-file that is not found.

@@ -1,10 +1,12 @@
 """Small partitions whose every row can be told from the others."""
 
-import asyncio
 import gzip
 import threading
 from pathlib import Path
 
+import pytest
+
+from tests.waiting import PATIENCE
 from training.sources.timesplit import TimeSplitDataset
 
 SLOTS = [{"name": "id", "dtype": "uint64"}, {"name": "dense", "dtype": "float"}]
@@ -51,13 +53,19 @@ async def ids_of(window):
 
 async def read(root, window=None, **changes):
     async with dataset(root, **changes) as logs:
-        return await ids_of(await logs.load_dataset(window or params(), timeout=60))
+        return await ids_of(await logs.load_dataset(window or params(), timeout=PATIENCE))
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
+async def time_out(logs, window, has_got_there):
+    """Load with ever longer time-outs, until one ends where `has_got_there(message)` says."""
+    seconds = 0.05
+    while seconds < PATIENCE / 2:
+        with pytest.raises(TimeoutError) as caught:
+            await logs.load_dataset(window, timeout=seconds)
+        if has_got_there(str(caught.value)):
+            return str(caught.value)
+        seconds *= 2
+    pytest.fail(f"no time-out came at the right point. The last: {caught.value}")
 
 
 def reading_threads():

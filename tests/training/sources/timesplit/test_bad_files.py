@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from tests.training.sources.timesplit.logs import KINDS, dataset, ids_of, lines, params, read, write
+from tests.waiting import until
 from training.sources.timesplit import DataError
 
 CLEAN = lines([1, 2, 3])
@@ -116,6 +117,18 @@ async def test_a_damaged_window_is_not_kept_and_loads_once_mended(tmp_path, is_p
                 await logs.load_dataset(params())
         write(tmp_path, "0000", {"part-1": [2], "part-2": [3]})
         assert await ids_of(await logs.load_dataset(params())) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("preloads_again", [False, True])
+async def test_a_failed_preload_is_forgotten(tmp_path, caplog, preloads_again):
+    write(tmp_path, "0000", {"part-0": b"x\n"})
+    async with dataset(tmp_path) as logs:
+        assert await logs.preload_dataset(params())
+        await until(lambda: "a window could not be loaded" in caplog.text)
+        write(tmp_path, "0000", {"part-0": [1]})
+        if preloads_again:
+            assert await logs.preload_dataset(params())
+        assert await ids_of(await logs.load_dataset(params())) == [1]
 
 
 async def test_a_file_that_vanishes_is_named(tmp_path):

@@ -21,11 +21,12 @@ from tests.training.sources.timesplit.logs import (
     lines,
     params,
     read,
-    until,
+    time_out,
     write,
 )
+from tests.waiting import PATIENCE, until
 from training import SetupError
-from training.sources.timesplit import TimeSplitDataset
+from training.sources.timesplit import Slot, SlotBatch, TimeSplitDataset, Window
 
 
 def test_the_package_loads_neither_torch_nor_fsspec_until_it_must():
@@ -48,6 +49,15 @@ async def test_every_pass_yields_full_batches_across_files_then_the_short_one(tm
         assert ids == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 2**64 - 1]]
         assert batches[-1]["dense"].offsets.tolist() == [0, 2, 4]
         assert batches[-1]["dense"].values.tolist() == [0.5, 1.5, 0.5, 1.5]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_what_a_load_returns_has_public_types(tmp_path, kind):
+    write(tmp_path, "0000", {"part-0": [1]})
+    window = await dataset(tmp_path, dataset_type=kind).load_dataset(params())
+    (batch,) = [batch async for batch in window]
+    assert isinstance(window, Window)
+    assert (type(batch), type(batch["id"])) == (SlotBatch, Slot)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -129,15 +139,15 @@ async def test_waiting_says_what_for_and_ends_when_the_done_file_lands(tmp_path,
     await until(lambda: "20260101/0005/to.hadoop.done" in caplog.text)
     assert not loading.done()
     write(tmp_path, "0005", {"part-0": [2]})
-    assert await ids_of(await asyncio.wait_for(loading, 10)) == [1, 2]
+    assert await ids_of(await loading) == [1, 2]
 
 
 async def test_a_timeout_names_the_missing_done_file(tmp_path):
     logs = dataset(tmp_path)
     write(tmp_path, "0000", {})
     assert await logs.check_ready("20260101", 5)
-    with pytest.raises(TimeoutError, match=r"0005/to\.hadoop\.done, done-file 2 of 3"):
-        await logs.load_dataset(params(minutes=15), timeout=1)
+    message = await time_out(logs, params(minutes=15), lambda text: "done-file 2 of 3" in text)
+    assert "0005/to.hadoop.done" in message
 
 
 async def test_a_released_window_is_read_afresh_and_not_empty(tmp_path):
@@ -286,16 +296,19 @@ async def test_an_unknown_storage_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("error", "kind", "message"),
+    ("root", "error", "kind", "message"),
     [
-        (ImportError("no pyarrow"), SetupError, "pip install pyarrow"),
-        (FileNotFoundError("no hadoop"), ConnectionError, "no hadoop"),
+        ("hdfs:///logs", ImportError("no pyarrow"), SetupError, "pip install pyarrow"),
+        ("hdfs:///logs", FileNotFoundError("no hadoop"), ConnectionError, "no hadoop"),
+        ("s3://logs", ImportError("no s3fs"), SetupError, "'s3' extra. Run: pip install"),
     ],
 )
-async def test_a_missing_client_is_an_error_not_an_endless_wait(monkeypatch, error, kind, message):
+async def test_a_missing_client_is_an_error_not_an_endless_wait(
+    monkeypatch, root, error, kind, message
+):
     def fail(protocol):
         raise error
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", fail)
     with pytest.raises(kind, match=message):
-        await dataset("hdfs:///logs").load_dataset(params(), timeout=10)
+        await dataset(root).load_dataset(params(), timeout=PATIENCE)

@@ -11,9 +11,10 @@ from tests.training.sources.timesplit.logs import (
     ids_of,
     params,
     reading_threads,
-    until,
+    time_out,
     write,
 )
+from tests.waiting import until
 
 
 class Held:
@@ -25,8 +26,11 @@ class Held:
         waiting = f"until [ -e {self.gate} ]; do sleep 0.02; done"
         self.command = f"sh -c 'echo $$ > {self._pid}; cat; {waiting}' | cat"
 
+    def has_started(self):
+        return self._pid.exists() and self._pid.read_text().endswith("\n")
+
     async def started(self):
-        await until(lambda: self._pid.exists() and self._pid.read_text().endswith("\n"))
+        await until(self.has_started)
 
     def is_running(self):
         try:
@@ -89,8 +93,9 @@ async def test_cancelling_a_read_ends_its_converter(tmp_path, held, assert_ended
 
 
 async def test_a_timeout_covers_a_converter_that_hangs(tmp_path, held):
-    with pytest.raises(TimeoutError, match="window of 5 minutes from 202601010000"):
-        await dataset(tmp_path, data_converter=held.command).load_dataset(params(), timeout=0.3)
+    logs = dataset(tmp_path, data_converter=held.command)
+    message = await time_out(logs, params(), lambda _: held.has_started())
+    assert "reading the files of the window of 5 minutes from 202601010000" in message
     assert not reading_threads()
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import training
-from tests.training.sources.timesplit.logs import dataset, params, write
+from tests.training.sources.timesplit.logs import config, dataset, params, write
+from training.sources.timesplit import OnlineTraining
 
 
 async def test_a_ready_partition_whose_folder_is_missing_is_an_error(tmp_path):
@@ -48,7 +49,25 @@ async def test_the_shipped_converter_is_found_outside_an_activated_environment(
     ]
 
 
-@pytest.mark.parametrize("timeout", ["600", float("nan")])
-async def test_a_bad_timeout_is_named(tmp_path, timeout):
-    with pytest.raises((TypeError, ValueError), match="timeout"):
+@pytest.mark.parametrize(
+    ("timeout", "kind"),
+    [("600", TypeError), (True, TypeError), (float("nan"), ValueError), (-1, ValueError)],
+)
+async def test_a_bad_timeout_is_named(tmp_path, timeout, kind):
+    with pytest.raises(kind, match="timeout"):
         await dataset(tmp_path).load_dataset(params(), timeout=timeout)
+    with pytest.raises(kind, match="timeout"):
+        OnlineTraining(dataset(tmp_path), "20260101", 5, timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"data_path": 5}, {"data_vars": "id"}, {"storage_options": "key"}], ids=str
+)
+def test_a_setting_of_the_wrong_type_is_a_type_error(wrong):
+    with pytest.raises(TypeError, match=next(iter(wrong))):
+        dataset("logs", **wrong)
+
+
+def test_online_training_refuses_settings_in_place_of_a_dataset():
+    with pytest.raises(TypeError, match="must be a TimeSplitDataset"):
+        OnlineTraining(config("logs"), "20260101", 5)

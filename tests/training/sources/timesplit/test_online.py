@@ -91,7 +91,7 @@ async def test_an_empty_window_is_logged_and_gets_empty_cells(tmp_path, caplog):
 
 
 async def test_a_window_is_waited_for_and_cancelling_the_wait_leaves_nothing(tmp_path):
-    dataset, ended, threads = WatchedDataset(tmp_path), asyncio.Queue(), threading.active_count()
+    dataset, ended, threads = WatchedDataset(tmp_path), asyncio.Queue(), threading.enumerate()
     task = asyncio.create_task(run(dataset, seen := [], epochs=9, after_epoch=ended.put))
     for day in (1, 2):
         land(tmp_path, day, day)
@@ -100,7 +100,8 @@ async def test_a_window_is_waited_for_and_cancelling_the_wait_leaves_nothing(tmp
     with pytest.raises(asyncio.CancelledError):
         await task
     assert len(seen) == 4
-    assert (dataset.days(), threading.active_count()) == ([], threads)
+    assert dataset.days() == []
+    assert set(threading.enumerate()) <= set(threads)
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
