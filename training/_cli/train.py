@@ -75,7 +75,7 @@ def _security(arguments: argparse.Namespace) -> Security:
     if key and not certificate:
         raise InputError("--tls-key needs --tls-cert, the certificate that it belongs to.")
     context = server_context(certificate, key) if certificate else None
-    return Security(read_token(arguments.token_file), context, certificate)
+    return Security(read_token(arguments.token_file), context, certificate, arguments.token_file)
 
 
 def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:

@@ -28,6 +28,7 @@ class Security:
     token: str | None = field(default=None, repr=False)
     context: ssl.SSLContext | None = None
     certificate: Path | None = None  # that of `context`, for the run's own actors to trust
+    token_file: Path | None = None  # None if the token is the environment's
 
 
 @dataclass(frozen=True)

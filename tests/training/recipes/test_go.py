@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import signal
 
@@ -5,20 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+import aionet
 import training
-from tests.training.cli.command import (
-    epochs_in,
-    has_ended,
-    sets,
-    started,
-    wait_until,
-)
-from tests.training.recipes import test_clicks
+from tests.training.cli.command import epochs_in, has_ended, sets, started
+from tests.waiting import PATIENCE, wait_until
 from training._recipes.go.games import Games
 from training._recipes.go.settings import GoSettings
-from training.sources.selfplay import read_games
-
-command = test_clicks.command
+from training.sources.selfplay import SelfPlayWorker, read_games
 
 SMALL = sets(
     parallel_games=8,
@@ -68,7 +62,7 @@ def test_run_goes_on_without_a_killed_worker_and_fails_without_any(tmp_path):
         before = epochs_in(tmp_path / "run")
         wait_until(lambda: epochs_in(tmp_path / "run") >= before + 3)
         workers["worker-1"].kill()
-        _, errors = process.communicate(timeout=60)
+        _, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 1
     assert "worker-0 died of signal 9 (Killed); the run goes on with worker-1." in errors
     assert "worker-1 died of signal 9" in errors.splitlines()[-1]
@@ -97,9 +91,9 @@ def test_ctrl_c_ends_the_run_and_its_workers(tmp_path):
         worker = workers_of(process, 1)["worker-0"]
         wait_until(lambda: epochs_in(tmp_path / "run"))
         process.send_signal(signal.SIGINT)
-        output, errors = process.communicate(timeout=60)
+        output, errors = process.communicate(timeout=PATIENCE)
     assert (process.returncode, output) == (130, "")
-    assert has_ended(worker)
+    wait_until(lambda: has_ended(worker))
     assert "Traceback" not in errors
 
 
@@ -145,6 +139,25 @@ def test_run_that_is_out_of_time_leaves_a_result_and_a_report(tmp_path, records,
     (tmp_path / "run/report.html").unlink()
     assert command(*train, *sets(iterations=10**9, max_seconds=0.3))["games"] == 8
     assert (tmp_path / "run/report.html").exists()
+
+
+@pytest.mark.parametrize("option", ["--tls-cert", "--token-file"])
+def test_credentials_that_would_guard_nothing_are_refused(tmp_path, command, credentials, option):
+    arguments = ["--run-dir", tmp_path / "run", option, credentials[option]]
+    assert option in command("train", "go", *arguments, *sets(records=tmp_path), status=2)
+
+
+def test_token_admits_the_runs_own_workers_and_no_other(tmp_path, credentials):
+    async def join(port):
+        async with SelfPlayWorker(f"tcp://127.0.0.1:{port}", tmp_path / "other", node=0):
+            pass
+
+    guarded = ("--token-file", credentials["--token-file"], *sets(workers=1))
+    with started(*ENDLESS, *guarded, cwd=tmp_path) as process:
+        wait_until(lambda: epochs_in(tmp_path / "run"))
+        (port,) = (c.laddr.port for c in process.net_connections() if c.status == "LISTEN")
+        with pytest.raises(aionet.Error, match="token"):
+            asyncio.run(join(port))
 
 
 def test_new_run_leaves_the_games_of_another_alone(tmp_path, command):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from training._errors import SetupError
-from training.sources.timesplit._slots import Slot
+from training.sources.timesplit import Slot
 
 _FIRST_SPREAD = 0.01
 

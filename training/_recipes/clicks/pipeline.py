@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from training._recipes.clicks.predictions import Predictions, quality_metrics
 from training._recipes.clicks.settings import ClickSettings
 from training._recipes.errors import InputError, RunFailed
 from training._recipes.recipe import Outcome, Run
+from training._recipes.settings import read_toml
 from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
 from training.sources.timesplit._times import format_time, parse_time
 
@@ -33,6 +35,8 @@ async def train(run: Run[ClickSettings]) -> Outcome:
         TimeoutError: a window did not land in time.
         RunFailed: another rank has failed.
     """
+    if run.security.context or run.security.token_file:
+        raise InputError("the clicks recipe serves nothing. Drop --tls-cert and --token-file.")
     run.settings.check()
     logging.getLogger("training.sources.timesplit").setLevel(logging.INFO)  # to say what is awaited
     try:
@@ -48,7 +52,7 @@ async def train(run: Run[ClickSettings]) -> Outcome:
 
 async def _train_on_logs(run: Run[ClickSettings], settings: ClickSettings) -> Outcome:
     online = OnlineTraining(
-        _dataset(settings),
+        await asyncio.to_thread(_dataset, settings),
         settings.begin_time,
         settings.time_window_min or settings.split_interval,
         timeout=settings.timeout or None,
@@ -95,6 +99,8 @@ def _dataset(settings: ClickSettings) -> TimeSplitDataset:
     for key in ("data_converter", "data_donefile", "filename_prefix"):
         if value := getattr(settings, key):
             config[key] = value
+    if settings.storage_options_file:  # Settings are stored with the run, and these may be secret.
+        config["storage_options"] = read_toml(Path(settings.storage_options_file).expanduser())
     return TimeSplitDataset(config)
 
 

@@ -1,14 +1,15 @@
 """What `aionet config clicks` prints."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from training._recipes.errors import InputError
 from training._recipes.settings import setting
+from training.sources.timesplit._ranges import expand_ranges
 
 DAY_MINUTES = 24 * 60
 
 _MAX_MINUTES = 366 * DAY_MINUTES
-_MAX_SLOTS = 10_000
 
 # What describes the user's logs, and has no meaning for the flights.
 _OF_LOGS = (
@@ -19,6 +20,7 @@ _OF_LOGS = (
     "data_converter",
     "data_donefile",
     "filename_prefix",
+    "storage_options_file",
     "split_interval",
 )
 
@@ -41,8 +43,11 @@ class ClickSettings:
         "", "The file that marks a partition as whole. Empty: to.hadoop.done in its folder."
     )
     filename_prefix: str = setting("", "Only files whose names begin with this are read.")
+    storage_options_file: str = setting(
+        "", "A TOML file of fsspec's options, such as endpoint_url. Only its name is stored."
+    )
     split_interval: int = setting(
-        DAY_MINUTES, "The minutes of one partition.", at_least=1, at_most=_MAX_MINUTES
+        DAY_MINUTES, "The minutes of one partition.", at_least=1, at_most=DAY_MINUTES
     )
     streaming: bool = setting(False, "Read each window twice, and never hold it in memory.")
     begin_time: str = setting(
@@ -77,12 +82,12 @@ class ClickSettings:
     @property
     def dtypes(self) -> dict[str, str]:
         """Each slot's type, in the order of a line."""
-        floats = _expanded(self.float_slots)
-        return {name: "float" if name in floats else "uint64" for name in _expanded(self.slots)}
+        names, floats = expand_ranges(self.slots), set(expand_ranges(self.float_slots))
+        return {name: "float" if name in floats else "uint64" for name in names}
 
     @property
     def features(self) -> list[str]:
-        hidden = {self.label, *_expanded(self.unused_slots)}
+        hidden = {self.label, *expand_ranges(self.unused_slots)}
         return [name for name in self.dtypes if name not in hidden]
 
     def check(self) -> None:
@@ -99,29 +104,16 @@ class ClickSettings:
             raise InputError(
                 f"with a data_path, set {' and '.join(missing)} too. See `aionet config clicks`."
             )
-        names = _expanded(self.slots)
-        if twice := [name for place, name in enumerate(names) if name in names[:place]]:
+        names = Counter(expand_ranges(self.slots))
+        if twice := [name for name, times in names.items() if times > 1]:
             raise InputError(f"slots has {twice[0]!r} twice. Give each slot its own name.")
         named = {
             "label": [self.label],
-            "float_slots": _expanded(self.float_slots),
-            "unused_slots": _expanded(self.unused_slots),
+            "float_slots": expand_ranges(self.float_slots),
+            "unused_slots": expand_ranges(self.unused_slots),
         }
         for key, wanted in named.items():
             if unknown := [name for name in wanted if name not in names]:
                 raise InputError(f"{key} names {unknown[0]!r}, which slots lacks. Correct either.")
         if not self.features:
             raise InputError("slots leaves nothing to predict from. List every slot of a line.")
-
-
-def _expanded(names: tuple[str, ...]) -> list[str]:
-    expanded: list[str] = []
-    for name in names:
-        first, _, last = name.partition("-")
-        if not (first.isdecimal() and last.isdecimal()):
-            expanded.append(name)
-        elif 0 <= int(last) - int(first) < _MAX_SLOTS:
-            expanded += map(str, range(int(first), int(last) + 1))
-        else:
-            raise InputError(f"the range {name} must rise, and hold at most {_MAX_SLOTS:,} slots.")
-    return expanded

@@ -12,7 +12,7 @@ from training._recipes.go.settings import GoSettings
 from training._recipes.race import race
 from training._recipes.recipe import Outcome, Run
 from training._recipes.settings import as_mapping
-from training.sources.selfplay import Game, SelfPlayLoader
+from training.sources.selfplay import DataError, Game, SelfPlayLoader
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import scan_games
 
@@ -37,9 +37,14 @@ async def train(run: Run[GoSettings]) -> Outcome:
         raise InputError("the go recipe has one learner. Start it without torchrun.")
     if run.security.context:
         raise InputError("the go recipe's workers are local, and use no TLS. Drop --tls-cert.")
+    if run.security.token_file and run.settings.records:
+        raise InputError("with records, the go recipe has no workers to admit. Drop --token-file.")
     deadline = asyncio.get_running_loop().time() + run.settings.max_seconds
     learn = _learn_from_records if run.settings.records else _learn_from_self_play
-    learner = await learn(run, deadline)
+    try:
+        learner = await learn(run, deadline)
+    except DataError as error:
+        raise InputError(str(error)) from None
     return await asyncio.to_thread(learner.outcome)
 
 

@@ -10,9 +10,11 @@ import uuid
 
 import boto3
 import pytest
+import tomli_w
 import torch
 
 import training
+from tests.training.cli.command import aionet, result_line, sets
 from tests.training.sources.timesplit.logs import (
     KINDS,
     dataset,
@@ -22,6 +24,7 @@ from tests.training.sources.timesplit.logs import (
     read,
     reading_threads,
 )
+from tests.waiting import PATIENCE, until
 from training.sources.timesplit import DataError, OnlineTraining
 
 SERVER = """
@@ -115,12 +118,11 @@ async def test_a_trainer_reads_each_partition_once_while_another_process_writes(
     command = [sys.executable, "-c", WRITER, json.dumps(bucket.login), bucket.name]
     logs = dataset(bucket.root, storage_options=bucket.options)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
-        async with logs, OnlineTraining(logs, "20260101", 5, timeout=120) as online:
+        async with logs, OnlineTraining(logs, "20260101", 5, timeout=PATIENCE) as online:
             run = asyncio.create_task(online.runner(trainer, recorder, epochs=4).run())
             for index in range(4):
                 assert await asyncio.to_thread(writer.stdout.readline) == b"half\n"
-                while len(seen) < 10 * index and not run.done():
-                    await asyncio.sleep(0.01)
+                await until(lambda rows=10 * index: len(seen) >= rows or run.done())
                 begin = f"2026010100{5 * index:02}"
                 assert len(await logs.get_file_list(begin, 5)) == 1
                 assert not await logs.check_ready(begin, 5)
@@ -137,6 +139,20 @@ async def test_large_packed_empty_and_oddly_named_objects_are_read(bucket, kind)
     bucket.put(files | {"empty": b"", "_SUCCESS": b"x"})
     settings = {"storage_options": bucket.options, "dataset_type": kind, "batch_size": 8192}
     assert await read(bucket.root, **settings) == list(range(300_001))
+
+
+def test_the_clicks_recipe_reads_with_options_that_it_does_not_store(bucket, tmp_path):
+    bucket.put({"part": lines([0, 1])})
+    (tmp_path / "s3.toml").write_text(tomli_w.dumps(bucket.options | {"secret": "hush-hush"}))
+    logs = sets(data_path=f"{bucket.root}/%Y%m%d/%H%M", storage_options_file="s3.toml")
+    logs += sets(slots='["click", "dense"]', float_slots='["dense"]', split_interval=5)
+    logs += sets(begin_time=20260101, score_from=20260101, windows=1, buckets=8)
+    done = aionet("train", "clicks", "--run-dir", "run", *logs, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert result_line(done.stdout)["rows_scored"] == 2
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("run/*.*"))
+    assert b"s3.toml" in stored
+    assert b"hush-hush" not in stored
 
 
 async def test_a_cut_object_is_named_by_its_address(bucket):
@@ -181,12 +197,13 @@ async def test_a_server_that_never_answers_does_not_hold_up_cancelling():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.setblocking(False)
         slow = options(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        slow["config_kwargs"] = {"read_timeout": 10 * PATIENCE}  # so only cancelling ends it
         logs = dataset("s3://logs", storage_options=slow)
         waiting = asyncio.create_task(logs.load_dataset(params()))
         connection, _ = await asyncio.get_running_loop().sock_accept(silent)
         with connection:
             waiting.cancel()
-            await asyncio.wait([waiting], timeout=10)
+            await asyncio.wait([waiting], timeout=PATIENCE)
             assert waiting.cancelled()
             assert not reading_threads()
 
