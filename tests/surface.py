@@ -4,6 +4,7 @@ After adding to it on purpose: `python -m tests.surface > tests/fixtures/surface
 """
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -18,6 +19,11 @@ PACKAGES = ("aionet", "rbcore", "training")
 PROTOCOLS = {
     *("__aenter__", "__aiter__", "__call__", "__enter__"),
     *("__getitem__", "__iter__", "__len__"),
+}
+# Users are handed these and do not make them, so their constructors are no promise.
+HANDED_OUT = {
+    *("Message", "PeerStats", "EpochEvent", "RunResult", "StepEvent"),
+    *("Game", "Model", "Slot", "SlotBatch", "Window"),
 }
 
 
@@ -43,18 +49,31 @@ def arguments(function):
 
 
 def describe(name, value):
-    if not callable(value):
+    if not callable(value) or name.rpartition(".")[2] in HANDED_OUT:
         return name
-    return f"{'async ' * inspect.iscoroutinefunction(value)}{name}{arguments(value)}"
+    return f"{name}{arguments(value)}{' async' * inspect.iscoroutinefunction(value)}"
 
 
 def is_ours(cls):
     return cls.__module__.partition(".")[0] in PACKAGES
 
 
+def assigned_attributes(cls):
+    """Those that instances get in Python code. A compiled class declares all of its own."""
+    if not inspect.getfile(cls).endswith(".py"):
+        return set()
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(inspect.getsource(cls)))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value) == "self"
+    }
+
+
 def members(name, cls):
     own = [base for base in cls.__mro__ if is_ours(base)]
-    names = {member for base in own for member in vars(base)}
+    names = {member for base in own for member in (*vars(base), *assigned_attributes(base))}
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls)}
     for member in sorted(names):
@@ -64,9 +83,12 @@ def members(name, cls):
             yield describe(f"{name}.{member}", getattr(cls, member, None))
 
 
-def exports(module):
-    for short in sorted(module.__all__):
+def exports(module, seen):
+    for short in sorted(getattr(module, "__all__", ())):
         name, value = f"{module.__name__}.{short}", getattr(module, short)
+        if (first := seen.setdefault(value, name)) != name:
+            yield f"{name} = {first}"
+            continue
         yield describe(name, value)
         if inspect.isclass(value):
             yield from members(name, value)
@@ -95,8 +117,9 @@ def settings():
 
 def surface():
     modules = [module for package in PACKAGES for module in public_modules(package)]
+    seen = {}
     return [
-        *(line for module in modules for line in exports(module)),
+        *(line for module in modules for line in exports(module, seen)),
         *flags(_build_parser()),
         *settings(),
     ]
