@@ -2,16 +2,8 @@ from ._epochs.runner import EpochRunner
 from ._epochs.trainer import Trainer
 from ._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
 from ._events import EpochEvent, RunResult, StepEvent
-from ._metrics.metrics import (
-    AUC,
-    MAE,
-    RMSE,
-    ComponentRMSE,
-    LogLoss,
-    Mean,
-    Metric,
-    WeightedTotal,
-)
+from ._metrics.base import Metric
+from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, Mean, WeightedTotal
 from ._metrics.recorder import ErrorRecorder
 from ._ranks import RankError
 from ._recipes.policy import load_policy
@@ -21,6 +13,7 @@ __all__ = [
     "AUC",
     "MAE",
     "RMSE",
+    "Accuracy",
     "CheckpointError",
     "ComponentRMSE",
     "EpochEvent",

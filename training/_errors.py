@@ -8,8 +8,12 @@ class SetupError(ValueError):
     """The run cannot work as it was set up. No failure budget skips this."""
 
 
+class SetupTypeError(SetupError, TypeError):
+    """An argument has the wrong type. Many come from settings files, hence the `SetupError`."""
+
+
 class RunFolderError(SetupError):
-    """The run folder holds another run, is in use, or cannot be written."""
+    """The run folder holds another run or foreign files, is in use, or cannot be written."""
 
 
 class CheckpointError(SetupError):
@@ -29,6 +33,16 @@ def unknown(kind: str, name: object, known: Iterable[object]) -> SetupError:
 
 def whole_number(name: str, value: object, *, least: int) -> int:
     """Return the argument `name` as an int, or refuse it."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise SetupError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    message = f"{name} must be a whole number of at least {least}, not {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise SetupTypeError(message)
+    if int(value) < least:
+        raise SetupError(message)
     return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    """Return the argument `name`, or refuse it. The string "false" would count as true."""
+    if not isinstance(value, bool):
+        raise SetupTypeError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from training._errors import SetupError
+from training._errors import SetupTypeError
 
 MARK = "# The settings of an aionet run"
 _HEADER = f"{MARK} (format 1).\n"
@@ -18,7 +18,7 @@ _HEADER = f"{MARK} (format 1).\n"
 def plain_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return a copy of `config` in built-in types. Paths and dates become strings."""
     if config is not None and not isinstance(config, Mapping):
-        raise SetupError(f"config must be a mapping, not a {type(config).__name__}.")
+        raise SetupTypeError(f"config must be a mapping, not a {type(config).__name__}.")
     return dict(_plain(config or {}, "config"))
 
 
@@ -42,7 +42,7 @@ def _plain(value: Any, where: str) -> Any:
         return os.fsdecode(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    raise SetupError(
+    raise SetupTypeError(
         f"{where} is a {type(value).__name__}, which config.toml cannot hold. "
         "Use strings, numbers, booleans, and lists and dicts of those."
     )

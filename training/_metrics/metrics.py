@@ -1,8 +1,7 @@
-"""Metrics over a step's outputs. They add up in float64, so batch sizes do not change them."""
+"""The built-in metrics."""
 
 import inspect
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,108 +9,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from training._errors import SetupError, unknown
+from training._errors import SetupError, flag, unknown
 from training._events import Figures
+from training._metrics.base import Average, Derived, Floats, Metric, Outputs, as_floats, output
 
-Outputs = Mapping[str, Any]
-Floats = NDArray[np.float64]
-
-
-def output(outputs: Outputs, key: str) -> Any:
-    """Return one of a step's outputs, or refuse the key."""
-    if key not in outputs:
-        raise unknown("step output", key, outputs)
-    return outputs[key]
-
-
-def as_floats(value: Any) -> Floats:
-    """Return a tensor, an array or a number as a float64 array of its own."""
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    return np.array(value, dtype=np.float64)
-
-
-class Metric(ABC):
-    """One column of figures. Subclass it for a metric of your own.
-
-    Each step is measured as a float64 array, the arrays of all steps and ranks are merged into
-    one, and that gives the value. The metric itself keeps no state, so loaders can share it.
-
-    Args:
-        unit: shown beside the figures.
-        scale: multiplies the value, as from eV to meV.
-    """
-
-    _suffix = ""
-
-    def __init__(self, name: str, *, unit: str | None = None, scale: float = 1.0) -> None:
-        if not isinstance(name, str) or not name:
-            raise SetupError(f"a metric's name must be a non-empty string, not {name!r}.")
-        self.name = name + self._suffix
-        self.unit = None if unit is None else self._text("unit", unit)
-        self.scale = self._number("scale", scale)
-
-    @abstractmethod
-    def measure(self, outputs: Outputs, rows: float) -> Any:
-        """Return what one step of `rows` rows contributes: numbers, an array or a tensor."""
-
-    def merge(self, parts: list[Floats]) -> Floats:
-        """Return one array that stands for all `parts`: by default, their sum.
-
-        A part comes from `measure` or from an earlier merge. Their lengths may differ, as when a
-        metric keeps every row with `np.concatenate(parts)`.
-        """
-        if len(shapes := {part.shape for part in parts}) > 1:
-            raise SetupError(
-                f"metric {self.name!r} cannot add up measurements of the shapes {sorted(shapes)}. "
-                "Return sums from measure(), or override merge()."
-            )
-        return np.asarray(np.sum(parts, axis=0))
-
-    @abstractmethod
-    def value(self, merged: Floats) -> float | None:
-        """Return the figure before scaling, or `None` to leave the cell empty."""
-
-    @property
-    def _needs(self) -> tuple[str, ...]:
-        """The metrics that `_figure` reads."""
-        return ()
-
-    def _figure(self, merged: Floats | None, earlier: Figures) -> float | None:
-        return None if merged is None else self.value(merged)
-
-    def _text(self, setting: str, given: object) -> str:
-        if not isinstance(given, str):
-            raise SetupError(f"metric {self.name!r}: {setting} must be a string, not {given!r}.")
-        return given
-
-    def _number(self, setting: str, given: Any) -> float:
-        if isinstance(given, bool) or not hasattr(given, "__float__") or not math.isfinite(given):
-            raise SetupError(
-                f"metric {self.name!r}: {setting} must be a finite number, not {given!r}."
-            )
-        return float(given)
-
-
-class Derived(Metric):
-    """A metric that takes nothing from the steps, and overrides `_figure` instead."""
-
-    def measure(self, outputs: Outputs, rows: float) -> tuple[()]:
-        return ()
-
-    def value(self, merged: Floats) -> None:
-        return None
-
-
-class Average(Metric):
-    """A metric that measures a sum and a count."""
-
-    def value(self, merged: Floats) -> float | None:
-        total, count = merged.tolist()
-        return self._finish(total / count) if count else None
-
-    def _finish(self, mean: float) -> float:
-        return mean
+__all__ = [
+    "AUC",
+    "MAE",
+    "RMSE",
+    "Accuracy",
+    "ComponentRMSE",
+    "Derived",
+    "Floats",
+    "LogLoss",
+    "Mean",
+    "Metric",
+    "Outputs",
+    "WeightedTotal",
+    "as_floats",
+    "metric_from_settings",
+]
 
 
 class Mean(Average):
@@ -221,6 +138,39 @@ class MAE(_PredictionError):
         return float(np.abs(errors).sum()), errors.size
 
 
+class Accuracy(_Comparison, Average):
+    """The share of rows whose highest score, along the last axis, is that of the target class.
+
+    A target is a class's number from 0, or NaN for a row that is left out. Of equal scores, the
+    first counts.
+    """
+
+    _suffix = "_Accuracy"
+    _higher_is_better = True
+
+    def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
+        scores, target = output(outputs, self._prediction), as_floats(output(outputs, self._target))
+        if not isinstance(scores, torch.Tensor):
+            scores = torch.from_numpy(as_floats(scores))
+        if not scores.ndim or scores.shape[:-1] != target.shape or scores.shape[-1] < 2:
+            raise SetupError(
+                f"metric {self.name!r}: {self._prediction!r} has shape {tuple(scores.shape)}, and "
+                f"{self._target!r} has {target.shape}. Return a score for each of two or more "
+                "classes along the last axis, and one class's number for each row."
+            )
+        labelled, classes = ~np.isnan(target), scores.shape[-1]
+        target = target[labelled]
+        if (odd := target[(target < 0) | (target >= classes) | (target != target.round())]).size:
+            raise SetupError(
+                f"metric {self.name!r}: {self._target!r} holds {odd[0]:g}. "
+                f"Give a class from 0 to {classes - 1}, or NaN for a row without a label."
+            )
+        # Reduced where they are: with many classes, a float64 copy would cost more than the step.
+        highest, chosen = (as_floats(part)[labelled] for part in scores.detach().max(dim=-1))
+        right = math.nan if np.isnan(highest).any() else float((chosen == target).sum())
+        return right, target.size
+
+
 class AUC(_Comparison):
     """The chance that a row of class 1 is scored above one of class 0. A tie counts half.
 
@@ -228,6 +178,7 @@ class AUC(_Comparison):
     """
 
     _suffix = "_AUC"
+    _higher_is_better = True
 
     def measure(self, outputs: Outputs, rows: float) -> Floats:
         scores, positive = self._labelled_classes(outputs)
@@ -270,9 +221,7 @@ class LogLoss(_Comparison, Average):
         scale: float = 1.0,
     ) -> None:
         super().__init__(name, prediction, target, unit=unit, scale=scale)
-        if not isinstance(logits, bool):
-            raise SetupError(f"metric {self.name!r}: logits must be true or false, not {logits!r}.")
-        self._logits = logits
+        self._logits = flag(f"metric {self.name!r}: logits", logits)
 
     def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
         prediction, positive = self._labelled_classes(outputs)
@@ -327,7 +276,8 @@ class WeightedTotal(Derived):
 
 
 _KINDS = {
-    kind.__name__: kind for kind in (Mean, RMSE, ComponentRMSE, MAE, AUC, LogLoss, WeightedTotal)
+    kind.__name__: kind
+    for kind in (Mean, RMSE, ComponentRMSE, MAE, Accuracy, AUC, LogLoss, WeightedTotal)
 }
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from training._errors import SetupError, unknown
+from training._errors import SetupError, SetupTypeError, unknown
 from training._events import Figures
-from training._metrics.metrics import Floats, Metric, Outputs, as_floats, metric_from_settings
+from training._metrics.base import Floats, Metric, Outputs, as_floats
+from training._metrics.metrics import metric_from_settings
 
 _MERGE_EVERY = 128
 
@@ -26,12 +27,12 @@ class ErrorRecorder:
 
     def __init__(self, metrics: Iterable[Metric | Mapping[str, Any]]) -> None:
         if isinstance(metrics, Mapping | str) or not isinstance(metrics, Iterable):
-            raise SetupError(f"metrics must be a list (in TOML, [[metrics]]), not {metrics!r}.")
+            raise SetupTypeError(f"metrics must be a list (in TOML, [[metrics]]), not {metrics!r}.")
         self._metrics: dict[str, Metric] = {}
         for given in metrics:
             metric = metric_from_settings(given) if isinstance(given, Mapping) else given
             if not isinstance(metric, Metric):
-                raise SetupError(f"{metric!r} is not a metric. Use one such as training.Mean.")
+                raise SetupTypeError(f"{metric!r} is not a metric. Use one such as training.Mean.")
             if not hasattr(metric, "scale"):
                 raise SetupError(f"{type(metric).__name__} must call super().__init__(name).")
             if metric.name in self._metrics:
@@ -45,10 +46,6 @@ class ErrorRecorder:
     def names(self) -> list[str]:
         """The metrics' names, as `best=` and the columns of `lc.csv` spell them."""
         return list(self._metrics)
-
-    @property
-    def _units(self) -> dict[str, str | None]:
-        return {name: metric.unit for name, metric in self._metrics.items()}
 
     def _tally(self) -> "Tally":
         return Tally(list(self._metrics.values()))

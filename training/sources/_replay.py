@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from training._errors import SetupError, whole_number
+from training._errors import SetupError, SetupTypeError, whole_number
 
 if TYPE_CHECKING:
     from rbcore import Batch, ReplayBuffer, TransitionBuffer
     from rbcore.service import ReplayClient, Table
-
-__all__ = ["ReplayBatch", "ReplayLoader"]
 
 
 class ReplayBatch(dict[str, Any]):
@@ -54,7 +52,9 @@ class ReplayLoader:
     ) -> None:
         kind = type(source).__name__
         if not (hasattr(source, "sample") and hasattr(source, "update_priorities")):
-            raise SetupError(f"source must be a buffer, a Table or a ReplayClient, not a {kind}.")
+            raise SetupTypeError(
+                f"source must be a buffer, a Table or a ReplayClient, not a {kind}."
+            )
         is_client = hasattr(source, "latest")
         if is_client and table is None:
             raise SetupError(f"a {kind} serves several tables: name one with table=.")
