@@ -8,6 +8,7 @@ With RUN_DIR, an interrupted run goes on where it left off.
 
 import argparse
 import asyncio
+import sys
 from collections.abc import Callable
 
 import torch
@@ -112,4 +113,7 @@ async def main(run_dir: str | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Learn Lennard-Jones energies and forces.")
     parser.add_argument("run_dir", nargs="?", help="a folder for the curve and the checkpoints")
-    asyncio.run(main(parser.parse_args().run_dir))
+    try:
+        asyncio.run(main(parser.parse_args().run_dir))
+    except KeyboardInterrupt:  # The runner has said what is saved.
+        sys.exit(130)

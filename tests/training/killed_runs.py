@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
 
 import rbcore
-from tests.training.line import batches, make_runner, make_trainer, step
+from tests.training.line import batches, load, make_runner, make_trainer, step
 
 EPOCHS_A_LIFE = 4
 FORK = multiprocessing.get_context("fork")
@@ -75,10 +75,12 @@ def live(folder, epochs, pipe, doomed):
             begun.add(event.epoch)
             pipe.send(time.monotonic())
         if doomed and len(begun) > EPOCHS_A_LIFE:
-            time.sleep(60)
+            multiprocessing.parent_process().join()
+            sys.exit(1)
 
     # Another seed, so that whatever a resume fails to restore shows.
-    seed = int((folder / "checkpoint_last.pth").exists())
+    last = folder / "checkpoint_last.pth"
+    seed = int(last.exists() and load(last)["epoch"] > 0)
     runner = build(folder, seed, epochs, watch)
     pipe.send(time.monotonic())
     asyncio.run(runner.run())

@@ -209,8 +209,8 @@ async def the_loop_runs_while_a_rank_waits_for_another(folder):
 
 @scenario
 async def resume_is_exact_with_each_ranks_own_rng_and_state(folder):
-    async def run(name, epochs):
-        trainer, own, common = make_trainer(seed=RANK + 2 * (epochs == 4)), Total(), Total()
+    async def run(name, epochs, seed=RANK):
+        trainer, own, common = make_trainer(seed=seed), Total(), Total()
 
         def count(event):
             own.value = own.value + torch.rand(2).numpy()
@@ -223,10 +223,10 @@ async def resume_is_exact_with_each_ranks_own_rng_and_state(folder):
         history = (await runner.run()).history
         return history, (trainer.model.state_dict(), own.value, common.value)
 
-    await run("whole", 0)
+    await run("whole", 0, seed=RANK + 4)  # It completes no epoch, so the next starts afresh.
     whole = await run("whole", 4)
     await run("cut", 2)
-    resumed = await run("cut", 4)
+    resumed = await run("cut", 4, seed=RANK + 2)
     assert resumed[0] == whole[0]
     assert_same(resumed[1], whole[1])
     assert sorted(path.name for path in folder.iterdir()) == ["cut", "whole"]

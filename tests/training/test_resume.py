@@ -19,6 +19,7 @@ from tests.training.line import (
     load,
     make_runner,
     make_trainer,
+    poisoned,
     read_curve,
     read_failures,
     scripted,
@@ -26,8 +27,6 @@ from tests.training.line import (
 )
 from training._folder.checkpoint import read_checkpoint, write_checkpoint
 from training._folder.run_folder import check_run_dir
-
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 
 
 class Noise:
@@ -114,6 +113,35 @@ async def test_resuming_a_finished_run_takes_no_step_and_mends_torn_lines(tmp_pa
 async def test_another_runs_folder_is_refused_but_other_files_are_not(tmp_path):
     (tmp_path / "job.log").write_text("started")
     await make_runner(run_dir=tmp_path).run()
+    before = contents(tmp_path)
+    with pytest.raises(training.RunFolderError, match=r"run of 2 epochs\. Pass resume=True"):
+        await make_runner(run_dir=tmp_path).run()
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("resume", [False, True])
+async def test_a_run_that_completed_no_epoch_gives_way_and_leaves_its_errors(tmp_path, resume):
+    folder, loaders = tmp_path / "used", {"train": [*batches([4]), poisoned()]}
+    with pytest.raises(training.NonFiniteError):
+        await make_runner(make_trainer(width=5, lr=9, seed=1), loaders, run_dir=folder).run()
+    (folder / "notes.txt").write_text("mine")
+    result = await make_runner(run_dir=folder, resume=resume).run()
+    assert result == await make_runner(run_dir=tmp_path / "new").run()
+    assert (folder / "notes.txt").read_text() == "mine"
+    (folder / "notes.txt").unlink()
+    assert_same_run(folder, tmp_path / "new")
+    assert [record["error"] for record in read_failures(folder)] == ["NonFiniteError"]
+    page = (folder / "report.html").read_text()
+    assert "Ended an earlier attempt" in page
+    assert "Ended the run" not in page
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+async def test_an_epoch_that_only_the_last_checkpoint_knows_of_is_kept(tmp_path, damaged):
+    await make_runner(run_dir=tmp_path, epochs=1).run()
+    (tmp_path / "lc.csv").write_text("epoch,lr,train_Loss,valid_Loss\n")
+    if damaged:
+        (tmp_path / "checkpoint_last.pth").write_bytes(b"damaged")
     before = contents(tmp_path)
     with pytest.raises(training.RunFolderError, match="holds another run"):
         await make_runner(run_dir=tmp_path).run()
@@ -225,12 +253,3 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_checkpoint(tmp_path):
         write_checkpoint(path, {"weights": torch.zeros(100_000)})
     assert caught.value.errno == errno.EFBIG
     assert contents(tmp_path) == before
-
-
-async def test_a_folder_of_format_1_still_resumes(tmp_path):
-    folder = shutil.copytree(FIXTURE, tmp_path / "run")
-    result = await make_runner(run_dir=folder, resume=True, config={"seed": 0}).run()
-    assert (result.epoch, result.steps, result.failures) == (2, 6, 1)
-    assert read_curve(folder)[:1] == read_curve(FIXTURE)
-    assert (folder / "config.toml").read_bytes() == (FIXTURE / "config.toml").read_bytes()
-    assert [(r["format"], r["error"]) for r in read_failures(folder)] == [(1, "NonFiniteError")]

@@ -1,5 +1,5 @@
+import ast
 import asyncio
-import itertools
 import math
 import subprocess
 import sys
@@ -36,8 +36,10 @@ def test_importing_the_package_does_not_load_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_every_exported_name_has_a_home():
-    assert sorted(itertools.chain(*training._HOMES.values())) == sorted(training.__all__)
+def test_the_stub_lists_the_names_that_load():
+    *_, listing = ast.parse(Path(training.__file__).with_suffix(".pyi").read_text()).body
+    loaded = [getattr(training, name).__name__ for name in training.__all__]
+    assert sorted(loaded) == sorted(ast.literal_eval(listing.value))
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 2, 5])
@@ -262,6 +264,23 @@ async def test_an_epoch_that_a_step_stops_is_evaluated_and_saved(tmp_path, kind)
 def test_bad_arguments_are_refused_before_the_run(options, message):
     with pytest.raises(training.SetupError, match=message):
         make_runner(**options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"epochs": "3"},
+        {"resume": "false"},
+        {"maximize": "no"},
+        {"progress": None},
+        {"loaders": [[1]]},
+        {"trainer": torch.nn.Identity()},
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_a_type_error_too(options):
+    with pytest.raises(TypeError, match=next(iter(options))) as caught:
+        make_runner(**options)
+    assert isinstance(caught.value, training.SetupError)
 
 
 def test_a_plateau_scheduler_without_a_metric_is_refused():

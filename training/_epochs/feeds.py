@@ -20,8 +20,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from training._epochs.worker import Abandoned, Worker
-from training._errors import SetupError
-from training._metrics.metrics import Floats, Outputs, as_floats
+from training._errors import SetupError, SetupTypeError
+from training._metrics.base import Floats, Outputs, as_floats
 
 Loader = Iterable[Any] | AsyncIterable[Any]
 
@@ -31,7 +31,9 @@ _END = object()
 def check_loader(name: str, loader: object) -> None:
     """Refuse what cannot be iterated once in each epoch."""
     if not isinstance(loader, Iterable | AsyncIterable) and not hasattr(loader, "__getitem__"):
-        raise SetupError(f"loader {name!r} is a {type(loader).__name__}, which is not iterable.")
+        raise SetupTypeError(
+            f"loader {name!r} is a {type(loader).__name__}, which is not iterable."
+        )
     if isinstance(loader, Iterator | AsyncIterator) and not _may_rewind(loader):
         raise SetupError(
             f"loader {name!r} is a one-shot iterator, which the first epoch would use up. "

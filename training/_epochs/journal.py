@@ -1,6 +1,7 @@
 """What a run keeps on disk, and when."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from training._folder.config import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder
 from training._ranks import Failure, Ranks
 from training._state.run import Progress, RunState
+from training._state.settings import reconcile
 
 log = get_logger(__name__)
 
@@ -31,6 +33,9 @@ def open_journal(
 
 class Journal:
     """Keeps nothing, for a run without a folder."""
+
+    changes: Sequence[str] = ()
+    """After `begin`: how a resumed run differs from the one that was saved."""
 
     def begin(self, fresh: Progress) -> Progress:
         """Return the progress to go on from."""
@@ -71,9 +76,10 @@ class FolderJournal(Journal):
         self._state = state
         self._ranks = ranks
         self._every = every
+        self._settings = state.settings()
 
     def begin(self, fresh: Progress) -> Progress:
-        if self._folder.last.exists():
+        if self._folder.resumes:
             progress = self._resume(fresh)
         else:
             progress = fresh
@@ -94,19 +100,42 @@ class FolderJournal(Journal):
 
     def _write_last(self, progress: Progress) -> None:
         others: list[dict[str, Any]] = self._ranks.collect({})
-        write_checkpoint(self._folder.last, self._state.capture(progress, others))
+        contents = self._state.capture(progress, others)
+        contents["settings"] = {"given": self._settings, "reached": self._state.settings()}
+        write_checkpoint(self._folder.last, contents)
 
     def _resume(self, fresh: Progress) -> Progress:
         saved = self._ranks.share(read_checkpoint(self._folder.last))
         progress = self._state.restore(saved, fresh, source=str(self._folder.last), rank=0)
+        self._keep_saved_settings(saved)
         self._ranks.any(False)  # No file changes until every rank has accepted the checkpoint.
-        if (size := 1 + len(saved.get("ranks", ()))) != self._ranks.size:
-            log.warning("resuming with other ranks is not exact", before=size, now=self._ranks.size)
-        before, now = saved["config"], self._state.config
-        if changed := sorted(key for key in {*before, *now} if before.get(key) != now.get(key)):
-            log.warning("resuming with changed settings", keys=changed)
+        self.changes = list(self._changes(saved))
+        for change in self.changes:
+            log.warning(f"resuming, but {change}")
         log.info("resuming", after_epoch=progress.epoch)
         return progress
+
+    def _keep_saved_settings(self, saved: dict[str, Any]) -> None:
+        given = self._settings
+        kept, ignored = reconcile(given, self._state.settings(), saved.get("settings", {}))
+        self._settings = kept
+        if ignored:
+            pairs = (f"{name} is {kept[name]!r}, not {given[name]!r}" for name in ignored)
+            # Not a log line, which would be silent in a script that has not set up logging.
+            warnings.warn(
+                f"resuming {str(self._folder.path)!r} with the checkpoint's settings, and not "
+                f"yours: {'; '.join(pairs)}. To change them, load the checkpoint's "
+                "model_state_dict, and go on in a new run_dir with start_epoch=.",
+                stacklevel=1,
+            )
+
+    def _changes(self, saved: dict[str, Any]) -> Iterator[str]:
+        if (size := 1 + len(saved.get("ranks", ()))) != self._ranks.size:
+            yield f"the number of ranks was {size} and is now {self._ranks.size}"
+        before, now = saved["config"], self._state.config
+        for key in sorted({*before, *now}):
+            if before.get(key) != now.get(key):
+                yield f"config {key} was {before.get(key)!r} and is now {now.get(key)!r}"
 
     def _labels(self, progress: Progress) -> list[object]:
         """The other names that the last checkpoint goes by."""

@@ -16,7 +16,7 @@ from training._epochs.trainer import Outcome, Steps
 from training._epochs.worker import Abandoned, Worker
 from training._errors import SetupError
 from training._events import EpochEvent, Figures, RunResult, StepEvent
-from training._metrics.metrics import Outputs
+from training._metrics.base import Outputs
 from training._ranks import Failure, Ranks, join_ranks
 from training._state.run import Progress
 from training._watch import Observer
@@ -114,7 +114,8 @@ class Run:
         self._progress = journal.begin(self._progress)
         self._journal = journal  # Only now, so that a refusal changes no file.
         if ranks.rank == 0:
-            self._observer = stack.enter_context(runner._watch.open(self._progress.history))
+            watching = runner._watch.open(self._progress.history, journal.changes)
+            self._observer = stack.enter_context(watching)
 
     def _run_epoch(self) -> None:
         runner, progress, trainer = self._runner, self._progress, self._runner._trainer

@@ -1,19 +1,23 @@
 """The epoch runner and its arguments. The loop itself is in `loop`."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch.optim.lr_scheduler import OneCycleLR
+
 from training._epochs.feeds import Loader, check_loader
 from training._epochs.loop import Run
 from training._epochs.trainer import Trainer
-from training._errors import SetupError, unknown, whole_number
+from training._errors import SetupError, SetupTypeError, flag, unknown, whole_number
 from training._events import EpochEvent, RunResult, StepEvent
 from training._folder.config import plain_config
+from training._folder.layout import Layout
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
-from training._watch import Layout, Watch
+from training._watch import Watch
 
 Event = TypeVar("Event")
 Callbacks = Callable[[Event], object] | Iterable[Callable[[Event], object]] | None
@@ -31,13 +35,15 @@ class EpochRunner:
 
     Args:
         loaders: by name, anything that can be iterated again each epoch, sync or async.
-        epochs: the last epoch's number. It may be raised on resume.
+        epochs: the last epoch's number. It may be raised on resume, which extends no schedule.
         run_dir: where `lc.csv`, `errors.jsonl`, `config.toml` and checkpoints go, if anywhere.
         train_loader: the loader to train on; by default the first. The others are evaluated.
         best: the (loader, metric) whose improvement writes `checkpoint_best.pth`.
-        maximize: whether a larger value of `best` is the better one.
+        maximize: whether a larger value of `best` is the better one. By default it is not, and
+            an `Accuracy` or `AUC` is refused as `best`.
         checkpoint_every: keep `checkpoint_N.pth` for each epoch that is a multiple of this.
-        resume: go on from the last completed epoch in `run_dir`, if there is one.
+        resume: go on from the last completed epoch in `run_dir`, if there is one. Its optimizer
+            and scheduler settings win over the trainer's, with a warning where they differ.
         start_epoch: the first epoch's number, when not resuming.
         config: settings to keep in `config.toml` and in each checkpoint.
         prefetch: how many batches are prepared ahead of the step. Never across epochs.
@@ -63,7 +69,7 @@ class EpochRunner:
         run_dir: str | os.PathLike[str] | None = None,
         train_loader: str | None = None,
         best: tuple[str, str] | None = None,
-        maximize: bool = False,
+        maximize: bool | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
         start_epoch: int = 1,
@@ -76,6 +82,12 @@ class EpochRunner:
         progress: bool = True,
         tensorboard: bool = False,
     ) -> None:
+        if not isinstance(trainer, Trainer):
+            raise SetupTypeError(f"trainer must be a Trainer, not a {type(trainer).__name__}.")
+        if not isinstance(recorder, ErrorRecorder):
+            raise SetupTypeError(
+                f"recorder is a {type(recorder).__name__}. Pass ErrorRecorder([metric, ...])."
+            )
         self._trainer = trainer
         self._recorder = recorder
         self._loaders = _checked_loaders(loaders)
@@ -84,19 +96,13 @@ class EpochRunner:
             raise unknown("loader", train_loader, loaders)
         self._columns = _columns(loaders, recorder)
         self._best_column = _best_column(best, loaders, recorder)
-        if best is None and trainer._follows_metric:
-            raise SetupError("ReduceLROnPlateau needs a metric: pass best=(loader, metric).")
-        wanted = "max" if maximize else "min"
-        if trainer._follows_metric and getattr(trainer.scheduler, "mode", wanted) != wanted:
-            raise SetupError(
-                f"with maximize={bool(maximize)}, ReduceLROnPlateau needs mode={wanted!r}, "
-                "or it would cut the rate while the metric improves."
-            )
-        if resume and run_dir is None:
+        self._maximize = _direction(maximize, best, recorder)
+        if trainer._follows_metric:
+            _check_plateau(trainer, best, self._maximize)
+        if flag("resume", resume) and run_dir is None:
             raise SetupError("resume=True needs the run_dir to resume from.")
         if checkpoint_every is not None:
             checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
-        self._maximize = bool(maximize)
         self._start_epoch = whole_number("start_epoch", start_epoch, least=1)
         self._epochs = whole_number("epochs", epochs, least=self._start_epoch - 1)
         self._prefetch = whole_number("prefetch", prefetch, least=0)
@@ -108,12 +114,17 @@ class EpochRunner:
         self._after_step = _checked_callbacks("after_step", after_step)
         self._after_epoch = _checked_callbacks("after_epoch", after_epoch)
         self._watch = Watch(
-            Layout.of(loaders, recorder, best, maximize),
+            Layout.of(loaders, recorder, best, self._maximize),
+            train_loader=self._train_loader,
             epochs=self._epochs,
             run_dir=self._run_dir,
-            progress=progress,
-            tensorboard=tensorboard,
+            resume=resume,
+            progress=flag("progress", progress),
+            tensorboard=flag("tensorboard", tensorboard),
         )
+        if train_loader is None:
+            _warn_of_untrained_loader(list(loaders))
+        _warn_of_slow_cycle(trainer, self._epochs)
         self._run: Run | None = None
         self._stopping = False
 
@@ -124,7 +135,7 @@ class EpochRunner:
         or task. `checkpoint_last.pth` then holds the last completed epoch.
 
         Raises:
-            RunFolderError: `run_dir` holds another run, or has another writer.
+            RunFolderError: `run_dir` holds another run's epochs or files, or has another writer.
             CheckpointError: the checkpoint to resume from is damaged, or of another model.
             SetupError: a loader is empty, or a step's outputs do not fit the metrics.
             NonFiniteError: a loss or gradient is not finite, and `max_failures` is used up.
@@ -165,7 +176,8 @@ class EpochRunner:
 
 def _checked_loaders(loaders: Mapping[str, Loader]) -> dict[str, Loader]:
     if not isinstance(loaders, Mapping) or not loaders:
-        raise SetupError('loaders must name at least one loader, as in {"trainset": loader}.')
+        kind = SetupError if isinstance(loaders, Mapping) else SetupTypeError
+        raise kind('loaders must name at least one loader, as in {"trainset": loader}.')
     for name, loader in loaders.items():
         # The name begins a cell of lc.csv, where a spreadsheet would run "=..." as a formula.
         if not isinstance(name, str) or not (name[:1].isalnum() or name[:1] == "_"):
@@ -191,7 +203,7 @@ def _best_column(
     if best is None:
         return None
     if not isinstance(best, tuple | list) or len(best) != 2:
-        raise SetupError(f"best must be a pair (loader, metric), not {best!r}.")
+        raise SetupTypeError(f"best must be a pair (loader, metric), not {best!r}.")
     loader, metric = best
     if loader not in loaders:
         raise unknown("loader", loader, loaders)
@@ -200,10 +212,57 @@ def _best_column(
     return f"{loader}_{metric}"
 
 
+def _direction(
+    maximize: bool | None, best: tuple[str, str] | None, recorder: ErrorRecorder
+) -> bool:
+    if maximize is not None:
+        return flag("maximize", maximize)
+    if best is not None:
+        metric = recorder._metrics[best[1]]
+        if metric._higher_is_better and metric.scale > 0:
+            raise SetupError(
+                f"best is minimised by default, which would keep the worst {metric.name!r}. "
+                "Pass maximize=True, or maximize=False if you want the lowest."
+            )
+    return False
+
+
+def _check_plateau(trainer: Trainer, best: tuple[str, str] | None, maximize: bool) -> None:
+    if best is None:
+        raise SetupError("ReduceLROnPlateau needs a metric: pass best=(loader, metric).")
+    wanted = "max" if maximize else "min"
+    if getattr(trainer.scheduler, "mode", wanted) != wanted:
+        raise SetupError(
+            f"with maximize={maximize}, ReduceLROnPlateau needs mode={wanted!r}, "
+            "or it would cut the rate while the metric improves."
+        )
+
+
+def _warn_of_untrained_loader(names: list[str]) -> None:
+    likely = [name for name in names if name.lower().startswith("train")]
+    if likely and "train" not in names[0].lower():
+        warnings.warn(
+            f"the run trains on its first loader, {names[0]!r}, and only evaluates {likely[0]!r}. "
+            "Name the one to train on with train_loader=.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_slow_cycle(trainer: Trainer, epochs: int) -> None:
+    cycle = trainer.scheduler
+    by_epoch = trainer._scheduler_interval == "epoch"
+    if isinstance(cycle, OneCycleLR) and by_epoch and cycle.total_steps >= 2 * epochs:
+        warnings.warn(
+            f"OneCycleLR plans {cycle.total_steps} steps, but takes one an epoch, and the run ends "
+            f'at epoch {epochs}. Give the Trainer scheduler_interval="step".',
+            stacklevel=3,
+        )
+
+
 def _checked_callbacks(name: str, given: Callbacks[Event]) -> list[Callable[[Event], object]]:
     if given is None:
         return []
     callbacks = list(given) if isinstance(given, Iterable) else [given]
     if not all(map(callable, callbacks)):
-        raise SetupError(f"{name} must be a function or a list of functions, not {given!r}.")
+        raise SetupTypeError(f"{name} must be a function or a list of functions, not {given!r}.")
     return callbacks

@@ -1,6 +1,7 @@
 """One step of training or evaluation, which either succeeds or leaves the model as it was."""
 
 import contextlib
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -12,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from training._epochs.device import to_device, usable_device
-from training._errors import NonFiniteError, SetupError, unknown
-from training._metrics.metrics import Outputs, as_floats, output
+from training._errors import NonFiniteError, SetupError, SetupTypeError, unknown
+from training._metrics.base import Outputs, as_floats, output
 from training._ranks import Ranks, Turn
 
 Outcome = Outputs | Exception
@@ -49,8 +50,12 @@ class Trainer:
         eval_grad: bool = False,
         device: str | torch.device | None = None,
     ) -> None:
+        if not isinstance(model, nn.Module):
+            raise SetupTypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        if optimizer is not None:
+            _check_optimizer(optimizer)
         if not callable(step):
-            raise SetupError(f"step must be a function of (model, batch), not {step!r}.")
+            raise SetupTypeError(f"step must be a function of (model, batch), not {step!r}.")
         if scheduler_interval not in ("epoch", "step"):
             raise unknown("scheduler_interval", scheduler_interval, ("epoch", "step"))
         if isinstance(scheduler, ReduceLROnPlateau) and scheduler_interval == "step":
@@ -229,6 +234,19 @@ class _BufferBackup:
             table[name] = buffer
             if not torch.equal(buffer, before):  # An expanded constant cannot be written to.
                 buffer.detach().copy_(before)
+
+
+def _check_optimizer(optimizer: Optimizer) -> None:
+    kind = type(optimizer)
+    if not hasattr(optimizer, "param_groups"):
+        raise SetupTypeError(f"optimizer must be a torch optimizer or None, not a {kind.__name__}.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise SetupError(
+            f"{kind.__name__} needs a closure, which the Trainer does not give. Pass "
+            "optimizer=None, call optimizer.step(closure) in the step while model.training, "
+            "and register the optimizer in the runner's state= to resume it."
+        )
 
 
 def _loss_value(loss: Any) -> float:

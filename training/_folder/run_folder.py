@@ -2,6 +2,7 @@
 
 `checkpoint_last.pth` is the record of how far the run has come. It is written first, and the
 other checkpoints and `lc.csv` follow from it, so a resume can mend whatever a crash cut short.
+Until an epoch is complete there is nothing to lose, and the next run starts afresh.
 """
 
 import contextlib
@@ -17,15 +18,18 @@ from pathlib import Path
 from typing import Any
 
 from aionet._log import get_logger
-from training._errors import RunFolderError
+from training._errors import CheckpointError, RunFolderError
 from training._events import Row
 from training._folder.config import MARK
 from training._folder.files import replacing
 
+FIRST = "checkpoint_0.pth"
 LAST = "checkpoint_last.pth"
 ERRORS_FORMAT = 1
 
-_RUN_FILE = re.compile(r"checkpoint_(\d+|best|last)\.pth|config\.toml|lc\.csv|errors\.jsonl")
+_RUN_FILE = re.compile(
+    r"checkpoint_(\d+|best|last)\.pth|config\.toml|lc\.csv|errors\.jsonl|columns\.json|report\.html"
+)
 
 log = get_logger(__name__)
 
@@ -51,8 +55,7 @@ def open_run_folder(path: Path, *, resume: bool) -> Iterator["RunFolder"]:
         if not os.access(path, os.W_OK | os.X_OK):
             raise RunFolderError(f"run folder {name} is not writable. Choose another.")
         _lock(descriptor, name)
-        _refuse_another_run(path, resume)
-        yield RunFolder(path.absolute(), descriptor)
+        yield RunFolder(path.absolute(), descriptor, resumes=_must_resume(path, resume))
     finally:
         # Closing alone would leave the lock with a DataLoader's forked workers.
         with contextlib.suppress(OSError):
@@ -72,35 +75,70 @@ def _lock(descriptor: int, name: str) -> None:
         log.warning("run folder cannot be locked against a second writer", cause=error.strerror)
 
 
-def _refuse_another_run(path: Path, resume: bool) -> None:
-    found = sorted(name for name in os.listdir(path) if _RUN_FILE.fullmatch(name))
-    is_foreign = LAST not in found and "config.toml" in found
-    if is_foreign and not (path / "config.toml").read_bytes().startswith(MARK.encode()):
-        raise RunFolderError(
-            f"run folder {str(path)!r} holds a config.toml that no run wrote, and a run would "
-            "replace it. Move that file, or choose another folder."
-        )
-    if found and not resume:
-        raise RunFolderError(
-            f"run folder {str(path)!r} holds another run ({found[0]}). "
-            "Resume that run, delete it, or choose another folder."
-        )
-    if LAST in found:
-        return
-    for name in found:
-        has_rows = name == "lc.csv" and len((path / name).read_bytes().splitlines()) > 1
-        if has_rows or name.endswith(".pth"):
+def holds_an_epoch(path: Path) -> bool:
+    """Whether the folder has, or may have, a completed epoch that a fresh start would destroy."""
+    names = _run_files(path)
+    if any(name.endswith(".pth") and name not in (FIRST, LAST) for name in names):
+        return True
+    if _rows(path):
+        return True
+    if LAST not in names:
+        return FIRST in names  # A run writes LAST before any other file.
+    # A crash may have come between an epoch's checkpoint and its row.
+    from training._folder.checkpoint import read_checkpoint  # This loads torch.
+
+    try:
+        saved = read_checkpoint(path / LAST)
+    except CheckpointError:
+        return True
+    return "progress" not in saved or len(saved["progress"]["history"]["values"]) > 0
+
+
+def _rows(path: Path) -> int:
+    curve = path / "lc.csv"
+    return len(curve.read_bytes().splitlines()[1:]) if curve.exists() else 0
+
+
+def _run_files(path: Path) -> list[str]:
+    return sorted(filter(_RUN_FILE.fullmatch, os.listdir(path)))
+
+
+def _must_resume(path: Path, resume: bool) -> bool:
+    """Return whether there is an epoch to go on from, or refuse a folder that a run would harm."""
+    name, found = repr(str(path)), _run_files(path)
+    if holds_an_epoch(path):
+        if LAST not in found:
+            kept = next((file for file in found if file.endswith(".pth")), "lc.csv")
             raise RunFolderError(
-                f"run folder {str(path)!r} holds {name}, but no {LAST} to resume from. "
-                "Copy a checkpoint to that name, or choose another folder."
+                f"run folder {name} holds {kept}, but no {LAST} to resume from. "
+                "Copy a checkpoint to that name and pass resume=True, or choose another folder."
             )
+        if not resume:
+            size = f" of {rows} epochs" if (rows := _rows(path)) > 1 else ""
+            raise RunFolderError(
+                f"run folder {name} holds another run{size}. Pass resume=True to go on with it, "
+                "or delete it, or choose another folder."
+            )
+        return True
+    if "config.toml" in found:
+        is_ours = (path / "config.toml").read_bytes().startswith(MARK.encode())
+        foreign = [] if is_ours else ["config.toml"]
+    else:
+        foreign = [] if LAST in found else found
+    if foreign:
+        raise RunFolderError(
+            f"run folder {name} holds a file {foreign[0]} that no run wrote, and a run would "
+            "change it. Move that file, or choose another folder."
+        )
+    return False
 
 
 class RunFolder:
     """A folder that this run has locked."""
 
-    def __init__(self, path: Path, descriptor: int) -> None:
+    def __init__(self, path: Path, descriptor: int, *, resumes: bool) -> None:
         self.path = path
+        self.resumes = resumes
         self.last = path / LAST
         self._descriptor = descriptor
 

@@ -111,17 +111,23 @@ def _failures(run: RunRecord) -> Iterator[str]:
         yield '<p class="empty">None recorded.</p>'
     elif hidden := run.failure_count - len(run.failures):
         yield f"<p>These are the first and the last. errors.jsonl has {hidden:,} more.</p>"
-    yield from map(_failure, run.failures)
+    last_epoch = run.epochs[-1] if run.epochs else 0
+    yield from (_failure(record, last_epoch) for record in run.failures)
 
 
-def _failure(record: dict[str, Any]) -> str:
+def _failure(record: dict[str, Any], last_epoch: int) -> str:
     keys = ("epoch", "loader", "step", "rank")
     place = ", ".join(f"{key} {record[key]}" for key in keys if record.get(key) is not None)
-    outcome = "Skipped" if record.get("skipped") else '<span class="bad">Ended the run</span>'
+    if record.get("skipped"):
+        outcome, is_open = "Skipped", False
+    elif isinstance(epoch := record.get("epoch"), int) and 0 < epoch <= last_epoch:
+        outcome, is_open = "Ended an earlier attempt", False
+    else:
+        outcome, is_open = '<span class="bad">Ended the run</span>', True
     cause = f"{record.get('error', 'Error')}: {record.get('message', '')}"
     short = cause if len(cause) <= 300 else cause[:300] + "..."
     return (
-        f"<details{'' if record.get('skipped') else ' open'}>"
+        f"<details{' open' if is_open else ''}>"
         f"<summary><b>{outcome}</b> ({_text(place)}) {_text(short)}</summary>"
         f"<pre>{_text(record.get('traceback', cause))}</pre></details>"
     )

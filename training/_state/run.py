@@ -11,11 +11,12 @@ import torch
 
 from rbcore._buffer import Buffer
 from training._epochs.trainer import Trainer
-from training._errors import CheckpointError, SetupError
+from training._errors import CheckpointError, SetupTypeError
 from training._events import Row, RunResult
 from training._ranks.codec import encode
 from training._state.buffers import BufferState
 from training._state.generators import Generator, GeneratorState
+from training._state.settings import Settings, settings_of
 
 
 class Stateful(Protocol):
@@ -84,7 +85,7 @@ class RunState:
         registered = {name: _as_stateful(part) for name, part in given.items()}
         for name, part in registered.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
-                raise SetupError(
+                raise SetupTypeError(
                     f"state {name!r} is a {type(part).__name__}, which lacks state_dict() or "
                     "load_state_dict(). Wrap it in an object that has both."
                 )
@@ -95,6 +96,11 @@ class RunState:
     @property
     def names(self) -> list[str]:
         return sorted(self._registered)
+
+    def settings(self) -> Settings:
+        """Return those that the optimizers and schedulers have now, registered ones included."""
+        registered = {f"state[{name!r}]": part for name, part in self._registered.items()}
+        return settings_of({**self._own_parts(), **registered})
 
     def capture(self, progress: Progress, others: list[dict[str, Any]]) -> dict[str, Any]:
         """Return a checkpoint's contents. They share memory with the model.

@@ -1,19 +1,23 @@
 """Seeing a run: the terminal, TensorBoard, and the report at its end."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aionet._log import get_logger
+from training._epochs.worker import Abandoned
 from training._errors import SetupError
 from training._events import Row
 from training._folder.layout import Layout
 from training._report import write_report
 from training._watch.board import Board, require_tensorboard
-from training._watch.display import open_display
+from training._watch.display import Display, open_display
 from training._watch.observer import Observer, Observers
 
-__all__ = ["Layout", "Observer", "Watch"]
+__all__ = ["Observer", "Watch"]
+
+# A cancelled run reports on no more text than this, which is some thousands of epochs.
+_QUICK_REPORT_BYTES = 250_000
 
 log = get_logger(__name__)
 
@@ -25,26 +29,27 @@ class Watch:
         self,
         layout: Layout,
         *,
+        train_loader: str,
         epochs: int,
         run_dir: Path | None,
+        resume: bool,
         progress: bool,
         tensorboard: bool,
     ) -> None:
-        for name, value in {"progress": progress, "tensorboard": tensorboard}.items():
-            if not isinstance(value, bool):
-                raise SetupError(f"{name} must be True or False, not {value!r}.")
         if tensorboard:
             if run_dir is None:
                 raise SetupError("tensorboard=True needs a run_dir to write to.")
             require_tensorboard()
         self._layout = layout
+        self._train_loader = train_loader
         self._epochs = epochs
         self._run_dir = run_dir
+        self._resume = resume
         self._progress = progress
         self._tensorboard = tensorboard
 
     @contextlib.contextmanager
-    def open(self, history: list[Row]) -> Iterator[Observer]:
+    def open(self, history: list[Row], changes: Sequence[str]) -> Iterator[Observer]:
         """Observe a run that has locked its folder, and goes on from `history`."""
         observers: list[Observer] = []
         with contextlib.ExitStack() as stack:
@@ -60,15 +65,54 @@ class Watch:
                 if self._tensorboard:
                     add(Board(folder / "tensorboard", self._layout, history))
             if self._progress:
-                add(open_display(self._layout, self._epochs))
+                add(display := open_display(self._layout, self._epochs))
+                stack.enter_context(self._announcing(display, history, changes))
             yield observers[0] if len(observers) == 1 else Observers(observers)
+
+    @contextlib.contextmanager
+    def _announcing(
+        self, display: Display, history: list[Row], changes: Sequence[str]
+    ) -> Iterator[None]:
+        """Say where the run starts, and where a cancelled one can go on."""
+        folder, before = repr(str(self._run_dir)), history[-1]["epoch"] if history else 0
+        if before >= self._epochs and history:
+            display.notice(f"{folder} has completed epoch {before}. To go on, raise epochs.")
+        else:
+            if history:
+                display.notice(f"resuming {folder} after epoch {before}")
+            elif self._resume:
+                display.notice(f"{folder} holds no completed epoch, so the run starts afresh")
+            display.notice(self._plan())
+        for change in changes:
+            display.notice(change)
+        try:
+            yield
+        except Abandoned:
+            if self._run_dir is not None and (saved := display.last_epoch or before):
+                display.notice(
+                    f"cancelled. Epoch {saved} is saved in {folder}: go on with resume=True."
+                )
+            raise
+
+    def _plan(self) -> str:
+        plan = f"training on {self._train_loader}"
+        if self._layout.best is None:
+            return plan
+        end = "highest" if self._layout.maximize else "lowest"
+        return f"{plan}; best is the {end} {' '.join(self._layout.best)}"
 
 
 @contextlib.contextmanager
 def _reporting(folder: Path) -> Iterator[None]:
-    """Write the report when the run ends or fails. A cancelled run does not wait for one."""
+    """Write the report however the run ends. A cancelled run does not wait for a long one."""
     try:
         yield
+    except Abandoned:
+        with contextlib.suppress(OSError):
+            sizes = ((folder / name).stat().st_size for name in ("lc.csv", "errors.jsonl"))
+            if sum(sizes) <= _QUICK_REPORT_BYTES:
+                _try_report(folder)
+        raise
     except Exception:
         _try_report(folder)
         raise

@@ -7,15 +7,14 @@ from typing import Any
 
 from training._errors import SetupError
 from training._events import EpochEvent, Row
+from training._extras import missing
 from training._folder.layout import Layout
 from training._watch.observer import Observer
 
 
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
-        raise SetupError(
-            "tensorboard=True needs TensorBoard. Run: pip install 'aionet-rl[tensorboard]'"
-        )
+        raise SetupError(missing("tensorboard", "tensorboard=True"))
 
 
 class Board(Observer):

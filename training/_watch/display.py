@@ -32,6 +32,10 @@ class Display(Observer):
         self._done = 0
         self._total: int | None = None
         self._began = self._due = 0.0
+        self.last_epoch: int | None = None
+
+    def notice(self, text: str) -> None:
+        self._say(one_line(text))
 
     def pass_began(self, epoch: int, name: str, loader: object) -> None:
         self._place = f"epoch {epoch}{self._of_epochs}  {one_line(name)}"
@@ -50,13 +54,17 @@ class Display(Observer):
         self._say(f"{self._place}  skipped step {self._done + 1}: {cause}")
 
     def epoch_ended(self, event: EpochEvent) -> None:
+        self.last_epoch = event.epoch
+        self._say(self._summary(event))
+
+    def _summary(self, event: EpochEvent) -> str:
         parts = [self._heading(event)]
         for loader, figures in event.metrics.items():
             cells = (self._cell(metric, value) for metric, value in figures.items())
             parts.append(f"{loader}: {', '.join(cells)}")
         if best := self._new_best(event):
             parts.append(best)
-        self._say(one_line(" | ".join(parts)))
+        return one_line(" | ".join(parts))
 
     def _update(self) -> None:
         self._say(f"{self._place}  {self._count()}")

@@ -35,14 +35,14 @@ class TerminalDisplay(Display):
         super().pass_began(epoch, name, loader)
         self._update()
 
-    def epoch_ended(self, event: EpochEvent) -> None:
+    def close(self) -> None:
+        self._erase_bar()
+
+    def _summary(self, event: EpochEvent) -> str:
         heading = Text(self._heading(event), style="bold")
         if best := self._new_best(event):
             heading.append(f"  {best}", style="green")
-        self._say(self._render(heading) + self._render(self._table(event)))
-
-    def close(self) -> None:
-        self._erase_bar()
+        return self._render(heading) + self._render(self._table(event))
 
     def _update(self) -> None:
         place, count = Text(self._place, style="bold"), Text(self._count())

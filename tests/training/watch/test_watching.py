@@ -1,3 +1,4 @@
+import asyncio
 import io
 import re
 import sys
@@ -50,9 +51,47 @@ async def test_off_a_terminal_each_epoch_is_one_plain_line(capsys):
     figures = "lr 0.02 | train: Energy 1.5 eV, Twice 3 | valid: Energy 1.5 eV, Twice 3"
     assert out == ""
     assert re.sub(r"[\d.]+ s ", "T ", err).splitlines() == [
+        "training on train; best is the lowest valid Energy",
         f"epoch 1/2  T  {figures} | new best: valid Energy 1.5 eV",
         f"epoch 2/2  T  {figures}",
     ]
+
+
+async def test_a_resume_says_where_it_starts_and_what_has_changed(capsys, tmp_path):
+    async def notices(epochs, **config):
+        await make_runner(run_dir=tmp_path, resume=True, epochs=epochs, config=config).run()
+        lines = capsys.readouterr().err.replace(repr(str(tmp_path)), "DIR").splitlines()
+        return [line for line in lines if not line.startswith(("epoch", "training on"))]
+
+    assert await notices(2, p=0.2) == ["DIR holds no completed epoch, so the run starts afresh"]
+    assert await notices(3, p=0.9) == [
+        "resuming DIR after epoch 2",
+        "config p was 0.2 and is now 0.9",
+    ]
+    assert await notices(1, p=0.9) == ["DIR has completed epoch 3. To go on, raise epochs."]
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+async def test_a_cancelled_run_says_what_is_saved_and_reports_if_quick(capsys, tmp_path, is_long):
+    waiting = asyncio.Event()
+
+    async def hold_epoch_3(event):
+        if event.epoch == 3:
+            if is_long:
+                (tmp_path / "errors.jsonl").write_text("{}\n" * 100_000)
+            waiting.set()
+            await asyncio.Event().wait()
+
+    runner = make_runner(run_dir=tmp_path, epochs=9, after_epoch=hold_epoch_3)
+    task = asyncio.create_task(runner.run())
+    await waiting.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last == f"cancelled. Epoch 2 is saved in {str(tmp_path)!r}: go on with resume=True."
+    report = tmp_path / "report.html"
+    assert not report.exists() if is_long else "2 epochs" in report.read_text()
 
 
 async def test_progress_can_be_turned_off(capsys):
@@ -63,7 +102,7 @@ async def test_progress_can_be_turned_off(capsys):
 async def test_a_long_pass_shows_its_count_with_or_without_a_length(capsys, monkeypatch):
     monkeypatch.setattr(Display, "seconds_between_updates", 0)
     await make_runner(loaders={"a": batches([4, 4]), "b": Blocking(batches([4]))}, epochs=1).run()
-    counts = [line.split("  ")[1:3] for line in capsys.readouterr().err.splitlines()[:3]]
+    counts = [line.split("  ")[1:3] for line in capsys.readouterr().err.splitlines()[1:4]]
     assert counts == [["a", "1/2"], ["a", "2/2"], ["b", "1 steps"]]
 
 
@@ -71,7 +110,7 @@ async def test_a_terminal_gets_bars_and_keeps_only_the_tables(monkeypatch):
     terminal, seen = attach_terminal(monkeypatch), set()
     streams, threads = (sys.stdout, sys.stderr), set(threading.enumerate())
     await constant(epochs=1, after_step=lambda _: seen.add((sys.stdout, sys.stderr))).run()
-    heading, titles, _, *rows = terminal.screen()
+    _, heading, titles, _, *rows = terminal.screen()
     assert "0/3" in terminal.getvalue()
     assert heading.endswith("new best: valid Energy 1.5 eV")
     assert titles.split() == ["Energy", "(eV)", "Twice"]
@@ -102,7 +141,7 @@ async def test_a_failed_run_clears_its_bar_and_writes_its_report(monkeypatch, tm
     terminal = attach_terminal(monkeypatch)
     with pytest.raises(ValueError, match="<oops>"):
         await make_runner(failing_once("<oops>"), run_dir=tmp_path).run()
-    assert terminal.screen() == [""]
+    assert terminal.screen() == ["training on train", ""]
     assert "ValueError: &lt;oops&gt;" in (tmp_path / "report.html").read_text()
 
 
@@ -120,8 +159,10 @@ async def test_a_finished_run_writes_its_report(tmp_path):
 
 
 async def test_a_report_that_cannot_be_written_does_not_cost_the_result(tmp_path):
-    (tmp_path / "report.html").mkdir()
-    assert (await make_runner(run_dir=tmp_path).run()).epoch == 2
+    def obstruct(event):
+        (tmp_path / "report.html").mkdir(exist_ok=True)
+
+    assert (await make_runner(run_dir=tmp_path, after_epoch=obstruct).run()).epoch == 2
 
 
 async def test_tensorboard_has_each_point_once_after_going_back_to_a_checkpoint(tmp_path):
@@ -145,5 +186,5 @@ def test_tensorboard_is_refused_without_its_package_or_a_folder(monkeypatch, tmp
     with pytest.raises(training.SetupError, match="needs a run_dir"):
         make_runner(tensorboard=True)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(training.SetupError, match=r"pip install 'aionet-rl\[tensorboard\]'"):
+    with pytest.raises(training.SetupError, match=r"'tensorboard' extra\. Run: pip install"):
         make_runner(tensorboard=True, run_dir=tmp_path)
