@@ -7,6 +7,7 @@ import torch
 
 import training
 from tests.training.line import Awaited, Blocking, batches, load, make_runner, make_trainer, step
+from tests.waiting import PATIENCE, until
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ class Gate:
 
     def hold(self):
         self._loop.call_soon_threadsafe(self.reached.set)
-        assert self.opened.wait(60)
+        assert self.opened.wait(PATIENCE)
 
 
 class Starved:
@@ -189,8 +190,8 @@ async def test_prefetch_is_bounded_and_stays_within_the_epoch(kind, prefetch):
     loader = kind(batches([4] * 12))
 
     async def after_step(event):
-        while event.step == 1 and loader.made < 1 + prefetch:
-            await asyncio.sleep(0.001)
+        if event.step == 1:
+            await until(lambda: loader.made >= 1 + prefetch)
         assert loader.made <= min(event.step + prefetch, 12 * event.epoch)
 
     runner = make_runner(loaders={"train": loader}, prefetch=prefetch, after_step=after_step)

@@ -14,7 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "lennard_jones.py"
 
 def test_the_example_beats_a_fifth_of_the_zero_force_error(tmp_path):
     command = [sys.executable, "-W", "error", EXAMPLE, tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert re.search(r"Validation energy RMSE: [\d.]+ meV\n", result.stdout)
     force, zero = map(

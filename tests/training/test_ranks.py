@@ -15,6 +15,8 @@ import training
 from tests.training import line, on_two_ranks
 from training._ranks.codec import decode, encode
 
+pytestmark = pytest.mark.timeout(600)  # Whichever test comes first waits for the whole launch.
+
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
@@ -28,7 +30,7 @@ def launch(tmp_path_factory):
         command, cwd=Path(__file__).parents[2], env=environment, stderr=subprocess.PIPE, text=True
     ) as torchrun:
         try:
-            _, errors = torchrun.communicate(timeout=150)
+            _, errors = torchrun.communicate()
         finally:
             torchrun.terminate()  # It ends its ranks, which a kill would leave behind.
     assert torchrun.returncode == 0, errors

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from rbcore.service import ReplayClient
+from tests.waiting import PATIENCE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "web_app.py"
 SLOPES, OFFSET = [2.0, -1.0, 0.5], 1.0
@@ -60,7 +61,7 @@ async def test_it_learns_from_http_and_tcp_rows_while_serving_and_then_stops_cle
             assert seen["updates"] >= 200
             assert seen["weight"][0] == pytest.approx(SLOPES, abs=0.01)
 
-            async with asyncio.timeout(60), ReplayClient(seen["replay_address"]) as client:
+            async with asyncio.timeout(PATIENCE), ReplayClient(seen["replay_address"]) as client:
                 await client.extend("replay", {"x": x[300:], "y": y[300:]})
                 await client.flush()
                 version, weights = await client.latest("model")
@@ -68,7 +69,7 @@ async def test_it_learns_from_http_and_tcp_rows_while_serving_and_then_stops_cle
             assert weights["bias"] == pytest.approx([OFFSET], abs=0.01)
             assert (await status(http))["rows"] == 600
         process.send_signal(signal.SIGTERM)
-        _, errors = process.communicate(timeout=60)
+        _, errors = process.communicate(timeout=PATIENCE)
     assert (process.returncode, errors) == (0, "")
 
 

@@ -8,6 +8,7 @@ import torch
 import rbcore
 import training
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
+from tests.waiting import PATIENCE
 
 SOURCES = ["buffer", "table", "client"]
 
@@ -96,7 +97,7 @@ async def test_prefetch_does_not_deadlock_with_a_limiter(kind, prefetch):
         stepped.release()
 
     writer = asyncio.create_task(write())
-    async with loader_over(table, kind, 8, batches=5) as loader, asyncio.timeout(60):
+    async with loader_over(table, kind, 8, batches=5) as loader, asyncio.timeout(PATIENCE):
         result = await runner_for(loader, epochs=6, prefetch=prefetch, after_step=after_step).run()
     writer.cancel()
     await asyncio.gather(writer, return_exceptions=True)
