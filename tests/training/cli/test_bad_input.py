@@ -61,7 +61,7 @@ def test_a_port_in_use_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["config.toml", "lc.csv", "checkpoint_3.pth"])
 def test_a_folder_that_holds_another_run_is_refused_and_untouched(tmp_path, name):
     (tmp_path / name).write_text("epochs = 3\n")
-    assert_refused(aionet("train", "cartpole", "--run-dir", ".", cwd=tmp_path), "run", "esume")
+    assert_refused(aionet("train", "cartpole", "--run-dir", ".", cwd=tmp_path), "choose another")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "epochs = 3\n"}
 
 
