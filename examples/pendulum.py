@@ -23,10 +23,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-import aionet
 import rbcore
 import training
-from rbcore.service import BlockingReplayClient, ReplayServer, SamplesPerInsert, Table
+from rbcore.service import (
+    BlockingReplayClient,
+    ReplayServer,
+    SamplesPerInsert,
+    ServerFinished,
+    Table,
+)
 
 ENV = "Pendulum-v1"
 MAX_TORQUE = 2.0
@@ -133,7 +138,7 @@ def explore(client: BlockingReplayClient, seed: int) -> None:
 def actor(address: str, seed: int) -> None:
     torch.set_num_threads(1)
     with (
-        contextlib.suppress(aionet.PeerLost, KeyboardInterrupt),  # the learner's run is over
+        contextlib.suppress(ServerFinished, KeyboardInterrupt),
         BlockingReplayClient(address, max_pending_rows=128) as client,
     ):
         explore(client, seed)
@@ -151,7 +156,7 @@ def actor_processes(address: str, seed: int) -> Iterator[list[BaseProcess]]:
         yield processes
     finally:
         for started in processes:
-            started.kill()
+            started.kill()  # Any are left only if the learner has failed.
             started.join()
 
 
@@ -222,6 +227,9 @@ async def train(seed: int, run_dir: str | None) -> Policy:
                 await runner.run()
             finally:
                 watcher.cancel()
+            await server.finish()  # Each actor gets ServerFinished, even while `add` blocks it.
+            for process in actors:
+                await asyncio.to_thread(process.join)
     return model.policy
 
 

@@ -1,15 +1,4 @@
-"""What clients and servers say to each other over a channel. Each message is a tuple.
-
-Client to server:
-    ("chunk", table, rows, arrays)      rows to insert
-    ("call", number, operation, args)   gets exactly one "result" or "error"
-    ("withdraw", number)                if that call still waits, its result is None
-
-Server to client:
-    ("result", number, value)
-    ("error", number, kind, text)
-    ("rejected", table, rows, kind, text)   the rows refused so far, and the latest reason
-    ("written", table, rows, cost)          the rows and the cost of the chunks dealt with so far
+"""What clients and servers agree on. docs/service-protocol.md describes their messages.
 
 Both sides always read, so neither can stall the other. What bounds the server's queues is credit,
 and it disconnects a client that overdraws: a client sends a chunk only while its unconfirmed
@@ -26,7 +15,7 @@ from rbcore import NotEnoughData, SchemaError
 
 Message = tuple[Any, ...]
 
-SERVICE = "replay/1"
+SERVICE = "replay/1"  # the handshake refuses any other version
 
 # Calls that may wait for ever have slots of their own, so that they never keep out the rest.
 WAITING_OPERATIONS = frozenset({"sample", "sample_windows", "sample_groups", "latest"})

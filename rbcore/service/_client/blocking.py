@@ -1,18 +1,20 @@
 """The replay client for code that has no event loop."""
 
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Mapping
 from ssl import SSLContext
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from aionet._settings import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
 from rbcore import Batch
-from rbcore.service._checks import check_name
+from rbcore.service._checks import check_timeout
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.loop_thread import LoopThread
+from rbcore.service._hosts import is_served_by_running_loop
+
+_T = TypeVar("_T")
 
 
 class BlockingReplayClient:
@@ -21,6 +23,8 @@ class BlockingReplayClient:
     It has one thread of its own, which ends with the block. Threads may share it, but a forked
     child must make its own. Ctrl-C interrupts any wait, and cancels the call, unless that has
     just completed.
+
+    It raises `RuntimeError` rather than block the event loop that runs its own server.
     """
 
     def __init__(
@@ -49,14 +53,13 @@ class BlockingReplayClient:
             token=token,
             ssl=ssl,
         )
+        self._address = address
         self._writers = self._client._writers
+        self._subscriber = self._client._session.subscriber
         self._thread = LoopThread(self._client, "BlockingReplayClient")
-        self._call = self._thread.call
-        # Both by the weights' name and `tensors`.
-        self._followers: dict[tuple[str, bool], Future[NoReturn]] = {}
-        self._unread: dict[tuple[str, bool], tuple[int, Any]] = {}
 
     def __enter__(self) -> Self:
+        self._check_caller()
         self._thread.enter()
         return self
 
@@ -66,7 +69,14 @@ class BlockingReplayClient:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._thread.leave(error)
+        try:
+            if error is None:
+                self._check_caller()
+        except RuntimeError as refusal:
+            error = refusal
+            raise
+        finally:
+            self._thread.leave(error)
 
     def add(
         self,
@@ -81,6 +91,8 @@ class BlockingReplayClient:
 
         It waits only while `max_pending_rows` are unconfirmed.
         """
+        if timeout is not None:
+            check_timeout(timeout)
         thread = self._thread
         with thread.lock:
             writer = self._writers.get(table)
@@ -99,6 +111,8 @@ class BlockingReplayClient:
         timeout: float | None = None,
     ) -> None:
         """Check all the rows, and copy them as `add` would. A bad one stops them all."""
+        if timeout is not None:
+            check_timeout(timeout)
         thread = self._thread
         with thread.lock:
             writer = self._writers.get(table)
@@ -211,26 +225,24 @@ class BlockingReplayClient:
         """Return what `latest` would, if a version has arrived since the last poll, or else None.
 
         It never waits for the server, and is cheap enough for every step. From the first call on,
-        the client's thread fetches each new version, and keeps only the newest.
+        the client's thread fetches each new version, and keeps only the newest. It logs a warning
+        if there is none within ten seconds.
         """
-        self._thread.check_open()
         key = (name, tensors)
-        follower = self._followers.get(key)
-        if follower is None:
-            check_name("the weights", name)
-            follower = self._thread.submit(self._follow, name, tensors)
-            if self._followers.setdefault(key, follower) is not follower:
-                follower.cancel()  # another thread was quicker
-            return None
-        news = self._unread.pop(key, None)
-        if news is None and follower.done():
-            self._thread.check_open()
-            follower.result()
-        return news
+        if self._thread.is_open and key in self._subscriber.followed:
+            return self._subscriber.take(key)
+        return self._call(self._client.poll_latest, name, tensors=tensors)
 
-    async def _follow(self, name: str, tensors: bool) -> NoReturn:
-        version = 0
-        while True:
-            news = await self._client.latest(name, newer_than=version, tensors=tensors)
-            self._unread[name, tensors] = news
-            version = news[0]
+    def _call(
+        self, function: Callable[..., Coroutine[Any, Any, _T]], /, *args: Any, **options: Any
+    ) -> _T:
+        self._check_caller()
+        return self._thread.call(function, *args, **options)
+
+    def _check_caller(self) -> None:
+        if is_served_by_running_loop(self._address):
+            raise RuntimeError(
+                f"this thread's event loop runs the server at {self._address}, which cannot answer "
+                "while a BlockingReplayClient blocks it. Use the Table or a ReplayClient here, or "
+                "move this code to another thread, as with `await asyncio.to_thread(...)`."
+            )

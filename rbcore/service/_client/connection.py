@@ -53,7 +53,7 @@ class Call:
 class Connection:
     """The calls of one client, which outlast the sessions that carry them.
 
-    `on_report` gets the server's "written" and "rejected" messages. `on_resume` is called when
+    `on_report` gets the server's messages that answer no call. `on_resume` is called when
     `can_send` holds again, ahead of the calls that have waited for that.
     """
 

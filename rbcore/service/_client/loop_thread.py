@@ -79,7 +79,7 @@ class LoopThread:
             raise
         self._join()
 
-    def check_open(self) -> None:
+    def _check_open(self) -> None:
         if self._forked:
             raise RuntimeError(
                 f"this {self._owner} belongs to the process that this one was forked from. "
@@ -90,22 +90,17 @@ class LoopThread:
                 f"this {self._owner} is not open. Use it inside `with {self._owner}(...)`."
             )
 
-    def submit(
-        self, function: Callable[..., Coroutine[Any, Any, _T]], /, *args: Any, **options: Any
-    ) -> concurrent.futures.Future[_T]:
-        with self.lock:
-            self.check_open()
-            return asyncio.run_coroutine_threadsafe(function(*args, **options), self._loop)
-
     def call(
         self, function: Callable[..., Coroutine[Any, Any, _T]], /, *args: Any, **options: Any
     ) -> _T:
         """Run a coroutine function in the loop. Interrupting the wait cancels it."""
-        future = self.submit(function, *args, **options)
+        with self.lock:
+            self._check_open()
+            future = asyncio.run_coroutine_threadsafe(function(*args, **options), self._loop)
         try:
             return future.result()
         except concurrent.futures.CancelledError:
-            self.check_open()
+            self._check_open()
             raise
         finally:
             future.cancel()

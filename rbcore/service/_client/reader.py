@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rbcore import Batch
 from rbcore.service._client.connection import Call, Connection, Wait
-from rbcore.service._table.ids import _FIRST_TAGGED
+from rbcore.service._table.ids import FIRST_TAGGED
 from rbcore.service._trees import map_columns
 
 # Columns, ids, and the weights for a beta of 1.
@@ -148,7 +148,7 @@ def _ids(call: Call) -> Iterator[NDArray[np.int64]]:
 
 def _may_overlap(drawn: NDArray[np.int64], given: NDArray[Any]) -> bool:
     # Only the server can match a buffer's own id to the tagged one that clients get.
-    if drawn.max() >= _FIRST_TAGGED and (given < _FIRST_TAGGED).any():
+    if drawn.max() >= FIRST_TAGGED and (given < FIRST_TAGGED).any():
         return True
     return bool(np.isin(drawn, given).any())
 

@@ -10,6 +10,7 @@ from aionet._channels.channel import Channel
 from aionet._channels.dialer import Dialer
 from aionet._settings import Settings
 from aionet._tasks import time_limit
+from rbcore.service._errors import ServerFinished
 from rbcore.service._protocol import SERVICE, unpack_error
 
 _PAUSE = 0.02  # so that a server which ends every session is not dialled in a tight loop
@@ -42,22 +43,35 @@ async def reopen(
     Raises:
         KeyError, ValueError: the server lacks a table, or cannot take its schema.
         TimeoutError, aionet.PeerLost: it does not answer, or has gone too.
+        ServerFinished: its work is over.
     """
     infos = {}
     async with time_limit(timeout, lambda: "it does not answer"):
         for table, schema in schemas.items():
             await channel.send(("call", -1, "open", (table, schema)))
-            kind, _, *answer = await channel.recv()
-            if kind != "result":
-                raise unpack_error(*answer)
-            infos[table] = answer[0]
+            infos[table] = await _answer(channel)
     return infos
 
 
-def final_loss(loss: aionet.PeerLost, obstacle: Exception) -> aionet.PeerLost:
-    """The error for a client whose search for a new server ended with `obstacle`."""
+async def _answer(channel: Channel) -> Any:
+    while True:
+        match await channel.recv():
+            case ("result", _, value):
+                return value
+            case ("error", _, kind, text):
+                raise unpack_error(kind, text)
+            case ("finished",):
+                raise ServerFinished("the new server has finished its work.")
+
+
+def final_loss(loss: aionet.PeerLost, obstacle: Exception, rows: int) -> aionet.PeerLost:
+    """The error for a client whose search for a new server ended with `obstacle`.
+
+    It counts the unconfirmed `rows`, since a user cannot tell how many a message held.
+    """
     if isinstance(obstacle, TimeoutError):
         outcome = "no server took its place within peer_timeout"
     else:
         outcome = f"this client cannot go on with the server that took its place: {obstacle}"
-    return aionet.PeerLost(f"{loss}; {outcome}", loss.peer, loss.unconfirmed)
+    tail = f"; {rows} rows were written and not confirmed" if rows else ""
+    return aionet.PeerLost(f"{loss}; {outcome}{tail}", loss.peer, rows)

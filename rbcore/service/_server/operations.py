@@ -209,7 +209,7 @@ class Operations:
             await self._outbox.wait_until_idle()
         return _pack(table, table.buffer.get(_own_ids(table, ids)))
 
-    async def _latest(self, name: str, newer_than: int, inherited: bool = False) -> tuple[Any, ...]:
+    async def _latest(self, name: str, newer_than: int, inherited: bool) -> tuple[Any, ...]:
         newer_than = check_count("newer_than", newer_than, least=0)
         if newer_than >= 1 << 62:
             raise ValueError(f"newer_than={newer_than} is no version. Pass one that latest gave.")

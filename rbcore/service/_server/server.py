@@ -15,8 +15,9 @@ from aionet._channels.listener import Listener
 from aionet._log import get_logger
 from aionet._session.pacer import Pacer
 from aionet._settings import MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings
-from aionet._tasks import Tasks, to_the_end
-from rbcore.service._checks import check_amount, check_name
+from aionet._tasks import Tasks, time_limit, to_the_end
+from rbcore.service import _hosts
+from rbcore.service._checks import check_amount, check_name, check_timeout
 from rbcore.service._protocol import SERVICE
 from rbcore.service._server.session import Session
 from rbcore.service._server.snapshots import Snapshots
@@ -31,8 +32,9 @@ class ReplayServer:
     """Serves named tables, and published weights, while its `async with` block runs.
 
     Entering raises `OSError` if the address cannot be bound or another server has `snapshot_dir`,
-    and `ValueError` if the snapshot there is damaged or does not fit the tables. On leaving,
-    connected clients get `aionet.PeerLost`; the tables stay usable.
+    and `rbcore.SnapshotError` if the snapshot there is damaged or does not fit the tables. After
+    leaving, the tables stay usable. Clients then wait `peer_timeout` for another server at this
+    address, unless `finish` has told them that none will come.
 
     No id from an earlier server names a new row here. To that end the ids of an empty buffer jump
     ahead on entering. A buffer that already holds rows keeps its ids, and clients see other ones.
@@ -89,6 +91,7 @@ class ReplayServer:
         self._pacer = Pacer()
         self._entered = False
         self._serving = False
+        self._finished = False
         self._closing = False
 
     @property
@@ -111,6 +114,8 @@ class ReplayServer:
                 self._snapshots.abandon()
             raise
         self._serving = True
+        self._host = (asyncio.get_running_loop(), self.address)
+        _hosts.serving.add(self._host)
         self._meter.start()
         self._tasks.spawn(self._meter.run())
         if self._snapshots is not None:
@@ -124,12 +129,13 @@ class ReplayServer:
         traceback: TracebackType | None,
     ) -> None:
         self._closing = True
+        _hosts.serving.discard(self._host)
         try:
             await self._listener.close(error)
         finally:
-            await to_the_end(self._finish(failing=error is not None))
+            await to_the_end(self._shut_down(failing=error is not None))
 
-    async def _finish(self, failing: bool) -> None:
+    async def _shut_down(self, failing: bool) -> None:
         self._serving = False
         await self._tasks.close()
         if self._snapshots is not None:
@@ -140,6 +146,28 @@ class ReplayServer:
                     raise
             finally:
                 self._snapshots.release()
+
+    async def finish(self, *, timeout: float | None = None) -> None:
+        """Tell all clients that the work is over, and return once the connected ones have heard.
+
+        Their calls raise `ServerFinished`, waiting ones too, and so do those of clients that come
+        later. No more of their rows go in. The tables stay usable in this process.
+
+        Cancelling it stops only the waiting.
+
+        Raises:
+            TimeoutError: some client had not heard after `timeout` seconds.
+        """
+        timeout = check_timeout(timeout)
+        if not self._serving:
+            raise RuntimeError("this ReplayServer is not running. Finish inside its `async with`.")
+        self._finished = True
+        sessions = list(self._sessions)
+        for session in sessions:
+            session.finish()
+        async with time_limit(timeout, lambda: f"{len(self._sessions)} clients have not left"):
+            for session in sessions:
+                await session.wait_until_gone()
 
     async def snapshot(self) -> Path:
         """Save all tables to `snapshot_dir` now, and return the file.
@@ -160,7 +188,8 @@ class ReplayServer:
     def status(self) -> dict[str, Any]:
         """Return sizes, rates, memory, clients and who waits for whom, as data for JSON.
 
-        Rates are in rows a second, over about the last ten seconds.
+        Rates are in rows a second, over about the last ten seconds. docs/service.md lists the
+        keys; later releases may add more.
         """
         clients = [session.status() for session in self._sessions]
         return {
@@ -200,11 +229,13 @@ class ReplayServer:
     async def _serve(self, channel: Channel) -> None:
         session = Session(channel, self._tables, self._weights, self.status, self._settings)
         self._sessions.add(session)
+        if self._finished:
+            session.finish()
         try:
             loss = await session.run()
         finally:
             self._sessions.remove(session)
-        if loss is None or self._closing:
+        if loss is None or self._closing or self._finished:
             return
         _log.warning("client lost", client=channel.name, reason=str(loss))
         if self._on_peer_lost is not None:

@@ -42,6 +42,7 @@ class Session:
         # Both kinds of call slot, and a "rejected" and a "written" for each table.
         self._max_owed = 2 * CALL_SLOTS + 2 * len(tables)
         self._tasks = Tasks()
+        self._finished = False
 
     async def run(self) -> aionet.PeerLost | None:
         """Serve the client until it goes, and return the loss unless it ended cleanly.
@@ -64,15 +65,23 @@ class Session:
             self._channel.abort(f"the replay server failed with {error!r}")
             return self._channel.failure
         finally:
-            for task, _ in self._calls.values():
-                task.cancel()  # before closing the intakes, which may wake a draw
-            self._close_intakes()
+            self._stop_serving()
             # The collector counts objects, not bytes: cycles would pin many clients' buffers.
-            self._calls.clear()
             self._outbox.close()
             self._operations.instant.clear()
             self._operations.deferred.clear()
             await self._tasks.close()
+
+    def finish(self) -> None:
+        """Tell the client that the work is over. Nothing is sent, or taken, after that."""
+        if not self._finished:
+            self._finished = True
+            self._stop_serving()
+            self._outbox.put(("finished",))
+
+    async def wait_until_gone(self) -> None:
+        while self._channel.connected:
+            await self._channel.progress.wait()
 
     def status(self) -> dict[str, Any]:
         stats = self._channel.stats()
@@ -90,14 +99,19 @@ class Session:
             "waiting_for": [*held, *self._operations.waiting_for],
         }
 
-    def _close_intakes(self) -> None:
-        for name, intake in self._intakes.items():
+    def _stop_serving(self) -> None:
+        for task, _ in self._calls.values():
+            task.cancel()  # before closing the intakes, which may wake a draw
+        self._calls.clear()
+        intakes, self._intakes = self._intakes, {}
+        log = _log.info if self._finished else _log.warning
+        for name, intake in intakes.items():
             if rows := intake.close():
-                _log.warning(
-                    "unconfirmed rows dropped", client=self._channel.name, table=name, rows=rows
-                )
+                log("unconfirmed rows dropped", client=self._channel.name, table=name, rows=rows)
 
     def _handle(self, message: object) -> None:
+        if self._finished:
+            return
         match message:
             case (str("chunk"), str(name), int(count), list(arrays)):
                 self._intake(name).receive(count, arrays)
@@ -139,7 +153,8 @@ class Session:
         elif deferred := self._operations.deferred.get(operation):
             self._defer(number, deferred, args, _held_bytes(args))
         else:
-            self._fail(number, ValueError(f"this server has no operation {operation!r:.100}."))
+            text = f"this server has no operation {operation!r:.100}. Upgrade the server."
+            self._fail(number, ValueError(text))
 
     def _delay(
         self, number: int, table: Table, operation: Callable[..., Any], args: tuple[Any, ...]

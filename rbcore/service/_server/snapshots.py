@@ -1,7 +1,6 @@
 """A server's snapshot folder: one file for all its tables, replaced whole or not at all.
 
-The file's first line is `aionet-server VERSION CRC32 JSON`, and the JSON has the tables' names and
-the weights' versions. Each table's own snapshot follows, in that order.
+docs/snapshot-format.md describes the file.
 """
 
 import asyncio
@@ -17,6 +16,7 @@ from typing import Any, BinaryIO
 
 from aionet._log import get_logger
 from aionet._tasks import to_the_end
+from rbcore import SnapshotError
 from rbcore._snapshot.atomic import _where_supported, replacing
 from rbcore.service._table.table import Table
 from rbcore.service._threads import on_thread
@@ -143,10 +143,15 @@ class Snapshots:
             )
         for name in header["tables"]:
             table = self._tables[name]
+            if len(table):
+                raise self._refusal(
+                    f"table {name!r} already holds {len(table)} rows. Add rows only once the "
+                    "server has started"
+                )
             try:
                 await table._read_snapshot(file)
             except ValueError as error:
-                raise ValueError(f"table {name!r}: {error}") from None
+                raise SnapshotError(f"table {name!r}: {error}") from None
             self._restored.append(table)
             _log.info("table restored", table=name, rows=len(table), path=str(self.path))
         if await on_thread(lambda: file.read(1)):
@@ -163,11 +168,16 @@ class Snapshots:
             raise self._refusal("it is damaged, or comes from a newer release. Upgrade aionet-rl")
         if checksum != b"%08x" % zlib.crc32(text):
             raise self._refusal("it is damaged: its first line fails the checksum. Put back a copy")
-        header: dict[str, Any] = json.loads(text)
-        return header
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(text):
+                case {"tables": list(names), "weights": dict(versions)} if all(
+                    isinstance(name, str) for name in names
+                ) and all(isinstance(version, int) for version in versions.values()):
+                    return {"tables": names, "weights": versions}
+        raise self._refusal("it is damaged: its first line is malformed. Put back a copy")
 
-    def _refusal(self, cause_and_fix: str) -> ValueError:
-        return ValueError(
+    def _refusal(self, cause_and_fix: str) -> SnapshotError:
+        return SnapshotError(
             f"cannot load the snapshot {str(self.path)!r}: {cause_and_fix}, "
             "or move the file away to start empty."
         )

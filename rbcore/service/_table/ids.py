@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rbcore._buffer import Buffer
 
 _FIRST_SERVED = 1 << 60  # the clock has passed this, so no server hands out a lower id
-_FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
+FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
 _GONE = -1
 
 
@@ -27,7 +27,7 @@ class Tag:
 
     def __init__(self, buffer: Buffer) -> None:
         self._first_new = max(buffer._next_id, _FIRST_SERVED)
-        self._offset = _FIRST_TAGGED + buffer.capacity + secrets.randbits(61) - buffer._next_id
+        self._offset = FIRST_TAGGED + buffer.capacity + secrets.randbits(61) - buffer._next_id
 
     def apply(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.where(ids < 0, ids, ids + self._offset)
@@ -38,4 +38,4 @@ class Tag:
         if given.dtype != np.int64:
             return ids  # too narrow for a tag, or else for the buffer to refuse
         own = np.where(given < self._first_new, given, _GONE)
-        return np.where(given >= _FIRST_TAGGED, given - np.int64(self._offset), own)
+        return np.where(given >= FIRST_TAGGED, given - np.int64(self._offset), own)

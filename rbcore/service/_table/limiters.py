@@ -82,7 +82,8 @@ class SamplesPerInsert(Limiter):
 
     Nothing is drawn until the table holds `min_size` rows. Writers pass beyond the tolerance
     only where both sides would otherwise wait for ever: to reach that size, and to supply a
-    batch that cannot be drawn without more rows.
+    batch that cannot be drawn without more rows. Samplers pass beyond it only in
+    `sample_groups`, whose size is not known beforehand; later draws then wait the longer.
     """
 
     def __init__(self, ratio: float, *, min_size: int = 1, tolerance: float | None = None) -> None:
