@@ -12,9 +12,9 @@ import rbcore.service
 
 
 async def main(address, number, rows):
-    async with rbcore.service.ReplayClient(
-        address, name=f"actor-{number}", peer_timeout=2
-    ) as client:
+    # One that writes for ever ends by losing its server, and need not wait long for another.
+    options = {} if rows else {"peer_timeout": 0.1}
+    async with rbcore.service.ReplayClient(address, name=f"actor-{number}", **options) as client:
         version, weights = await client.latest("policy")
         for n in range(rows) if rows else itertools.count():
             await client.add("t", {"actor": number, "n": n, "obs": np.full(4, n, np.float32)})

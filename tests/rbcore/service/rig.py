@@ -1,4 +1,4 @@
-"""Small tables, rows and waits for the service's tests."""
+"""Small tables, rows and clients for the service's tests."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,10 @@ import contextlib
 import numpy as np
 
 import rbcore
+from aionet._channels.dialer import Dialer
+from aionet._settings import Settings
 from rbcore.service import ReplayClient, ReplayServer, Table
+from rbcore.service._protocol import SERVICE
 
 LOOPBACK = "tcp://127.0.0.1:0"
 
@@ -46,10 +49,15 @@ async def served(table, server_options=None, **client_options):
         yield server, client
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.001)
+@contextlib.asynccontextmanager
+async def raw_client(server, **settings):
+    """A channel to the server that follows none of the client's rules."""
+    dialer = Dialer(server.address, Settings(**settings), service=SERVICE, name="raw")
+    channel = await dialer.open()
+    try:
+        yield channel
+    finally:
+        await dialer.close(RuntimeError("done"))
 
 
 async def cancel(task):

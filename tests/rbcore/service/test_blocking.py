@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ import rbcore
 from rbcore.service import BlockingReplayClient, ReplayClient, ReplayServer, SamplesPerInsert
 from rbcore.service._client.loop_thread import LoopThread
 from tests.rbcore.service.rig import LOOPBACK, held, numbers, table_of
+from tests.waiting import wait_until
 
 
 class Host:
@@ -45,24 +45,37 @@ def no_thread_is_left():
     assert set(threading.enumerate()) <= before
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-    return result
-
-
 def stuck_table():
     return table_of(limiter=SamplesPerInsert(1, min_size=2, tolerance=1))
 
 
-def test_it_has_every_call_of_the_async_client_with_the_same_signature():
-    for name, method in vars(ReplayClient).items():
-        if name == "__init__" or not name.startswith("_"):
-            assert inspect.signature(getattr(BlockingReplayClient, name)) == inspect.signature(
-                method
-            )
+def test_both_clients_have_the_same_calls_with_the_same_signatures():
+    def calls(kind):
+        names = [name for name in vars(kind) if name == "__init__" or not name.startswith("_")]
+        return {name: inspect.signature(getattr(kind, name)) for name in names}
+
+    assert calls(BlockingReplayClient) == calls(ReplayClient)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_it_refuses_to_block_the_loop_of_its_own_server(host):
+    table = table_of()
+    async with ReplayServer(LOOPBACK, {"t": table}) as server:
+        client = BlockingReplayClient(server.address.replace("127.0.0.1", host))
+        with pytest.raises(RuntimeError, match=r"event loop runs the server.*to_thread"):
+            client.__enter__()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            await asyncio.get_running_loop().run_in_executor(pool, client.__enter__)
+        with pytest.raises(RuntimeError, match="event loop runs the server"):
+            client.size("t")
+        with pytest.raises(RuntimeError, match="event loop runs the server"):
+            client.__exit__(None, None, None)
+
+
+async def test_it_may_block_a_loop_that_serves_something_else_as_in_a_notebook():
+    async with ReplayServer(LOOPBACK, {}):
+        with Host(table_of()) as host, BlockingReplayClient(host.address) as client:
+            assert client.size("t") == 0
 
 
 def test_each_call_does_what_the_buffers_does():
@@ -96,7 +109,7 @@ def test_rows_leave_with_no_further_call_and_without_a_round_trip_each(monkeypat
         monkeypatch.setattr(client, "_call", None)
         for n in range(1, 20):
             client.add("t", {"n": n})
-            eventually(lambda n=n: table.rows_inserted == n + 1)
+            wait_until(lambda n=n: table.rows_inserted == n + 1)
     assert held(table) == list(range(20))
 
 
@@ -104,7 +117,7 @@ def test_writer_takes_exactly_max_pending_rows_beyond_those_confirmed():
     table = stuck_table()
     with Host(table) as host, BlockingReplayClient(host.address, max_pending_rows=50) as client:
         for n in range(52):
-            client.add("t", {"n": n}, timeout=10)
+            client.add("t", {"n": n})
         with pytest.raises(TimeoutError, match="SamplesPerInsert"):
             client.add("t", {"n": -1}, timeout=0.05)
         with pytest.raises(TimeoutError):
@@ -138,24 +151,24 @@ def test_leaving_ends_another_threads_wait():
     with Host(table) as host, concurrent.futures.ThreadPoolExecutor(1) as pool:
         with BlockingReplayClient(host.address) as client:
             waiting = pool.submit(client.sample, "t", 1)
-            eventually(lambda: table._draws)
+            wait_until(lambda: table._draws)
         with pytest.raises(RuntimeError, match="is not open"):
-            waiting.result(30)
+            waiting.result()
 
 
 def test_poll_gives_the_newest_version_once_and_then_the_loss_of_the_server():
     with Host(table_of()) as host:
-        client = BlockingReplayClient(host.address, peer_timeout=0.3).__enter__()
+        client = BlockingReplayClient(host.address, peer_timeout=0.1).__enter__()
         assert client.poll_latest("policy") is None
         host.publish("first")
-        assert eventually(lambda: client.poll_latest("policy")) == (1, "first")
+        assert wait_until(lambda: client.poll_latest("policy")) == (1, "first")
         assert client.poll_latest("policy") is None
         host.publish("second")
         host.publish("third")
-        eventually(lambda: (3, "third") in client._unread.values())
+        wait_until(lambda: (3, "third") in client._subscriber._unread.values())
         assert client.poll_latest("policy") == client.latest("policy") == (3, "third")
     with pytest.raises(aionet.PeerLost):
-        eventually(lambda: client.poll_latest("policy"))
+        wait_until(lambda: client.poll_latest("policy"))
     client.__exit__(None, None, None)
 
 
@@ -165,7 +178,7 @@ def interrupt_when():
 
     def arm(condition):
         def fire():
-            eventually(condition)
+            wait_until(condition)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         threads.append(threading.Thread(target=fire))
@@ -184,7 +197,7 @@ def test_ctrl_c_withdraws_a_waiting_call_and_the_client_goes_on(interrupt_when):
         interrupt_when(lambda: table._draws)
         with pytest.raises(KeyboardInterrupt):
             client.sample("t", 1)
-        eventually(lambda: not table._draws)
+        wait_until(lambda: not table._draws)
         assert client.size("t") == 0
 
 
@@ -196,7 +209,7 @@ def test_ctrl_c_interrupts_the_final_flush(interrupt_when):
         interrupt_when(lambda: not client._thread.is_open)
         with pytest.raises(KeyboardInterrupt):
             client.__exit__(None, None, None)
-        eventually(lambda: losses)
+        wait_until(lambda: losses)
 
 
 def test_ctrl_c_interrupts_connecting(interrupt_when):
@@ -234,7 +247,7 @@ def test_forked_child_is_told_to_make_its_own_client_and_spoils_nothing():
     table = table_of()
     with Host(table) as host:
         command = [sys.executable, "-c", FORKS, host.address]
-        output = subprocess.check_output(command, text=True, timeout=60)
+        output = subprocess.check_output(command, text=True)
     assert "forked from. Make a new one here" in output
     assert held(table) == [0, 1, 2]
 

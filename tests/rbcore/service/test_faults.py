@@ -28,7 +28,7 @@ async def running(script, *args):
 
 
 async def answer(process):
-    return (await asyncio.wait_for(process.stdout.readline(), 60)).decode().strip()
+    return (await process.stdout.readline()).decode().strip()
 
 
 async def ask(process, line):
@@ -38,7 +38,7 @@ async def ask(process, line):
 
 async def finish(process):
     process.stdin.close()
-    return await asyncio.wait_for(process.wait(), 60)
+    return await process.wait()
 
 
 async def test_each_flushed_row_of_eight_writers_arrives_once_through_cuts_within_the_ratio():

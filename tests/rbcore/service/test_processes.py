@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from rbcore.service import ReplayServer
-from tests.rbcore.service.rig import LOOPBACK, table_of, until
+from tests.rbcore.service.rig import LOOPBACK, table_of
+from tests.waiting import until
 
 FOR_EVER = 0
 
@@ -52,20 +53,22 @@ async def test_each_row_of_two_processes_is_in_the_table_once_and_unchanged():
         assert (rows["n"][rows["actor"] == number] == np.arange(50_000)).all()
 
 
-async def test_flooded_server_still_serves_its_learner_and_reports_a_killed_actor():
+async def test_flooded_server_still_serves_its_learner_and_reports_a_killed_actor(tmp_path):
     table = table_of()
     losses = []
-    options = {"on_peer_lost": losses.append, "peer_timeout": 1.0}
+    options = {"on_peer_lost": losses.append, "peer_timeout": 0.5}
+    # Over TCP, so short a peer_timeout would also break a connection that a stall has left unread.
+    address = f"unix://{tmp_path}/s"
     async with contextlib.AsyncExitStack() as actors:
-        async with ReplayServer(LOOPBACK, {"t": table}, **options) as server:
+        async with ReplayServer(address, {"t": table}, **options) as server:
             doomed = await actors.enter_async_context(actor(server, 0, FOR_EVER))
             other = await actors.enter_async_context(actor(server, 1, FOR_EVER))
             seen = set()
             while seen != {0, 1}:
-                seen.update((await table.sample(64, timeout=60))["actor"].tolist())
+                seen.update((await table.sample(64))["actor"].tolist())
             target = table.rows_inserted + 100_000
             while table.rows_inserted < target:
-                await table.sample(64, timeout=10)
+                await table.sample(64)
 
             doomed.kill()
             await until(lambda: losses)

@@ -5,7 +5,8 @@ import pytest
 
 import rbcore
 from rbcore.service import Queue, ReplayClient, ReplayServer, SamplesPerInsert, Table
-from tests.rbcore.service.rig import LOOPBACK, numbers, served, table_of, until
+from tests.rbcore.service.rig import LOOPBACK, numbers, served, table_of
+from tests.waiting import until
 
 
 def queue_of(capacity, size=None):
@@ -22,7 +23,7 @@ async def test_a_queue_gives_each_row_once_and_in_order(size):
     async with served(table) as (_, client):
         await client.extend("t", numbers(0, 200))
         while len(drawn) < 200:
-            drawn += (await table.sample(4, timeout=10))["n"].tolist()
+            drawn += (await table.sample(4))["n"].tolist()
             assert len(table) <= (size or 7)
     assert drawn == list(range(200))
 
@@ -59,6 +60,17 @@ async def test_the_limiter_is_charged_the_rows_of_windows_and_groups():
     assert table.rows_sampled == 10
     await table.sample_windows(3, length=5, by="episode", pad=True, replace=False)
     assert table.rows_sampled == 16
+
+
+async def test_groups_that_pass_the_tolerance_are_paid_back_before_the_next_draw():
+    table = table_of(limiter=SamplesPerInsert(1, min_size=4))
+    await table.extend(episodes([0] * 4))
+    await table.sample_groups(3, by="episode")  # 12 rows, where 8 were allowed
+    await table.extend(episodes([1] * 4), timeout=0)
+    with pytest.raises(TimeoutError):
+        await table.sample(1, timeout=0)
+    await table.extend(episodes([1]), timeout=0)
+    await table.sample(1, timeout=0)
 
 
 async def test_what_could_never_be_drawn_is_refused_at_once():
@@ -119,7 +131,7 @@ async def test_a_slow_writers_unfinished_window_does_not_block_a_queue():
         await client.flush()
 
     async def window():
-        return (await table.sample_windows(1, length=4, by="e", timeout=30))["x"][0].tolist()
+        return (await table.sample_windows(1, length=4, by="e"))["x"][0].tolist()
 
     async with (
         ReplayServer(LOOPBACK, {"t": table}) as server,
@@ -141,7 +153,7 @@ async def test_rows_that_a_queue_moves_keep_the_gap_of_a_deleted_row():
     ids = await table.extend({"x": [0, 1, 2], "e": [0, 0, 0]})
     await table.delete(ids[1:2])
     writing = asyncio.create_task(table.extend({"x": np.arange(10, 30), "e": np.ones(20, int)}))
-    drawn = [await table.sample_windows(1, length=2, by="e", timeout=30) for _ in range(10)]
+    drawn = [await table.sample_windows(1, length=2, by="e") for _ in range(10)]
     await writing
     assert [x for batch in drawn for x in batch["x"][0]] == list(range(10, 30))
     assert (await table.sample(2))["x"].tolist() == [0, 2]

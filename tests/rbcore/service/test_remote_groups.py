@@ -7,7 +7,8 @@ import pytest
 
 import rbcore
 from rbcore.service import BlockingReplayClient, ReplayClient
-from tests.rbcore.service.rig import served, table_of, until
+from tests.rbcore.service.rig import served, table_of
+from tests.waiting import until
 
 
 def episode(number, values):
@@ -67,7 +68,7 @@ async def test_rows_used_up_for_a_cancelled_call_go_to_the_next(draw):
         waiting.cancel()
         with pytest.raises(asyncio.CancelledError):
             await waiting
-        drawn = await draw(client, timeout=10)
+        drawn = await draw(client)
     assert (drawn["n"][0] if draw is windows else drawn[0]["n"]).tolist() == [0, 1, 2]
 
 

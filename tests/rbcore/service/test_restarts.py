@@ -6,8 +6,9 @@ import contextlib
 import pytest
 
 import aionet
-from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert
-from tests.rbcore.service.rig import LOOPBACK, held, numbers, table_of, until
+from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, ServerRestarted
+from tests.rbcore.service.rig import LOOPBACK, held, numbers, table_of
+from tests.waiting import until
 
 
 class Site:
@@ -36,7 +37,7 @@ async def site():
 
 
 async def noticed(client):
-    await until(lambda: not client._dialer.channel.connected)
+    await until(lambda: not client._session._dialer.channel.connected)
 
 
 async def test_rows_written_while_no_server_listens_reach_the_next_one(site):
@@ -66,8 +67,9 @@ async def test_unconfirmed_rows_are_logged_never_resent_and_reported_by_each_ope
         await until(lambda: client._writers["t"].rows_done == 2)
         new = await site.start(table_of())
         for error in await flushes:
-            assert isinstance(error, ConnectionResetError)
+            assert (type(error), error.unconfirmed) == (ServerRestarted, 7)
             assert "before it confirmed 7 rows" in str(error)
+            assert "after its last snapshot may be gone too" in str(error)
         await client.add("t", {"n": 9})
         await client.flush()
     assert (held(old), held(new)) == ([0, 1], [9])
@@ -106,10 +108,10 @@ async def test_any_version_of_the_new_server_is_newer_than_the_lost_ones(site):
 
 async def test_with_no_new_server_calls_raise_peer_lost(site):
     await site.start(table_of())
-    async with ReplayClient(site.address, peer_timeout=0.3) as client:
+    async with ReplayClient(site.address, peer_timeout=0.1) as client:
         await site.stop()
         with pytest.raises(aionet.PeerLost, match=r"it has closed.*no server took its place"):
-            await client.latest("policy", timeout=10)
+            await client.latest("policy")
 
 
 @pytest.mark.parametrize(
@@ -122,13 +124,14 @@ async def test_new_server_that_cannot_serve_the_client_ends_it_with_the_cause(si
         await client.flush()
         await site.start(table_of(), **change)
         with pytest.raises(aionet.PeerLost, match=cause):
-            await client.size("t", timeout=10)
+            await client.size("t")
 
 
 async def test_leaving_does_not_wait_for_a_new_server_and_leaves_no_task(site):
     await site.start(table_of())
-    async with asyncio.timeout(10), ReplayClient(site.address, peer_timeout=1000) as client:
+    async with ReplayClient(site.address, peer_timeout=1000) as client:
         await site.stop()
+        await noticed(client)
         with pytest.raises(TimeoutError, match="the connection is broken"):
-            await client.size("t", timeout=0.1)
+            await client.size("t", timeout=0)
     assert asyncio.all_tasks() == {asyncio.current_task()}

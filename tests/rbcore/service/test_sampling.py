@@ -5,7 +5,8 @@ import pytest
 
 import rbcore
 from rbcore.service import MinSize, ReplayClient, SamplesPerInsert, Table
-from tests.rbcore.service.rig import cancel, numbers, served, step, table_of, until
+from tests.rbcore.service.rig import cancel, numbers, served, step, table_of
+from tests.waiting import until
 
 
 async def test_client_has_the_buffers_calls():
@@ -162,7 +163,7 @@ async def test_batch_of_a_cancelled_sample_goes_to_the_next_call(sizes):
             await asyncio.sleep(0)
         await cancel(sample)
         assert sample.cancelled()
-        batches = [await client.sample("t", size, timeout=10) for size in sizes]
+        batches = [await client.sample("t", size) for size in sizes]
     assert tuple(len(batch.ids) for batch in batches) == sizes
     assert sorted(n for batch in batches for n in batch["n"]) == list(range(20))
     assert all((ids[batch["n"]] == batch.ids).all() for batch in batches)

@@ -1,36 +1,32 @@
 import asyncio
 import contextlib
 import gc
-import ssl
 import weakref
+from functools import partial
 
 import anyio
 import numpy as np
 import psutil
 import pytest
-import trustme
 import uvloop
 
 import aionet
 import rbcore
-from aionet._channels.dialer import Dialer
 from aionet._channels.listener import Listener
 from aionet._settings import Settings
 from rbcore._rows.chunks import ChunkBuilder
-from rbcore.service import MinSize, ReplayClient, ReplayServer, SamplesPerInsert, Table
+from rbcore.service import (
+    BlockingReplayClient,
+    MinSize,
+    ReplayClient,
+    ReplayServer,
+    SamplesPerInsert,
+    Table,
+)
+from rbcore.service._client import connection
 from rbcore.service._protocol import SERVICE
-from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, table_of, until
-
-
-@contextlib.asynccontextmanager
-async def raw_client(server, **settings):
-    """A channel to the server that follows none of the client's rules."""
-    dialer = Dialer(server.address, Settings(**settings), service=SERVICE, name="raw")
-    channel = await dialer.open()
-    try:
-        yield channel
-    finally:
-        await dialer.close(RuntimeError("done"))
+from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, raw_client, served, table_of
+from tests.waiting import until
 
 
 def chunk_of(table, rows):
@@ -69,22 +65,8 @@ async def test_lost_clients_waiting_draw_and_rows_are_withdrawn(caplog):
     assert "unconfirmed rows dropped client='a' table='t' rows=3" in caplog.text
 
 
-async def test_token_and_tls_guard_the_service():
-    authority = trustme.CA()
-    server_side = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(server_side)
-    client_side = ssl.create_default_context()
-    authority.configure_trust(client_side)
-    table = table_of()
-    options = {"token": "secret", "ssl": server_side}
-    async with served(table, options, token="secret", ssl=client_side) as (server, client):
-        await client.add("t", {"n": 1})
-        with pytest.raises(aionet.Refused):
-            await ReplayClient(server.address, token="wrong", ssl=client_side).__aenter__()
-    assert held(table) == [1]
-
-
-async def test_server_that_never_answers_gives_a_time_out_that_names_it():
+async def test_server_that_never_answers_gives_a_time_out_that_names_it(monkeypatch):
+    monkeypatch.setattr(connection, "GRACE", 0.01)
     listener = Listener(LOOPBACK, Settings(), service=SERVICE, on_channel=lambda channel: None)
     await listener.open()
     try:
@@ -203,7 +185,7 @@ async def test_closing_server_ends_waiting_calls_and_logs_no_error(caplog):
     table = table_of()
 
     async def learn():
-        async with ReplayClient(server.address, peer_timeout=0.5) as client:
+        async with ReplayClient(server.address, peer_timeout=0.1) as client:
             return await asyncio.gather(
                 client.sample("t", 1), client.latest("policy"), return_exceptions=True
             )
@@ -225,7 +207,7 @@ async def test_rows_arrive_once_across_broken_connections():
 
     async with served(table, max_pending_rows=256) as (_, client):
         learner = asyncio.create_task(learn())
-        channel = client._dialer.channel
+        channel = client._session._dialer.channel
         for n in range(20_000):
             await client.add("t", {"n": n})
             if n % 1000 == 999 and channel.connected:
@@ -268,3 +250,41 @@ async def test_a_departed_clients_memory_goes_without_the_garbage_collector():
                 await until(lambda channel=channel: channel() is None)
         finally:
             gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("timeout", "error"),
+    [(-1, ValueError), (float("nan"), ValueError), ("5", TypeError), (True, TypeError)],
+)
+async def test_bad_timeout_is_refused_even_by_a_call_that_need_not_wait(timeout, error):
+    row = {"n": 0}
+    calls = {
+        "add": [row],
+        "extend": [numbers(0, 1)],
+        "sample": [1],
+        "get": [[0]],
+        "update_priorities": [[0], [1]],
+        "update": [[0], numbers(0, 1)],
+        "delete": [[0]],
+        "clear": [],
+    }
+
+    def block():
+        with BlockingReplayClient(server.address) as blocking:
+            blocking.add("t", row)
+            for name, arguments in calls.items():
+                with pytest.raises(error, match="timeout must be"):
+                    getattr(blocking, name)("t", *arguments, timeout=timeout)
+
+    table = table_of()
+    async with served(table) as (server, client):
+        await client.add("t", row)
+        await asyncio.to_thread(block)
+        attempts = [client.flush, client.status, partial(client.latest, "policy"), server.finish]
+        for name, arguments in calls.items():
+            attempts.append(partial(getattr(table, name), *arguments))
+            attempts.append(partial(getattr(client, name), "t", *arguments))
+        for attempt in attempts:
+            with pytest.raises(error, match="timeout must be"):
+                await attempt(timeout=timeout)
+    assert (len(table), table.rows_sampled) == (2, 0)

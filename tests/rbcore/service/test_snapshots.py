@@ -3,6 +3,7 @@ import errno
 import json
 import shutil
 import threading
+import zlib
 from pathlib import Path
 
 import anyio
@@ -13,7 +14,8 @@ import rbcore
 from rbcore import _snapshot
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._weights import WeightStore, freeze
-from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of, until
+from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
+from tests.waiting import PATIENCE, until
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "server-v1.snapshot"
 
@@ -43,7 +45,7 @@ def slow_disk(monkeypatch):
     go, finish = threading.Event(), _snapshot.Writer.finish
 
     def wait_and_finish(writer):
-        assert go.wait(20), "the loop was blocked"
+        assert go.wait(PATIENCE), "the loop was blocked"
         finish(writer)
 
     monkeypatch.setattr(_snapshot.Writer, "finish", wait_and_finish)
@@ -162,6 +164,8 @@ async def test_a_failed_last_save_is_raised_unless_it_would_hide_an_error(tmp_pa
     [
         lambda data: b"",
         lambda data: data[:-9],
+        lambda data: data.replace(b"aionet-server 1", b"aionet-server 2"),
+        lambda data: b"aionet-server 1 %08x []\n" % zlib.crc32(b"[]"),
         lambda data: data + b"\0",
         lambda data: data.replace(b"policy", b"polich"),
         lambda data: data[:-30] + bytes([data[-30] ^ 1]) + data[-29:],
@@ -171,7 +175,7 @@ async def test_a_damaged_snapshot_refuses_to_start_and_is_kept(tmp_path, damage)
     path = await save_ten_rows(tmp_path)
     path.write_bytes(damaged := damage(path.read_bytes()))
     table = table_of()
-    with pytest.raises(ValueError, match=r"cannot load .*replay\.snapshot"):
+    with pytest.raises(rbcore.SnapshotError, match=r"cannot load .*replay\.snapshot"):
         await keeping(tmp_path, table).__aenter__()
     assert (path.read_bytes(), len(table), table.rows_inserted) == (damaged, 0, 0)
 
@@ -183,9 +187,9 @@ async def test_a_snapshot_that_does_not_fit_refuses_to_start(tmp_path):
     for tables, message in [
         ({"t": table_of(5)}, "table 't'.*capacity is 1000"),
         ({"u": table_of()}, "table 't', which this server lacks"),
-        ({"t": filled}, "already holds 1 rows"),
+        ({"t": filled}, r"replay\.snapshot.*already holds 1 rows"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(rbcore.SnapshotError, match=message):
             await ReplayServer(LOOPBACK, tables, snapshot_dir=tmp_path).__aenter__()
     assert held(filled) == [1]
     assert await restored_rows(tmp_path) == list(range(10))
@@ -241,8 +245,7 @@ async def test_a_version_from_an_earlier_server_does_not_wait_for_ever(restored,
     if restored:
         store.restore({"policy": 50})
     store.put("policy", freeze(store.version("policy") + 1, 7, 1 << 20))
-    async with asyncio.timeout(10):
-        await store.wait("policy", seen, inherited=not restored)
+    await store.wait("policy", seen, inherited=not restored)
     assert store.newest("policy")[:2] == (seen + 1, 7)
 
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import rbcore
 from rbcore.service import MinSize, SamplesPerInsert, Table
-from tests.rbcore.service.rig import cancel, held, numbers, step, table_of, until
+from tests.rbcore.service.rig import cancel, held, numbers, step, table_of
+from tests.waiting import until
 
 
 async def test_table_has_the_buffers_calls():
@@ -160,7 +161,7 @@ def test_ratio_holds_and_nobody_deadlocks(ratio, min_size, slack, shares, chunks
 
     async def draw(rows):
         for _ in range(10):
-            await table.sample(rows, timeout=30)
+            await table.sample(rows)
             check()
 
     async def main():

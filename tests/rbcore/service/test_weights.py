@@ -6,6 +6,7 @@ import torch
 
 from rbcore.service import ReplayClient
 from tests.rbcore.service.rig import served, table_of
+from tests.waiting import until
 
 
 async def test_latest_waits_for_the_first_version_and_then_for_newer_ones():
@@ -28,6 +29,36 @@ async def test_slow_actor_gets_the_newest_version_and_no_backlog():
         for n in range(1, 51):
             await server.publish("policy", n)
         assert await client.latest("policy", newer_than=1) == (50, 50)
+
+
+async def polled(client, name, **options):
+    while (news := await client.poll_latest(name, **options)) is None:
+        pass  # polling alone must let the client work
+    return news
+
+
+async def test_poll_gives_each_new_version_once():
+    async with served(table_of()) as (server, client):
+        assert await client.poll_latest("policy") is None
+        for version in (1, 2):
+            await server.publish("policy", version)
+            assert await polled(client, "policy") == (version, version)
+            assert await client.poll_latest("policy") is None
+        await server.publish("critic", np.ones(2))
+        assert torch.is_tensor((await polled(client, "critic", tensors=True))[1])
+    with pytest.raises(RuntimeError, match="async with"):
+        await client.poll_latest("policy")
+
+
+async def test_poll_of_a_misspelt_name_warns_once_and_keeps_listening(monkeypatch, caplog):
+    monkeypatch.setattr("rbcore.service._client.subscriber.UNPUBLISHED_SECONDS", 0)
+    async with served(table_of()) as (server, client):
+        await server.publish("policy", 1)
+        assert await client.poll_latest("polcy") is None
+        await until(lambda: "has published 'policy'" in caplog.text)
+        await server.publish("polcy", 2)
+        assert await polled(client, "polcy") == (1, 2)
+    assert caplog.text.count("found no weights") == 1
 
 
 async def test_publish_copies_and_each_actor_owns_what_it_gets():

@@ -8,7 +8,9 @@ import pytest
 import aionet
 import rbcore
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
-from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of, until
+from rbcore.service._client.writer import LINGER
+from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
+from tests.waiting import until
 
 
 def stuck_table(rows):
@@ -53,19 +55,20 @@ async def test_actor_that_computes_between_rows_keeps_none_back():
     async with served(table_of()) as (_, client):
         for n in range(3):
             await client.add("t", {"n": n})
-        time.sleep(0.01)
+        time.sleep(2 * LINGER)
         await client.add("t", {"n": 3})
         assert len(client._writers["t"].builder) == 0
 
 
-async def test_rows_travel_in_chunks_and_frames_cross_once():
+async def test_rows_travel_in_chunks_and_frames_cross_once(monkeypatch):
+    monkeypatch.setattr("rbcore.service._client.writer.LINGER", 1000)  # no stall cuts a chunk
     frames = np.random.default_rng(0).integers(0, 256, (501, 84, 84), dtype=np.uint8)
     table = Table(rbcore.TransitionBuffer(500))
     async with served(table) as (_, client):
         for n in range(500):
             await client.add("t", step(0) | {"obs": frames[n], "next_obs": frames[n + 1]})
         await client.flush()
-        assert client._writers["t"]._cost_sent < 1.4 * frames.nbytes
+        assert client._writers["t"]._cost_sent < 1.1 * frames.nbytes
     batch = table.buffer.get(table.buffer._next_id - np.arange(table.rows_inserted, 0, -1))
     assert (batch["obs"] == frames[:-1]).all()
     assert (batch["next_obs"] == frames[1:]).all()
@@ -258,7 +261,7 @@ async def test_streams_close_when_their_writer_goes():
 
 async def test_leaving_with_rows_that_the_limiter_never_takes_is_an_error():
     table = stuck_table(2)
-    with pytest.raises(TimeoutError, match=r"flushing 3 rows.*SamplesPerInsert"):  # noqa: PT012
+    with pytest.raises(TimeoutError, match=r"(?s)flushing 3 rows.*SamplesPer.*finish"):  # noqa: PT012
         async with served(table, peer_timeout=0.2) as (_, client):
             await client.extend("t", numbers(0, 5))
             await until(lambda: client._writers["t"].rows_done == 2)
@@ -268,14 +271,15 @@ async def test_waiting_writer_hears_that_the_server_has_closed(caplog):
     async with ReplayServer(LOOPBACK, {"t": stuck_table(2)}) as server:
 
         async def act():
-            async with ReplayClient(server.address, max_pending_rows=4, peer_timeout=0.5) as client:
+            async with ReplayClient(server.address, max_pending_rows=4, peer_timeout=0.1) as client:
                 for n in range(100):
                     await client.add("t", {"n": n})
 
         actor = asyncio.create_task(act())
         await until(lambda: sum(feed.waiting for feed in server._tables["t"]._feeds) == 4)
-    with pytest.raises(aionet.PeerLost):
+    with pytest.raises(aionet.PeerLost, match="4 rows were written and not confirmed") as raised:
         await actor
+    assert raised.value.unconfirmed == 4
     assert "closed with unconfirmed rows table='t' rows=4" in caplog.text
 
 
