@@ -15,7 +15,8 @@ class Library(NamedTuple):
 
     def program(self, entry: str, **params: Any) -> Program:
         params |= {"library": self.module, "loop": self.loop}
-        return Program(entry, params, PEERS if self.requires else None, self.requires)
+        environment = PEERS if self.requires else None
+        return Program(entry, params, environment, self.requires, own_network=True)
 
 
 LIBRARIES = {
@@ -45,21 +46,30 @@ FOR_HUGE_ARRAYS = FOR_ARRAYS | {
 }
 HUGE_BYTES = 1 << 20
 
-RIVALS = ["zmq.asyncio", "blocking pyzmq", "asyncio streams", "uvloop streams"]
+# pyzmq queues 1,000 messages of any size, and ours 16 MiB. Either can be the faster for pyzmq,
+# so it runs with both, and a target is against the better.
+EQUAL_QUEUE, FIXED_LAYOUT = ", 16 MiB queue", ", fixed layout"
+ZMQ_ASYNCIO = ["zmq.asyncio", "zmq.asyncio" + EQUAL_QUEUE]
+ZMQ_BLOCKING = ["blocking pyzmq", "blocking pyzmq" + EQUAL_QUEUE]
+ZMQ = [*ZMQ_ASYNCIO, *ZMQ_BLOCKING]
+STREAMS = ["asyncio streams", "uvloop streams"]
+RIVALS = [*ZMQ, *STREAMS]
 BESIDE_SMALL = ["bare socket", "DGL", "aionet, recv_many", "aionet, TLS"]
 
 
 def contender(name: str, payload: Mapping[str, Any]) -> Contender:
+    """`name` is a library's, and may go on with `EQUAL_QUEUE` and then `FIXED_LAYOUT`."""
     is_array = payload["kind"] == "array"
     libraries = LIBRARIES
     if is_array:
         libraries = FOR_ARRAYS if payload["size"] < HUGE_BYTES else FOR_HUGE_ARRAYS
-    library = libraries[name]
+    library = libraries[name.removesuffix(FIXED_LAYOUT).removesuffix(EQUAL_QUEUE)]
+    queue = {"queue_bytes": 16 << 20} if EQUAL_QUEUE in name else {}
     program = library.program(
         "bench.transport.stream:rate",
-        payload=payload,
-        sending=library.sending,
-        receiving=library.receiving,
+        payload={"kind": "packed transition"} if FIXED_LAYOUT in name else payload,
+        sending={**library.sending, **queue},
+        receiving={**library.receiving, **queue},
         per_message=payload["size"] if is_array else 1,
     )
     return Contender(name, program)
@@ -95,7 +105,7 @@ def round_trip(name: str) -> Contender:
 
 def fan_in(name: str, *, take_turns: bool) -> Contender:
     params = {"senders": 500, "size": 64, "take_turns": take_turns}
-    return Contender(name, Program("bench.transport.fan_in:rate", params))
+    return Contender(name, Program("bench.transport.fan_in:rate", params, own_network=True))
 
 
 SMALL = stream(
@@ -103,8 +113,8 @@ SMALL = stream(
     "64-byte messages, two processes",
     {"kind": "bytes", "size": 64},
     [*RIVALS, *BESIDE_SMALL],
-    Ratio(20, ["zmq.asyncio"]),
-    Ratio(1, ["blocking pyzmq"]),
+    Ratio(20, ZMQ_ASYNCIO),
+    Ratio(1, ZMQ_BLOCKING),
 )
 
 CASES = [
@@ -120,17 +130,17 @@ CASES = [
     arrays(16, "MiB"),
     stream(
         "dict",
-        "dicts of five small arrays, two processes; the peers use pickle",
+        "dicts of five small arrays, two processes; the peers use pickle, or a fixed layout",
         {"kind": "transition"},
-        ["zmq.asyncio", "blocking pyzmq", "aionet, recv_many", "aionet, TLS"],
-        Ratio(12, ["zmq.asyncio"]),
+        [*ZMQ, *(name + FIXED_LAYOUT for name in ZMQ), "aionet, recv_many", "aionet, TLS"],
+        Ratio(12, ZMQ_ASYNCIO),
     ),
     Case(
         name="messages-round-trip",
         title="a 64-byte message to another process and back",
         unit=TIME,
         ours=round_trip("aionet"),
-        others=[round_trip(name) for name in RIVALS],
+        others=[round_trip(name) for name in ("zmq.asyncio", "blocking pyzmq", *STREAMS)],
         targets=[Ratio(2, ["zmq.asyncio"])],
     ),
     Case(

@@ -13,6 +13,7 @@ LIBRARIES = {
     "TorchRL": ("torchrl", ["torchrl"]),
     "Tianshou": ("tianshou", ["tianshou"]),
     "SB3": ("sb3", ["stable-baselines3"]),
+    "NumPy ring": ("numpy_ring", []),
 }
 
 
@@ -31,13 +32,18 @@ def replay(
     peers: Sequence[str],
     times: float | None,
 ) -> Case:
-    """Return a case in which ours must be `times` as fast as the best of `peers`."""
+    """Return a case in which ours must be `times` as fast as the best of `peers`.
+
+    Plain rows also get a NumPy ring, which is a baseline and no part of the target.
+    """
+    is_plain = operation in ("add", "sample") and params["schema"] in ("vector", "awkward")
+    others = [*peers, "NumPy ring"] if is_plain else peers
     return Case(
         name=f"replay-{name}",
         title=title,
         unit=TIME,
         ours=contender("rbcore", operation, params),
-        others=[contender(peer, operation, params) for peer in peers],
+        others=[contender(other, operation, params) for other in others],
         targets=[] if times is None else [Ratio(times, peers)],
         seconds=0.1,
         timeout=180,  # all the peers import torch and fill their buffers at once

@@ -16,13 +16,13 @@ def contender(name: str, loop: str, loader: str) -> Contender:
     return Contender(name, Program("bench.runner.steps:step_time", params))
 
 
-def against_bare(loader: str, source: str, targets: Sequence[Ratio]) -> Case:
+def against_bare(loader: str, source: str, targets: Sequence[Ratio], *beside: Contender) -> Case:
     return Case(
         name=f"runner-{loader}",
         title=f"a training step of about 2 ms, from {source}",
         unit=TIME,
         ours=contender(OURS, "ours", loader),
-        others=[contender(BARE, "bare", "list" if loader == "async" else loader)],
+        others=[contender(BARE, "bare", "list" if loader == "async" else loader), *beside],
         targets=targets,
         rounds=41,  # One epoch each: a machine's speed drifts by more than the margin.
         seconds=0.01,
@@ -40,7 +40,12 @@ CASES = [
     against_bare("list", "a list", CLOSE_TO_BARE),
     against_bare("dataloader", "a torch DataLoader", CLOSE_TO_BARE),
     against_bare("async", "an async loader (the bare loop has a list)", []),
-    against_bare("io", "a loader that waits 1 ms for each batch", [Ratio(1, [BARE])]),
+    against_bare(
+        "io",
+        "a loader that waits 1 ms for each batch",
+        [Ratio(1, [BARE])],
+        contender("bare loop, prefetching", "bare_prefetching", "io"),
+    ),
     Case(
         name="runner-overhead",
         title="a training step of a tiny model, and its overhead over a bare loop",

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
-from bench.harness import report
+from bench.harness import network, report
 from bench.harness.case import Case
 from bench.harness.results import Result
 from bench.harness.rounds import run_case
@@ -56,11 +56,21 @@ def main(cases: Sequence[Case], argv: Sequence[str] | None = None) -> int:
         for case in cases:
             print(f"{case.name}: {case.title} ({', '.join(c.name for c in case.contenders)})")
         return 0
+    _note_shared_network(cases)
     results = [_run_and_print(case, options, wanted) for case in cases]
     print(report.target_table(results))
     if options.json:
         options.json.write_text(json.dumps(report.as_json(results), indent=2) + "\n")
     return 0 if all(result.passed for result in results) else 1
+
+
+def _note_shared_network(cases: Sequence[Case]) -> None:
+    uses_tcp = any(each.program.own_network for case in cases for each in case.contenders)
+    if uses_tcp and (obstacle := network.obstacle()):
+        print(
+            f"Note: {obstacle}. The peers use this host's congestion control, and aionet uses "
+            "Reno. Unless the host's is Reno too, the ratios over TCP may flatter aionet.\n"
+        )
 
 
 def _run_and_print(case: Case, options: argparse.Namespace, wanted: set[str]) -> Result:
@@ -73,7 +83,7 @@ def _run_and_print(case: Case, options: argparse.Namespace, wanted: set[str]) ->
     return result
 
 
-def _positive(kind: type[float] | type[int]) -> Callable[[str], float]:
+def positive(kind: type[float] | type[int]) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
         if not 0 < (number := kind(text)) < math.inf:
             raise argparse.ArgumentTypeError(f"must be above zero and finite, not {text}")
@@ -92,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     add("cases", nargs="*", metavar="CASE", help="a name, prefix or glob (default: all)")
     add("--list", action="store_true", help="show the cases and their contenders; run nothing")
     add("--only", action="append", default=[], metavar="NAME", help="a contender; repeat for more")
-    add("--rounds", type=_positive(int), help="counted rounds (default: the case's own)")
-    add("--seconds", type=_positive(float), help="length of a round (default: the case's own)")
+    add("--rounds", type=positive(int), help="counted rounds (default: the case's own)")
+    add("--seconds", type=positive(float), help="length of a round (default: the case's own)")
     add("--json", type=Path, metavar="FILE", help="also write the results here, with every round")
     return parser

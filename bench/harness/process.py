@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
+from bench.harness import network
 from bench.harness.failures import BY_STATUS, Crashed, Hung, NotMeasured
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,8 +32,9 @@ class Program:
         environment: a virtual environment's folder, from the repository's root. By default
             the program runs in the environment of whoever starts it.
         requires: distributions without which the program counts as "not measured".
-        prefix: a command to run Python under, such as `env NAME=value` or `ip netns exec NAME`.
+        prefix: a command to run Python under, such as `env NAME=value`.
         loop: the module whose `run` drives an async entry.
+        own_network: whether to run in a new network namespace, on Reno, where that is allowed.
     """
 
     entry: str
@@ -41,6 +43,7 @@ class Program:
     requires: Sequence[str] = ()
     prefix: Sequence[str] = ()
     loop: str = "asyncio"
+    own_network: bool = False
 
     def command(self) -> list[str]:
         python = Path(sys.executable)
@@ -51,7 +54,8 @@ class Program:
         if self.prefix and shutil.which(self.prefix[0]) is None:
             raise NotMeasured(f"the command {self.prefix[0]} is not installed")
         spec = [self.entry, dict(self.params), list(self.requires), self.loop]
-        return [*self.prefix, str(python), "-m", "bench.harness.worker", json.dumps(spec)]
+        command = [*self.prefix, str(python), "-m", "bench.harness.worker", json.dumps(spec)]
+        return network.PREFIX + command if self.own_network and not network.obstacle() else command
 
 
 class Process:

@@ -26,7 +26,7 @@ def case_table(result: Result) -> str:
         for name, outcome in result.outcomes.items()
         if outcome.failure
     ]
-    parts = [f"### {case.name}: {case.title}", _markdown(rows), "\n".join(causes)]
+    parts = [f"### {case.name}: {case.title}", markdown(rows), "\n".join(causes)]
     return "\n\n".join(part for part in parts if part)
 
 
@@ -42,7 +42,7 @@ def target_table(results: Sequence[Result]) -> str:
         for result in results
         for verdict in result.verdicts
     ]
-    return "### Targets\n\n" + (_markdown(rows) if rows[1:] else "These cases have none.")
+    return "### Targets\n\n" + (markdown(rows) if rows[1:] else "These cases have none.")
 
 
 def as_json(results: Sequence[Result]) -> dict[str, Any]:
@@ -81,7 +81,8 @@ def _contender_row(result: Result, name: str) -> list[str]:
 def _show_target(target: Ratio | Limit, unit: Unit) -> str:
     if isinstance(target, Limit):
         return f"{'at least' if unit.higher_is_better else 'at most'} {unit.show(target.value)}"
-    rivals = ("the best of " if len(target.against) > 1 else "") + ", ".join(target.against)
+    # Names may hold commas.
+    rivals = ("the best of " if len(target.against) > 1 else "") + "; ".join(target.against)
     return f"{_times(f'{target.times:.3g}')} {rivals}"
 
 
@@ -97,7 +98,7 @@ def _times(number: str) -> str:
     return number + "\N{MULTIPLICATION SIGN}"
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     rows = [[cell.replace("|", r"\|") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

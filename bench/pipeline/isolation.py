@@ -5,23 +5,22 @@ TensorFlow would also look for a cloud's metadata server.
 
 import os
 import socket
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bench.harness import NotMeasured, Process, Program
+from bench.harness import NotMeasured, Process, Program, network
 
 
 @contextmanager
 def isolated(entry: str, params: dict[str, Any]) -> Iterator[Callable[[float], Any]]:
-    """Run a contender, and all that it starts, in a new network namespace with only `lo`."""
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    script = 'ip link set lo up && exec "$@"'
-    prefix = ["env", "NO_GCE_CHECK=true", *unshare, "sh", "-c", script, "sh"]
-    trial = subprocess.run([*prefix, "true"], capture_output=True, text=True, check=False)
-    if trial.returncode:
-        raise NotMeasured(f"cannot make a network namespace: {trial.stderr.strip()}")
+    """Run a contender, and all that it starts, in a new network namespace with only `lo`.
+
+    Unlike `Program.own_network`, this never falls back to the host's network.
+    """
+    if obstacle := network.obstacle():
+        raise NotMeasured(obstacle)
+    prefix = ["env", "NO_GCE_CHECK=true", *network.PREFIX]
     with Process(Program(entry, params, prefix=prefix)) as process:
         process.answer()
         yield lambda seconds: process.call("__call__", seconds=seconds)

@@ -39,10 +39,19 @@ def batches(**params: Any) -> Iterator[Callable[[float], float]]:
 
 class Pipeline:
     def __init__(
-        self, stack: ExitStack, library: str, schema: str, capacity: int, width: int
+        self,
+        stack: ExitStack,
+        library: str,
+        schema: str,
+        capacity: int,
+        width: int,
+        options: dict[str, dict[str, Any]],
     ) -> None:
+        """`options` has the library's keyword arguments for each role that takes any."""
+
         def start(role: str, **params: Any) -> Process:
             params |= {"library": f"bench.pipeline.libraries.{library}", "schema": schema}
+            params |= options.get(role, {})
             return stack.enter_context(Process(Program(f"bench.pipeline.roles:{role}", params)))
 
         self._server = start("server", capacity=capacity)

@@ -7,6 +7,7 @@ from importlib import import_module
 from itertools import cycle
 from time import monotonic  # one clock for all processes
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -18,18 +19,21 @@ BATCH_ROWS = 256
 POOL_ROWS = 1024  # an actor sends these over and over, and makes new ones for each round
 BURST_ROWS = 256  # between two looks at the clock
 KEPT_BATCHES = 8
-PREFETCHED_BATCHES = 8  # more than any library holds ready
+PREFETCHED_BATCHES = 24  # more than any library holds ready
 
 
 @asynccontextmanager
-async def server(library: str, schema: str, capacity: int) -> AsyncIterator[object]:
-    async with import_module(library).server(example(schema), capacity) as (address, inserted):
+async def server(library: str, schema: str, capacity: int, **options: Any) -> AsyncIterator[object]:
+    serving = import_module(library).server(example(schema), capacity, **options)
+    async with serving as (address, inserted):
         yield SimpleNamespace(address=lambda: address, inserted=inserted)
 
 
 @asynccontextmanager
-async def actor(library: str, schema: str, address: str, width: int) -> AsyncIterator[object]:
-    writer = import_module(library).writer(address, example(schema), width)
+async def actor(
+    library: str, schema: str, address: str, width: int, **options: Any
+) -> AsyncIterator[object]:
+    writer = import_module(library).writer(address, example(schema), width, **options)
     async with writer as (prepare, write, flush):
         bursts: list[object] = []
 
@@ -49,8 +53,8 @@ async def actor(library: str, schema: str, address: str, width: int) -> AsyncIte
 
 
 @asynccontextmanager
-async def learner(library: str, schema: str, address: str) -> AsyncIterator[object]:
-    async with import_module(library).sampler(address, BATCH_ROWS) as sample:
+async def learner(library: str, schema: str, address: str, **options: Any) -> AsyncIterator[object]:
+    async with import_module(library).sampler(address, BATCH_ROWS, **options) as sample:
         yield Learner(schema, sample)
 
 

@@ -11,6 +11,7 @@ BATCHES = 3
 BATCH_BYTES = 64 * 1024
 BATCH_MESSAGES = 256
 SAMPLED_BYTES = 16
+FLOAT, FLAG = np.dtype(np.float32), np.dtype(bool)
 
 
 class Payload(ABC):
@@ -37,6 +38,10 @@ class Payload(ABC):
     def is_in_order(self, received: list[Any], number: int) -> bool:
         """Compare enough of each message to tell which it is. This runs while the clock does."""
         return self.is_intact(received, number)
+
+    def count_in(self, queue_bytes: int) -> int:
+        """Convert a queue's bound for a library that counts messages. Two let its ends overlap."""
+        return max(2, queue_bytes // self.size)
 
     def encoded(self, messages: list[Any]) -> Iterable[bytes | memoryview]:
         """Convert messages for a library that carries only bytes."""
@@ -120,10 +125,32 @@ class Transition(Payload):
         return [{k: (v.dtype, v.shape, v.tobytes()) for k, v in m.items()} for m in batch]
 
 
+class PackedTransition(Transition):
+    """The same dicts without pickle: both ends know the layout, so only the values travel."""
+
+    def encoded(self, messages: list[Any]) -> Iterable[bytes]:
+        return [b"".join(message.values()) for message in messages]
+
+    def decoded(self, frames: list[Any]) -> list[Any]:
+        return list(map(self._unpacked, frames))
+
+    @staticmethod
+    def _unpacked(frame: bytes) -> dict[str, Any]:
+        floats = np.frombuffer(frame, FLOAT, 41)  # slicing it costs less than a call for each field
+        return {
+            "obs": floats[:17],
+            "action": floats[17:23],
+            "reward": floats[23:24],
+            "next_obs": floats[24:],
+            "done": np.frombuffer(frame, FLAG, 1, 41 * 4),
+        }
+
+
 KINDS: dict[str, Callable[..., Payload]] = {
     "bytes": Bytes,
     "array": Array,
     "transition": Transition,
+    "packed transition": PackedTransition,
 }
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import sys
 import threading
 from contextlib import asynccontextmanager, contextmanager
@@ -85,3 +86,15 @@ def fail_clean_up(**params):
     with play(**params) as run_round:
         yield run_round
     act("raise")
+
+
+@contextmanager
+def look_at_network():
+    """The figure identifies this process's network namespace."""
+    with socket.socket() as tcp:
+        algorithm = tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+    yield lambda seconds: {
+        "value": os.stat("/proc/self/ns/net").st_ino,
+        "only lo": [name for _, name in socket.if_nameindex()] == ["lo"],
+        "reno": algorithm == b"reno",
+    }

@@ -31,10 +31,15 @@ def run_briefly(contender):
         messages.contender("aionet", BYTES),
         messages.contender("aionet", TRANSITION),
         messages.contender("asyncio streams", TRANSITION),
+        messages.contender("asyncio streams" + messages.FIXED_LAYOUT, TRANSITION),
         messages.contender("bare socket", BYTES),
         replay.contender(
             "rbcore", "sample", {"schema": "vector", "capacity": 2000, "batch_size": 256}
         ),
+        replay.contender(
+            "NumPy ring", "sample", {"schema": "awkward", "capacity": 2000, "batch_size": 256}
+        ),
+        replay.contender("NumPy ring", "add", {"schema": "vector", "capacity": 1000, "width": 256}),
     ],
     ids=lambda contender: contender.name,
 )

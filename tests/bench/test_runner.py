@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench.harness import Corrupt
-from bench.runner.loops import bare, ours
+from bench.runner.loops import bare, bare_prefetching, ours
 from bench.runner.steps import STEPS, Epochs
 from bench.runner.workload import make_loader
 
@@ -19,6 +19,10 @@ def epochs():
 @pytest.mark.parametrize("kind", ["list", "dataloader", "async", "io"])
 def test_the_runner_learns_what_the_bare_loop_learns(epochs, kind):
     assert epochs.seconds_a_step(ours.train, make_loader(kind, STEPS, 8)) > 0
+
+
+def test_prefetching_changes_nothing_that_the_bare_loop_learns(epochs):
+    assert epochs.seconds_a_step(bare_prefetching.train, make_loader("io", STEPS, 8)) > 0
 
 
 def test_a_lost_batch_is_corrupt_data(epochs):

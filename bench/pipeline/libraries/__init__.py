@@ -3,7 +3,7 @@
 `server(example, capacity)` yields its address, and a function that counts the rows inserted.
 `writer(address, example, width)` yields `prepare(columns)`, which is not timed, `write(prepared)`,
 and `flush()`, which returns once every row is in the table. `sampler(address, size)` yields
-`sample()`.
+`sample()`. Each may take options of its own, by keyword.
 """
 
 from collections.abc import Sequence

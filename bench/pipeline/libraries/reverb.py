@@ -1,6 +1,6 @@
 """Reverb, with an item for each row, since only items can be sampled.
 
-It has no call that appends several rows, so an actor walks through its chunks.
+It has no call that makes an item for each row of a chunk, so an actor walks through its chunks.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -16,7 +16,7 @@ require_isolation()  # before TensorFlow is even imported
 reverb = import_module("reverb")
 tf = import_module("tensorflow")
 
-ITEMS_IN_FLIGHT = 256
+PREFETCH = 2  # as ours
 
 
 @asynccontextmanager
@@ -45,7 +45,9 @@ def _rows(columns: Columns) -> list[Columns]:
 
 
 @asynccontextmanager
-async def writer(address: str, example: Columns, width: int) -> AsyncIterator[object]:
+async def writer(
+    address: str, example: Columns, width: int, in_flight: int = 256
+) -> AsyncIterator[object]:
     # This writer makes its items in C++, which a trajectory writer leaves to Python.
     structured = reverb.structured_writer
     step = structured.create_reference_step(dict.fromkeys(example))
@@ -55,7 +57,7 @@ async def writer(address: str, example: Columns, width: int) -> AsyncIterator[ob
     async def write(rows: Sequence[Columns]) -> None:
         for row in rows:
             stream.append(row)
-        stream.flush(block_until_num_items=ITEMS_IN_FLIGHT)
+        stream.flush(block_until_num_items=in_flight)
 
     async def flush() -> None:
         stream.flush()
@@ -64,11 +66,20 @@ async def writer(address: str, example: Columns, width: int) -> AsyncIterator[ob
 
 
 @asynccontextmanager
-async def sampler(address: str, size: int) -> AsyncIterator[object]:
-    dataset = reverb.TrajectoryDataset.from_table_signature(
-        address, TABLE, max_in_flight_samples_per_worker=2 * size
-    )
-    batches = dataset.batch(size).as_numpy_iterator()
+async def sampler(address: str, size: int, streams: int = 1) -> AsyncIterator[object]:
+    def connect(_: object = None) -> Any:
+        return reverb.TrajectoryDataset.from_table_signature(
+            address, TABLE, max_in_flight_samples_per_worker=2 * size
+        ).batch(size)
+
+    dataset = connect()
+    if streams > 1:
+        dataset = (
+            tf.data.Dataset.range(streams)
+            .interleave(connect, streams, num_parallel_calls=streams, deterministic=False)
+            .prefetch(PREFETCH)
+        )
+    batches = dataset.as_numpy_iterator()
 
     async def sample() -> Any:
         return next(batches).data

@@ -11,8 +11,12 @@ from bench.transport.payloads import Payload
 
 
 @asynccontextmanager
-async def sender(address: str, payload: Payload, copy: bool = True) -> AsyncIterator[Sending]:
+async def sender(
+    address: str, payload: Payload, copy: bool = True, queue_bytes: int | None = None
+) -> AsyncIterator[Sending]:
     with zmq.asyncio.Context() as context, context.socket(zmq.PUSH) as socket:
+        if queue_bytes:
+            socket.sndhwm = payload.count_in(queue_bytes)
         socket.linger = 0
         socket.connect(address)
 
@@ -24,8 +28,12 @@ async def sender(address: str, payload: Payload, copy: bool = True) -> AsyncIter
 
 
 @asynccontextmanager
-async def receiver(payload: Payload, copy: bool = True) -> AsyncIterator[Receiving]:
+async def receiver(
+    payload: Payload, copy: bool = True, queue_bytes: int | None = None
+) -> AsyncIterator[Receiving]:
     with zmq.asyncio.Context() as context, context.socket(zmq.PULL) as socket:
+        if queue_bytes:
+            socket.rcvhwm = payload.count_in(queue_bytes)
         socket.bind("tcp://127.0.0.1:*")
 
         async def receive_some(count: int) -> list[Any]:
