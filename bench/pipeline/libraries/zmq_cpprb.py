@@ -64,6 +64,9 @@ def _chunks_in_queue(example: Columns) -> int:
 class Gatherer:
     """Copies rows into columns in the actor, and sends those when they are full."""
 
+    _count: int
+    _columns: list[tuple[str, Any]]
+
     def __init__(self, example: Columns, send: Callable[[Columns], None]) -> None:
         self._example, self._send = example, send
         self._start_chunk()
