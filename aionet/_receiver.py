@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from numbers import Integral
 from ssl import SSLContext
 from types import TracebackType
 from typing import Literal, Self, TypeVar
@@ -26,7 +25,8 @@ class Receiver:
     """Listens for senders, and queues their messages. Use it with `async with`.
 
     It fills its queues and acknowledges even while nobody calls `recv`. `async for` gives the
-    messages, and ends where `recv` would raise `EndOfStream`.
+    messages, and ends where `recv` would raise `EndOfStream`. Entering raises `OSError` if the
+    address cannot be bound. Leaving drops the messages that nobody read, and logs their number.
 
     Args:
         address: `tcp://host:port` or `unix://path`. Port 0 picks a free one; see `address`.
@@ -54,8 +54,10 @@ class Receiver:
         ssl: SSLContext | None = None,
         protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
-        if senders is not None and not _is_count(senders):
-            raise ValueError(f"senders must be 1 or more, or None for any number, not {senders!r}")
+        if senders is not None:
+            senders = _settings.check_count("senders", senders)
+        if on_peer_lost is not None and not callable(on_peer_lost):
+            raise TypeError(f"on_peer_lost must be a function or None, not {on_peer_lost!r}")
         settings = _settings.Settings(
             queue_bytes=queue_bytes,
             max_message_bytes=max_message_bytes,
@@ -67,7 +69,8 @@ class Receiver:
         self._listener = listener_type(
             address, settings, service=STREAM_SERVICE, on_channel=self._add, limit=senders
         )
-        self._on_peer_lost, self._peer_timeout = on_peer_lost, peer_timeout
+        self._on_peer_lost, self._peer_timeout = on_peer_lost, settings.peer_timeout
+        self._checked_timeout: float | None = None
         self._roster = Roster(senders)
         self._turns = self._roster.turns
         self._changed = Signal()
@@ -113,7 +116,13 @@ class Receiver:
             raise StopAsyncIteration from None
 
     async def wait(self, *, timeout: float | None = None) -> None:
-        """Wait until all the senders have connected; with `senders=None`, until one has."""
+        """Wait until all the senders have connected; with `senders=None`, until one has.
+
+        Cancelling it has no effect.
+
+        Raises:
+            TimeoutError: they did not come within `timeout` seconds.
+        """
         await self._until(lambda: self._roster.all_arrived or None, timeout, "the senders")
 
     async def recv(self, *, timeout: float | None = None) -> Message:
@@ -126,15 +135,22 @@ class Receiver:
             EndOfStream: every expected sender has finished.
             TimeoutError: nothing arrived within `timeout` seconds.
         """
+        # A loop passes the same object each time, so its check is paid for once.
+        if timeout is not self._checked_timeout:
+            _settings.check_timeout(timeout)
+            self._checked_timeout = timeout
         message = self._turns.take()
         if message is None:
             return await self._until(self._take_one, timeout)
         return message
 
     async def recv_many(self, limit: int, *, timeout: float | None = None) -> list[Message]:
-        """Wait for one message as `recv` does, and return up to `limit` that are queued."""
-        if not _is_count(limit):
-            raise ValueError(f"limit must be 1 or more, not {limit!r}")
+        """Wait for one message as `recv` does, and return up to `limit` that are queued.
+
+        It raises what `recv` does, and only when it has no message to return. Cancelling it loses
+        nothing.
+        """
+        limit = _settings.check_count("limit", limit)
         return await self._until(lambda: self._take_many(limit) or None, timeout)
 
     async def recv_from(self, name: str, *, timeout: float | None = None) -> Message:
@@ -178,6 +194,7 @@ class Receiver:
         self, take: Callable[[], _T | None], timeout: float | None, awaited: str = "a message"
     ) -> _T:
         """Nothing is awaited after `take` succeeds, which is what makes cancelling safe."""
+        timeout = _settings.check_timeout(timeout)
         if self._turns.due():
             await asyncio.sleep(0)
             self._turns.reset()
@@ -230,7 +247,3 @@ class Receiver:
 
 async def _finish(outcome: Awaitable[object]) -> None:
     await outcome
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

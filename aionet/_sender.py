@@ -19,9 +19,12 @@ from aionet._tasks import Tasks, time_limit
 class Sender:
     """Sends messages, each of which arrives once and in order. Use it with `async with`.
 
-    Entering connects to every receiver. A normal exit drains the queues, ends each stream and
-    waits for the acknowledgement; it raises `PeerLost` if that does not come. An exit with an
-    exception, or a cancelled one, shows as `PeerLost` at the receivers.
+    Entering connects to every receiver. It raises `Refused` for a wrong token, name, version or
+    certificate, and `TimeoutError` after `connect_timeout`; nothing stays open then.
+
+    A normal exit drains the queues, ends each stream and waits for the acknowledgement; it raises
+    `PeerLost` if that does not come. An exit with an exception, or a cancelled one, shows as
+    `PeerLost` at the receivers.
 
     Args:
         address: `tcp://host:port` or `unix://path`; or a mapping of your own keys to addresses.
@@ -99,6 +102,8 @@ class Sender:
     async def send(self, data: object, *, to: Hashable = None, copy: bool = True) -> None:
         """Queue `data` for one receiver, waiting while that receiver's queue is full.
 
+        Among several receivers, `to` is the key of the one that gets it.
+
         Afterwards the caller may change `data`. With `copy=False`, its arrays are lent instead,
         and must stay unchanged until `flush` returns. Cancelled, it has sent nothing.
 
@@ -120,8 +125,11 @@ class Sender:
     async def broadcast(self, data: object, *, copy: bool = True) -> None:
         """Queue `data` for every receiver, once all their queues have room.
 
-        If it is cancelled or raises, nobody gets the message. A lost receiver raises `PeerLost`
-        once, and is then left out while any other remains.
+        `copy` is as in `send`. If it is cancelled or raises, nobody gets the message.
+
+        Raises:
+            TypeError, ValueError: `data` cannot be sent. The streams stay usable.
+            PeerLost: a receiver is gone. It is then left out while any other remains.
         """
         channels = self._remaining()
         pending, size = channels, 0
@@ -146,6 +154,7 @@ class Sender:
             TimeoutError: a receiver did not confirm within `timeout` seconds.
             PeerLost: a receiver is gone. It is then left out while any other remains.
         """
+        timeout = _settings.check_timeout(timeout)
         channels = self._remaining()
 
         def awaited() -> str:

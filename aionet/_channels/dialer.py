@@ -41,6 +41,8 @@ class Dialer:
             raise ValueError(
                 f"cannot connect to port 0 in {address!r}; use the listener's .address"
             )
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, such as {str(name)!r}, not {name!r}")
         if name is not None and not handshake.is_valid_name(name):
             raise ValueError(
                 f"name must be 1 to {handshake.MAX_NAME_BYTES} bytes of printable text: {name!r}"

@@ -111,8 +111,8 @@ def check_hello(hello: Hello, service: str, token: str | None) -> None:
         )
 
 
-def is_valid_name(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
+def is_valid_name(name: str) -> bool:
+    return name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
 
 
 def printable(text: str) -> str:

@@ -13,21 +13,27 @@ cdef extern from *:
 
 cdef enum:
     KEPT_ENTRIES = 8192
+    # A message may hold a gigabyte, which must not end up in a log or a terminal.
+    SHOWN_CHARACTERS = 1000
 
 
 @cython.final
 @cython.freelist(8)
 cdef class Message:
-    """What a sender sent (`data`), and that sender's name (`sender`)."""
+    # `inspect.signature` reads a compiled class's signature from the start of its docstring.
+    "Message(sender, data)\n--\n\nWhat a sender sent (`data`), and that sender's name (`sender`)."
 
     cdef readonly str sender
     cdef readonly object data
 
-    def __init__(self, str sender, data):
+    def __init__(self, str sender not None, data):
         self.sender, self.data = sender, data
 
     def __repr__(self):
-        return f"Message(sender={self.sender!r}, data={self.data!r})"
+        shown = repr(self.data)
+        if len(shown) > SHOWN_CHARACTERS:
+            shown = shown[:SHOWN_CHARACTERS] + "..."
+        return f"Message(sender={self.sender!r}, data={shown})"
 
 
 cdef inline Message _pop_message(Inbox inbox):
