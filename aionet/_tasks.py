@@ -104,7 +104,9 @@ class Patience:
     _LATE_SECONDS = 0.1
     # A handshake that waited in the kernel meanwhile needs about this many loop turns.
     _GRACE_TURNS = 16
-    _GRACE_TURN_SECONDS = 0.02
+    _LATE_TURN_SECONDS = 0.02
+    # A loop that is on time may still have been blocked until just now.
+    _PUNCTUAL_TURN_SECONDS = 0.001
 
     def __init__(self, seconds: float, expired: Callable[[], object]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -117,11 +119,11 @@ class Patience:
 
     def _check(self) -> None:
         is_late = self._loop.time() - self._deadline > self._LATE_SECONDS
-        self._count_down(self._GRACE_TURNS if is_late else 0)
+        delay = self._LATE_TURN_SECONDS if is_late else self._PUNCTUAL_TURN_SECONDS
+        self._count_down(self._GRACE_TURNS, delay)
 
-    def _count_down(self, turns: int) -> None:
+    def _count_down(self, turns: int, delay: float) -> None:
         if turns:
-            delay = self._GRACE_TURN_SECONDS
-            self._timer = self._loop.call_later(delay, self._count_down, turns - 1)
+            self._timer = self._loop.call_later(delay, self._count_down, turns - 1, delay)
         else:
             self._expired()

@@ -274,6 +274,14 @@ class Channel:
         """End the session because this side's own block is over."""
         self._shut(NotOpen(f"the stream from {self.peer} is closed"), control_frame(kind, reason))
 
+    def leave(self, error: BaseException) -> None:
+        """End the session because `error` ended this side's own block."""
+        if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+            self.close(Kind.ABORT, "it was stopped")
+        else:
+            # The type alone: an exception's text may hold secrets.
+            self.close(Kind.ABORT, f"it failed with {type(error).__name__}")
+
     def _on_break(self, problem: str) -> None:
         self._detach()
         _log.info("connection broke", peer=self.peer, cause=problem)

@@ -109,8 +109,7 @@ class Dialer:
     def _abort(self, error: BaseException) -> None:
         if self.channel.unconfirmed and not self.channel.closed:
             _log.warning("aborted", peer=self.channel.peer, unconfirmed=self.channel.unconfirmed)
-        # The type alone: an exception's text may hold secrets.
-        self.channel.close(handshake.Kind.ABORT, f"it failed with {type(error).__name__}")
+        self.channel.leave(error)
 
     def _make_channel(self) -> Channel:
         return Channel(self._name, str(self._address), self._settings)
@@ -144,7 +143,7 @@ class Dialer:
             try:
                 await self._connect()
             except OSError as error:
-                self._problem = str(error) or "no answer"
+                self._problem = _explain(error, self._address)
             else:
                 return
             if loop.time() >= next_reminder:
@@ -216,3 +215,16 @@ class Dialer:
             answer.max_message_bytes, self._settings.max_message_bytes
         )
         channel.attach(link, answer.received)
+
+
+def _explain(error: OSError, address: Address) -> str:
+    if isinstance(error, socket.gaierror):
+        return f"the host name cannot be looked up ({error.strerror}); check its spelling"
+    if not isinstance(error, ConnectionRefusedError | FileNotFoundError):
+        return str(error) or "no answer"
+    if address.path:
+        return "nothing listens there; check the path, and that the server is running"
+    return (
+        "connection refused; check the port, and that the server is running. "
+        "One on another host must listen on 0.0.0.0, not on 127.0.0.1"
+    )

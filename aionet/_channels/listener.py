@@ -82,14 +82,16 @@ class Listener:
     async def close(self, error: BaseException | None = None) -> None:
         """Tell every peer, and stop. Cancelling it cuts only the lingering short."""
         self._closing = True
+        patience = Patience(
+            self._settings.peer_timeout, lambda: self._close_sessions(error, spare_ended=False)
+        )
         try:
             self._close_sessions(error, spare_ended=error is None)
             # Those that are left may not know yet that their last message arrived.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.peer_timeout):
-                    while self._sessions:
-                        await self._session_closed.wait()
+            while self._sessions:
+                await self._session_closed.wait()
         finally:
+            patience.cancel()
             self._acceptor.close()
             self._close_sessions(error, spare_ended=False)
             await self._tasks.close()
@@ -101,9 +103,7 @@ class Listener:
             if error is None:
                 session.channel.close(handshake.Kind.CLOSE, "it has closed")
             else:
-                session.channel.close(
-                    handshake.Kind.ABORT, f"it failed with {type(error).__name__}"
-                )
+                session.channel.leave(error)
 
     def _on_connection(self, sock: socket.socket, origin: str) -> None:
         if len(self._handshakes) >= _MAX_HANDSHAKES:

@@ -103,12 +103,16 @@ def check_hello(hello: Hello, service: str, token: str | None) -> None:
     """Raises Refused unless this peer may use this service."""
     offered = hello.token.encode(errors="surrogatepass")
     if not hmac.compare_digest(offered, (token or "").encode()):
-        raise Refused("the token is wrong or missing; pass the same token= on both sides")
+        if token is None:
+            problem = "the client gave a token, but the server has none"
+        else:
+            problem = "the token is wrong" if offered else "the token is missing"
+        raise Refused(f"{problem}; pass the same token= on both sides")
     if hello.service != service:
-        raise Refused(
-            f"this address serves {service!r}, not {hello.service[:40]!r}; "
-            "a Sender needs a Receiver, and a ReplayClient a ReplayServer"
-        )
+        fix = "a Sender needs a Receiver, and a ReplayClient a ReplayServer"
+        if hello.service.partition("/")[0] == service.partition("/")[0]:
+            fix = "upgrade the older aionet"
+        raise Refused(f"this address serves {service!r}, not {hello.service[:40]!r}; {fix}")
 
 
 def is_valid_name(name: str) -> bool:
@@ -130,8 +134,9 @@ def _decode(greeting: type[_Greeting], frame: bytes) -> _Greeting:
     version = int.from_bytes(frame[7:9], "little")
     # A refusal reads the same in every version, so that a mismatch can be explained.
     if version != VERSION and frame[0] != Kind.REFUSAL:
+        client, server = (version, VERSION) if greeting is Hello else (VERSION, version)
         raise ProtocolError(
-            f"it speaks version {version} of the protocol, and this side version {VERSION}; "
+            f"the client speaks version {client} of the protocol, and the server version {server}; "
             "upgrade the older aionet"
         )
     try:

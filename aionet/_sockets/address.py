@@ -28,7 +28,7 @@ class Address:
         match = _TCP.fullmatch(text)
         if match and int(match["port"]) <= 65535:
             host = match["host"] or match["ipv6"]
-            if _is_host_name(host) if match["host"] else _is_numeric(host):
+            if _is_host_name(host) if match["host"] else is_numeric(host):
                 return cls(host, int(match["port"]))
         hint = "; every interface is tcp://0.0.0.0:port" if text.startswith("tcp://*") else ""
         raise ValueError(f"the address {text!r} is not of the form {_FORMS}{hint}")
@@ -46,7 +46,7 @@ class Address:
         """Raises OSError if the name is unknown. Cancelling it leaves nothing open."""
         if self.path:
             return [(socket.AF_UNIX, self.path)]
-        if _is_numeric(self.host):
+        if is_numeric(self.host):
             found = socket.getaddrinfo(
                 self.host, self.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
             )
@@ -56,7 +56,7 @@ class Address:
         return list(dict.fromkeys((family, where) for family, _, _, _, where in found))
 
 
-def _is_numeric(host: str) -> bool:
+def is_numeric(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:

@@ -5,8 +5,9 @@ import socket
 import ssl
 
 from aionet._errors import ProtocolError
-from aionet._session.handshake import Refusal, encode
+from aionet._session.handshake import Refusal, encode, is_tls
 from aionet._sockets.link import Buffers, Link
+from aionet._sockets.tls_errors import explain, only_one_side
 
 _CHUNK_BYTES = 1 << 18
 
@@ -20,6 +21,8 @@ class TlsLink(Link):
         self._tls = context.wrap_bio(
             self._incoming, self._outgoing, server_side=host is None, server_hostname=host
         )
+        self._host = host
+        self._first_bytes = b""
         self._unsent = memoryview(b"")
         self._ciphertext = memoryview(bytearray(_CHUNK_BYTES))
         super().__init__(sock, peer_timeout)
@@ -32,11 +35,7 @@ class TlsLink(Link):
             except ssl.SSLWantReadError:
                 pass
             except ssl.SSLError as error:
-                with contextlib.suppress(OSError):
-                    self.send([])  # the alert that tells the peer why
-                    if self._tls.server_side:  # and the same for a peer that speaks no TLS
-                        Link.send(self, [encode(Refusal(reason="it expects TLS; pass ssl="))])
-                raise explain(error) from error
+                raise self._give_up(error) from error
             else:
                 self.has_output = self._outgoing.pending > 0
                 await self.write_all(b"")
@@ -45,15 +44,17 @@ class TlsLink(Link):
             await self.write_all(b"")
             await self._until(self.when_readable)
             with contextlib.suppress(BlockingIOError):
-                if not self._receive():
+                count = self._receive()
+                if not count:
                     raise ConnectionError("the connection closed during the TLS handshake")
+                self._first_bytes = (self._first_bytes + self._ciphertext[: min(count, 3)])[:3]
 
     async def read_exactly(self, size: int) -> bytes:
         try:
             return await super().read_exactly(size)
         except ssl.SSLError as error:
             # Under TLS 1.3, this is where a client learns that its certificate was refused.
-            raise explain(error) from error
+            raise ProtocolError(explain(error, self._host)) from error
 
     def recv_into(self, space: memoryview) -> int:
         filled = self._decrypt(space)
@@ -73,6 +74,18 @@ class TlsLink(Link):
         with contextlib.suppress(BlockingIOError):
             self._send_ciphertext()
         return taken
+
+    def _give_up(self, error: ssl.SSLError) -> ProtocolError:
+        """Tell the peer why the handshake failed, in a form that it can read."""
+        # OpenSSL's word for a peer without TLS differs between its versions.
+        is_plain = bool(self._first_bytes) and not is_tls(self._first_bytes)
+        problem = only_one_side(self._host) if is_plain else explain(error, self._host)
+        with contextlib.suppress(OSError):
+            if is_plain and self._tls.server_side:
+                super().send([encode(Refusal(reason=problem))])
+            else:
+                self.send([])  # OpenSSL's alert
+        return ProtocolError(problem)
 
     def _decrypt(self, space: memoryview) -> int:
         filled = 0
@@ -99,7 +112,3 @@ class TlsLink(Link):
                 self._unsent = memoryview(self._outgoing.read())
             self._unsent = self._unsent[super().send([self._unsent]) :]
         self.has_output = False
-
-
-def explain(error: ssl.SSLError) -> ProtocolError:
-    return ProtocolError(f"TLS failed ({error}); check ssl= and the certificates on both sides")
