@@ -7,9 +7,9 @@ PYTHON ?= python3
 ROOT := $(abspath ../..)
 WORK := $(ROOT)/build/fuzz
 BIN := $(WORK)/venv/bin
-# Only these are copied and compiled. Add a package when a target needs it.
-PACKAGES := aionet training/__init__.py training/__init__.pyi training/sources/__init__.py training/sources/timesplit \
-	training/sources/selfplay
+# Only these are copied and compiled: what the targets import, and what that cimports.
+PACKAGES := aionet training/*.py* training/sources/*.py training/sources/timesplit \
+	$(addprefix training/sources/selfplay/,__init__.py* _board.p* _sgf)
 SOURCES := $(shell cd $(ROOT) && find setup.py $(PACKAGES) -name '*.py' -o -name '*.pyi' -o -name '*.p[xy][dx]' -o -name '*.h')
 RUNTIME = $(shell $(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 
