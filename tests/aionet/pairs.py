@@ -1,4 +1,4 @@
-"""Connected senders and receivers, and waits on conditions."""
+"""Connected senders and receivers, and what tests do with them."""
 
 import asyncio
 import sys
@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import aionet
+from tests.waiting import PATIENCE, until
 
 LOOPBACK = "tcp://127.0.0.1:0"
-PATIENCE = 30
 
 
 @asynccontextmanager
@@ -20,26 +20,50 @@ async def pair(address=LOOPBACK, sender=None, receiver=None, **both):
         yield sending, receiving
 
 
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.002)
-
-
 async def received(receiver, count):
     return [(await receiver.recv(timeout=PATIENCE)).data for _ in range(count)]
 
 
-async def fill(sender, message, **options):
-    """Send until the queues on both sides are full, and return how many that took."""
+async def fill(sender, receiver, message, to=0):
+    """Send `message(0)`, `message(1)`... until both queues are full. Return how many that took.
+
+    `receiver` is None for one in another process, whose loop must be blocked.
+    """
+    channel = sender._channels[to]
+
+    def has_room():
+        return channel.outbox.has_room(channel.outbox.wanted)
+
+    def no_room_will_come():
+        if receiver is None:
+            return True
+        present = receiver._roster._present
+        # DGL's senders are numbered, whatever they call themselves.
+        return any(
+            far.reader.wanted
+            and not far.inbox.has_room(far.reader.wanted)
+            and channel.outbox.acknowledged >= far.reader.received
+            for far in present.get(channel.name) or present.get("0", [])
+        )
+
     count = 0
     while True:
-        try:
-            async with asyncio.timeout(0.3):
-                await sender.send(message(count), **options)
-        except TimeoutError:
+        while channel.try_send(message(count)):
+            count += 1
+        await until(lambda: has_room() or no_room_will_come())
+        if not has_room():
             return count
-        count += 1
+
+
+async def within(seconds, call):
+    """Await `call`, with a deadline that a stall of this process does not use up."""
+    task, tick = asyncio.ensure_future(call), 0.02
+    for _ in range(round(seconds / tick)):
+        await asyncio.wait([task], timeout=tick)
+        if task.done():
+            return task.result()
+    task.cancel()
+    raise AssertionError(f"it took more than {seconds} s")
 
 
 def events(caplog, event):

@@ -26,6 +26,7 @@ async def receiver(address, peer_timeout):
         count = 0
         async for message in receiving:
             if message.data == "block":
+                print("blocked", flush=True)
                 sys.stdin.readline()
             count += 1
         print(count, flush=True)

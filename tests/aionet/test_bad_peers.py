@@ -2,27 +2,34 @@
 
 import asyncio
 import contextlib
-import json
+import logging
 import socket
 import struct
+import time
 import tracemalloc
 
 import pytest
 
 import aionet
-from tests.aionet.pairs import LOOPBACK, PATIENCE, events, received, until
+from tests.aionet.pairs import LOOPBACK, events, pair, received, within
+from tests.aionet.raw import (
+    BYE,
+    END,
+    HELLO,
+    REFUSAL,
+    frame,
+    greeting,
+    hello,
+    host_and_port,
+    parse_greeting,
+    raw_client,
+    raw_server,
+    read_frame,
+    until_closed,
+)
+from tests.waiting import PATIENCE, until
 
 NONE, BYTES, LIST, DICT, ARRAY = b"\0", b"\7", b"\12", b"\14", b"\15"
-
-
-def frame(body):
-    return struct.pack("<q", len(body)) + body
-
-
-def hello(version=1, **changes):
-    keys = {"service": "stream", "session": "s", "attempt": 1, "resume": False, "received": 0}
-    keys |= {"max_message_bytes": 0, "name": "raw", "token": ""} | changes
-    return frame(b"\3aionet" + struct.pack("<H", version) + json.dumps(keys).encode())
 
 
 def message(layout, values=b"", bulk=0, slot=255):
@@ -36,27 +43,12 @@ def array(dtype, *shape):
     )
 
 
-@contextlib.asynccontextmanager
-async def raw_peer(receiver, data):
-    reader, writer = await asyncio.open_connection("127.0.0.1", receiver.address.rpartition(":")[2])
-    try:
-        writer.write(data)
-        yield reader
-    finally:
-        writer.close()
-
-
-async def until_closed(reader):
-    with contextlib.suppress(ConnectionError):
-        await asyncio.wait_for(reader.read(), PATIENCE)
-
-
 async def test_a_client_written_from_the_specification_is_understood():
     row = DICT + struct.pack("<I", 1) + b"\11\3obs" + array(b"<i2", 2)
     stream = message(row, b"\1\0\2\0", slot=0) + message(b"", b"\3\0\4\0", slot=0)
     async with (
         aionet.Receiver(LOOPBACK, senders=1) as receiver,
-        raw_peer(receiver, hello() + stream + frame(b"") + frame(b"\6")) as reader,
+        raw_client(receiver, hello() + stream + frame(b"") + frame(b"\6")) as (reader, _),
     ):
         assert [each.data["obs"].tolist() async for each in receiver] == [[1, 2], [3, 4]]
         answer = await reader.read()
@@ -103,7 +95,7 @@ async def test_a_bad_frame_loses_only_its_peer_and_allocates_little(data, cause)
     ):
         tracemalloc.start()
         try:
-            async with raw_peer(receiver, hello() + message(NONE) + data) as reader:
+            async with raw_client(receiver, hello() + message(NONE) + data) as (reader, _):
                 await until_closed(reader)
             assert tracemalloc.get_traced_memory()[1] < 4 << 20
         finally:
@@ -121,10 +113,12 @@ BAD_GREETINGS = {
     "tls": (b"\x16\3\1\2\0\1\0\1", "pass ssl="),
     "large": (struct.pack("<q", 1 << 20), "a handshake has 1 to 4096"),
     "version": (hello(version=2), "version 2"),
-    "token": (hello(token="guess"), "token is wrong"),
-    "service": (hello(service="replay"), "serves 'stream'"),
+    "token": (hello(token="guess"), "the server has none"),
+    "service": (hello(service="replay/1"), "serves 'stream', not 'replay/1'; a Sender needs"),
+    "service's version": (hello(service="stream/2"), "not 'stream/2'; upgrade the older aionet"),
     "name": (hello(name="\x1b[2J"), "printable"),
     "types": (hello(received="1"), "bad 'received'"),
+    "keys": (greeting(HELLO, {"service": "stream"}), "the required keys"),
     "json": (frame(b"\3aionet\1\0" + b"[" * 4000), "not JSON"),
     "dgl": (frame(bytes(44)), "protocol='dgl'"),
     "silent": (b"", "no handshake within 0.3 s"),
@@ -136,8 +130,9 @@ BAD_GREETINGS = {
 async def test_a_bad_greeting_is_logged_with_its_origin_and_takes_no_senders_place(
     data, cause, caplog
 ):
-    async with aionet.Receiver(LOOPBACK, senders=1, peer_timeout=0.3) as receiver:
-        async with raw_peer(receiver, data) as reader:
+    peer_timeout = 0.3 if "0.3 s" in cause else PATIENCE
+    async with aionet.Receiver(LOOPBACK, senders=1, peer_timeout=peer_timeout) as receiver:
+        async with raw_client(receiver, data) as (reader, _):
             await until_closed(reader)
         [refusal] = events(caplog, "refused")
         assert cause in refusal["cause"]
@@ -149,54 +144,92 @@ async def test_a_bad_greeting_is_logged_with_its_origin_and_takes_no_senders_pla
 
 async def test_a_time_out_in_mid_message_loses_nothing():
     whole = message(BYTES, struct.pack("<q", 5) + b"hello")
-    async with aionet.Receiver(LOOPBACK, senders=1) as receiver:
-        _, writer = await asyncio.open_connection("127.0.0.1", receiver.address.rpartition(":")[2])
-        with contextlib.closing(writer):
-            writer.write(hello() + whole[:-2])
-            await receiver.wait()
-            with pytest.raises(TimeoutError):
-                await receiver.recv(timeout=0.05)
-            writer.write(whole[-2:])
-            assert await received(receiver, 1) == [b"hello"]
+    async with (
+        aionet.Receiver(LOOPBACK, senders=1) as receiver,
+        raw_client(receiver, hello() + whole[:-2]) as (_, writer),
+    ):
+        await receiver.wait()
+        with pytest.raises(TimeoutError):
+            await receiver.recv(timeout=0.05)
+        writer.write(whole[-2:])
+        assert await received(receiver, 1) == [b"hello"]
 
 
 async def test_silent_connections_cannot_lock_a_sender_out(monkeypatch):
     monkeypatch.setattr("aionet._channels.listener._MAX_HANDSHAKES", 4)
+    monkeypatch.setattr("aionet._channels.listener._HANDSHAKE_SECONDS", 2 * PATIENCE)
     async with (
-        aionet.Receiver(LOOPBACK, senders=1) as receiver,
+        aionet.Receiver(LOOPBACK, senders=1, peer_timeout=2 * PATIENCE) as receiver,
         contextlib.AsyncExitStack() as stack,
     ):
-        silent = [await stack.enter_async_context(raw_peer(receiver, b"")) for _ in range(10)]
-        async with aionet.Sender(receiver.address, connect_timeout=5):
-            await until(lambda: sum(reader.at_eof() for reader in silent) == 7)
+        silent = [await stack.enter_async_context(raw_client(receiver, b"")) for _ in range(10)]
+        async with aionet.Sender(receiver.address):
+            await until(lambda: sum(reader.at_eof() for reader, _ in silent) == 7)
 
 
-@pytest.mark.parametrize(
-    ("answer", "error", "text"),
-    [
-        (b"", TimeoutError, "has not answered the handshake"),
-        (b"HTTP/1.1 400 Bad Request\r\n\r\n", aionet.Refused, "speaks HTTP"),
-    ],
-)
-async def test_a_listener_that_is_not_aionet_is_named_with_the_operation(answer, error, text):
-    async def serve(reader, writer):
-        with contextlib.closing(writer):
-            writer.write(answer)
-            await until_closed(reader)
-        served.set()
+async def test_a_listener_that_never_answers_is_named_with_the_operation():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(TimeoutError, match=f"{address}.*has not answered the handshake"):
+            await aionet.Sender(address, connect_timeout=0.2).__aenter__()
 
-    served = asyncio.Event()
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-        address = f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        with pytest.raises(error, match=f"{address}.*{text}"):
-            await aionet.Sender(address, connect_timeout=1).__aenter__()
-        await served.wait()
+
+async def test_a_listener_that_speaks_http_is_named():
+    async with raw_server() as (address, accept):
+        entering = asyncio.create_task(aionet.Sender(address).__aenter__())
+        _, writer = await accept()
+        writer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        with pytest.raises(aionet.Refused, match=f"{address}.*speaks HTTP"):
+            await entering
 
 
 async def test_a_sender_that_gave_up_on_a_busy_receiver_takes_no_place():
     async with aionet.Receiver(LOOPBACK, senders=1) as receiver:
-        with socket.create_connection(("127.0.0.1", receiver.address.rpartition(":")[2])) as early:
+        with socket.create_connection(host_and_port(receiver)) as early:
             early.sendall(hello())
         async with aionet.Sender(receiver.address) as sender:
             await sender.send(1)
         assert [each.data async for each in receiver] == [1]
+
+
+async def test_a_receiver_lingers_only_so_long_for_a_sender_that_never_says_bye():
+    receiver = await aionet.Receiver(LOOPBACK, senders=1, peer_timeout=0.3).__aenter__()
+    with socket.create_connection(host_and_port(receiver)) as mute:
+        mute.sendall(hello() + frame(END))
+        assert [message async for message in receiver] == []
+        start = time.monotonic()
+        await within(0.3 + 2, receiver.__aexit__(None, None, None))
+        assert time.monotonic() - start >= 0.3
+
+
+async def test_a_name_in_use_may_be_tried_six_times_and_is_then_refused_for_good():
+    retries = []
+    async with pair() as (_, receiver):
+        for attempt in range(1, 8):
+            async with raw_client(receiver, hello(name="a", attempt=attempt)) as (reader, _):
+                kind, _, keys = parse_greeting(await read_frame(reader))
+            assert kind == REFUSAL
+            assert "the name 'a' is in use" in keys["reason"]
+            retries.append(keys["retry"])
+    assert retries == [True] * 6 + [False]
+
+
+async def test_a_sender_gets_a_name_whose_holders_last_frames_were_still_on_their_way(
+    caplog, monkeypatch
+):
+    def end_the_holders_stream_once_refused(record):
+        if record.event == "refused" and not events(caplog, "refused"):
+            holder.sendall(frame(END) + frame(BYE))
+        return True
+
+    caplog.set_level(logging.INFO)
+    log = logging.getLogger("aionet._channels.listener")
+    monkeypatch.setattr(log, "filters", [end_the_holders_stream_once_refused])
+    async with aionet.Receiver(LOOPBACK, senders=2) as receiver:
+        with socket.create_connection(host_and_port(receiver)) as holder:
+            holder.sendall(hello(name="a") + message(NONE))
+            assert await received(receiver, 1) == [None]
+            async with aionet.Sender(receiver.address, name="a") as sender:
+                await sender.send(1)
+        assert [(each.sender, each.data) async for each in receiver] == [("a", 1)]
+    assert "is in use" in events(caplog, "refused")[0]["cause"]

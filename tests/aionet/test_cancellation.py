@@ -9,33 +9,41 @@ import psutil
 import pytest
 
 import aionet
-from tests.aionet.pairs import LOOPBACK, PATIENCE, fill, pair, received
+from tests.aionet.pairs import LOOPBACK, fill, pair, received
+from tests.waiting import PATIENCE, until
 
 
-async def with_asyncio_timeout(call, seconds):
+async def with_asyncio_timeout(call, seconds=None, *, cue=None):
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(seconds) as limit:
+            if cue:
+                cue.add_done_callback(lambda _: limit.reschedule(0))
             return [await call()]
     return []
 
 
-async def with_task_cancel(call, seconds):
+async def with_task_cancel(call, seconds=None, *, cue=None):
     task = asyncio.create_task(call())
-    await asyncio.wait([task], timeout=seconds)
+    await asyncio.wait([cue or task], timeout=seconds)
     task.cancel()
     await asyncio.wait([task])
     return [] if task.cancelled() else [task.result()]
 
 
-async def with_anyio_scope(call, seconds):
-    with anyio.move_on_after(seconds):
+async def with_anyio_scope(call, seconds=None, *, cue=None):
+    with anyio.move_on_after(seconds) as scope:
+        if cue:
+            cue.add_done_callback(lambda _: scope.cancel())
         return [await call()]
     return []
 
 
 @pytest.fixture(params=[with_asyncio_timeout, with_task_cancel, with_anyio_scope])
 def cancelling(request):
-    """Runs a call for so many seconds. Gives [its result], or [] if it was cancelled."""
+    """Runs a call for so many seconds, or until the task `cue` is done.
+
+    Gives [its result], or [] if it was cancelled.
+    """
     return request.param
 
 
@@ -79,7 +87,7 @@ async def test_a_cancelled_broadcast_reaches_nobody_and_stalls_no_other_receiver
         aionet.Receiver(LOOPBACK, senders=1) as fast,
         aionet.Sender({"fast": fast.address, "slow": slow.address}, queue_bytes=1) as sender,
     ):
-        count = await fill(sender, int, to="slow")
+        count = await fill(sender, slow, int, to="slow")
         assert not await cancelling(lambda: sender.broadcast("never"), 0.02)
         waiting = asyncio.create_task(sender.broadcast("all"))
         for number in range(50):
@@ -95,8 +103,12 @@ async def test_a_cancelled_broadcast_reaches_nobody_and_stalls_no_other_receiver
 async def test_a_cancelled_sender_leaves_nothing_behind_and_shows_as_lost(
     cancelling, receivers, where
 ):
-    async def run(addresses):
-        async with aionet.Sender(dict(enumerate(addresses))) as sender:
+    def has_written_all():
+        frames = [channel.outbox.written for channel in sender._channels.values()]
+        return frames == [3 if where == "block" else 4] * receivers
+
+    async def run():
+        async with sender:
             for number in range(3):
                 await sender.broadcast(number)
             if where == "block":
@@ -108,12 +120,17 @@ async def test_a_cancelled_sender_leaves_nothing_behind_and_shows_as_lost(
             for _ in range(receivers)
         ]
         tasks = asyncio.all_tasks()
-        assert not await cancelling(lambda: run([each.address for each in listening]), 0.5)
+        sender = aionet.Sender({key: each.address for key, each in enumerate(listening)})
+        assert not await cancelling(run, cue=asyncio.create_task(until(has_written_all)))
         assert asyncio.all_tasks() == tasks
         for receiver in listening:
             assert await received(receiver, 3) == [0, 1, 2]
             # At the exit, the end of the stream had been written: all of it did arrive.
-            with pytest.raises(aionet.PeerLost if where == "block" else aionet.EndOfStream):
+            with (
+                pytest.raises(aionet.PeerLost, match=r"lost 0: it was stopped$")
+                if where == "block"
+                else pytest.raises(aionet.EndOfStream)
+            ):
                 await receiver.recv(timeout=PATIENCE)
 
 

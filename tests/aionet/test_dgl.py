@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import json
 import struct
@@ -16,9 +15,11 @@ from aionet._dgl.reader import DglReader
 from aionet._session.inbox import Inbox
 from aionet._session.outbox import Outbox
 from aionet.dgl import RPCMessage
-from tests.aionet.pairs import LOOPBACK, PATIENCE, fill, pair, received
+from tests.aionet.pairs import LOOPBACK, fill, pair, received, within
+from tests.aionet.raw import raw_client
 from tests.aionet.values import assert_same
 from tests.aionet.wire import LARGE, drain, feed
+from tests.waiting import PATIENCE
 
 END = bytes(8)
 
@@ -57,9 +58,8 @@ def as_json(message):
 @contextlib.asynccontextmanager
 async def receiving(data, **options):
     async with aionet.Receiver(LOOPBACK, senders=1, protocol="dgl", **options) as receiver:
-        _, writer = await asyncio.open_connection("127.0.0.1", receiver.address.rpartition(":")[2])
-        writer.write(data)
-        writer.close()
+        async with raw_client(receiver, data):
+            pass
         yield receiver
 
 
@@ -109,7 +109,7 @@ async def test_our_own_ends_keep_order_under_back_pressure_and_name_senders_by_a
         return with_tensors(array, np.array([number]))
 
     async with pair(protocol="dgl", queue_bytes=1 << 20, **ends) as (sender, receiver):
-        count = await fill(sender, numbered)
+        count = await fill(sender, receiver, numbered)
         assert receiver.stats()["0"].queued_messages == 1
         for number, message in enumerate(await received(receiver, count)):
             assert_same(message.tensors, [np.full(100_000, float(number)), np.array([number])])
@@ -137,12 +137,16 @@ async def test_a_clean_end_and_a_failure_differ():
 
 
 async def test_a_receiver_that_goes_is_lost_at_once():
+    async def keep_sending():
+        while True:
+            await sender.send(with_tensors())
+
     receiver = await aionet.Receiver(LOOPBACK, senders=1, protocol="dgl").__aenter__()
     async with aionet.Sender(receiver.address, protocol="dgl") as sender:
         await receiver.wait()
         await receiver.__aexit__(None, None, None)
         with pytest.raises(aionet.PeerLost, match=receiver.address):
-            await fill(sender, lambda _: with_tensors())
+            await within(2, keep_sending())
 
 
 def damaged(offset, form, value):

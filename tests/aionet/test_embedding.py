@@ -13,9 +13,10 @@ import pytest
 import uvloop
 
 import aionet
-from tests.aionet.pairs import LOOPBACK, PATIENCE, fill, pair, received, until
+from tests.aionet.pairs import LOOPBACK, fill, pair, received
 from tests.aionet.values import assert_same
 from tests.proxy import CuttingProxy
+from tests.waiting import PATIENCE, until
 
 RUNNERS = {
     "asyncio": lambda main: asyncio.run(main(), debug=True),
@@ -104,7 +105,7 @@ async def test_a_flooding_sender_does_not_delay_a_quiet_one():
         aionet.Sender(receiver.address, name="flood", queue_bytes=1000) as flood,
         aionet.Sender(receiver.address, name="quiet") as quiet,
     ):
-        count = await fill(flood, int)
+        count = await fill(flood, receiver, int)
         await quiet.send("hello")
         await quiet.flush(timeout=PATIENCE)
         assert "hello" in await received(receiver, 2)
@@ -121,7 +122,7 @@ async def test_memory_stays_within_the_documented_bounds_while_nobody_reads(mess
     async with pair(queue_bytes=limit) as (sender, receiver):
         tracemalloc.start()
         try:
-            count = await fill(sender, lambda _: message)
+            count = await fill(sender, receiver, lambda _: message)
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

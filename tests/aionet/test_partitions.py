@@ -16,8 +16,9 @@ import numpy as np
 import pytest
 
 import aionet
-from tests.aionet.pairs import PATIENCE
+from aionet._sockets import liveness
 from tests.namespaces import require_namespaces, two_hosts
+from tests.waiting import PATIENCE
 
 TRAFFIC = ["flowing", "idle", "unread"]
 SHORT_TIMEOUT = 2
@@ -47,9 +48,10 @@ def test_a_long_partition_is_peer_lost_on_both_sides(outcomes, traffic):
     assert receiver["wrong"] == 0
     assert 0 < sender["sent"] - sender["unconfirmed"] <= receiver["received"] <= sender["sent"]
     assert (sender["unconfirmed"] == 0) == (traffic == "idle")
-    print(f"lost after {sender['seconds']:.1f} s (sender), {receiver['seconds']:.1f} s (receiver)")
     for side in (sender, receiver):
-        assert SHORT_TIMEOUT <= side["seconds"] <= SHORT_TIMEOUT + NOTICING_SECONDS
+        earliest, latest = side["began"]
+        assert side["time"] - earliest >= SHORT_TIMEOUT
+        assert side["time"] - latest - side["stalled"] <= SHORT_TIMEOUT + NOTICING_SECONDS
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,11 @@ def outcomes():
 
 
 async def brief_partition(traffic):
-    async with stream(traffic, peer_timeout=30) as (network, sender, receiver):
+    async with stream(traffic, peer_timeout=PATIENCE, silence=PATIENCE) as (
+        network,
+        sender,
+        receiver,
+    ):
         network.cut()
         await until_socket_shows(network.client, "backoff:")
         network.heal()
@@ -105,7 +111,7 @@ async def brief_partition(traffic):
 
 
 async def breaking_partition(traffic):
-    async with stream(traffic, peer_timeout=12) as (network, sender, receiver):
+    async with stream(traffic, peer_timeout=PATIENCE, silence=2) as (network, sender, receiver):
         network.cut()
         await sender.reports("connection broke")
         if traffic == "idle":
@@ -117,14 +123,19 @@ async def breaking_partition(traffic):
 
 async def lasting_partition(traffic):
     async with stream(traffic, peer_timeout=SHORT_TIMEOUT) as (network, sender, receiver):
-        start = time.monotonic()
-        network.cut()
-        sender_seconds = (await sender.reports("peer lost"))["time"] - start
-        if traffic == "unread":
-            # A receiver whose queue is full notices only once it reads on.
-            start = time.monotonic()
+        cut = timed(network.cut)
+        loss = await sender.reports("peer lost")
+        # A receiver whose queue is full notices only once it reads on.
+        began = timed(receiver.go_on) if traffic == "unread" else cut
         sent, received = await finish(sender, receiver)
-        return sent | {"seconds": sender_seconds}, received | {"seconds": received["time"] - start}
+        return sent | loss | {"began": cut}, received | {"began": began}
+
+
+def timed(action):
+    """Do it, and return the times between which it took effect."""
+    start = time.monotonic()
+    action()
+    return start, time.monotonic()
 
 
 @asynccontextmanager
@@ -143,7 +154,7 @@ async def stream(traffic, **options):
 
 async def finish(*peers):
     for each in peers:
-        each.process.stdin.write(b"\n")
+        each.go_on()
     return [await each.reports("outcome") for each in peers]
 
 
@@ -164,6 +175,9 @@ async def peer(host, role, **options):
 class Peer:
     def __init__(self, process):
         self.process, self.seen = process, []
+
+    def go_on(self):
+        self.process.stdin.write(b"\n")
 
     async def reports(self, event):
         try:
@@ -187,7 +201,9 @@ def payload(number):
 async def send(last_step, address, traffic, **options):
     numbers, lost, unconfirmed = itertools.count(), None, 0
     try:
-        async with aionet.Sender(address, name="actor", **options) as sender:
+        async with aionet.Sender(
+            address, name="actor", connect_timeout=PATIENCE, **options
+        ) as sender:
             try:
                 await sender.send(payload(next(numbers)))
                 await sender.flush()
@@ -222,8 +238,31 @@ async def receive(last_step, address, traffic="idle", **options):
         report("outcome", lost=lost, received=received, wrong=wrong)
 
 
+class Clock:
+    """Adds up the time in which this process did not run."""
+
+    TICK, NOTICEABLE = 0.05, 0.5
+
+    def __init__(self):
+        self._last, self._stalled = time.monotonic(), 0
+
+    def read(self):
+        now = time.monotonic()
+        if now - self._last > self.NOTICEABLE:
+            self._stalled += now - self._last
+        self._last = now
+        return {"time": now, "stalled": self._stalled}
+
+    def tick(self):
+        self.read()
+        asyncio.get_running_loop().call_later(self.TICK, self.tick)
+
+
+CLOCK = Clock()
+
+
 def report(event, **fields):
-    print(json.dumps({"event": event, "time": time.monotonic(), **fields}), flush=True)
+    print(json.dumps({"event": event, **CLOCK.read(), **fields}), flush=True)
 
 
 class Reporter(logging.Handler):
@@ -232,6 +271,11 @@ class Reporter(logging.Handler):
 
 
 async def main(role, options):
+    CLOCK.tick()
+    options = json.loads(options)
+    if silence := options.pop("silence", None):
+        # Parted from `peer_timeout`, so that the network may heal however late.
+        liveness.silence_limit = lambda _: silence
     logging.getLogger("aionet").addHandler(Reporter())
     logging.getLogger("aionet").setLevel(logging.INFO)
     loop, last_step = asyncio.get_running_loop(), asyncio.Event()
@@ -241,7 +285,7 @@ async def main(role, options):
         last_step.set()
 
     loop.add_reader(sys.stdin, on_line)
-    await {"send": send, "receive": receive}[role](last_step, **json.loads(options))
+    await {"send": send, "receive": receive}[role](last_step, **options)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import aionet
-from tests.aionet.pairs import LOOPBACK, PATIENCE, events, fill, pair, received, until
+from tests.aionet.pairs import LOOPBACK, events, fill, pair, received
 from tests.aionet.values import assert_same
+from tests.waiting import PATIENCE, until
 
 
 async def send_all(address, name, values, **options):
@@ -112,8 +113,10 @@ async def test_send_picks_a_receiver_and_broadcast_reaches_all():
 
 async def test_full_queues_make_send_and_flush_wait_and_lose_nothing():
     async with pair(queue_bytes=100_000) as (sender, receiver):
-        count = await fill(sender, lambda number: (number, bytes(1000)))
+        count = await fill(sender, receiver, lambda number: (number, bytes(1000)))
         assert count < 200
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(sender.send((count, bytes(1000))), 0.05)
         assert receiver.stats()["a"].queued_bytes < 102_000
         assert sender.stats()[0].queued_bytes <= 100_000
         with pytest.raises(TimeoutError, match=rf"{receiver.address} to confirm \d+ message"):
@@ -296,7 +299,7 @@ async def test_a_broadcast_that_grows_while_it_waits_still_reaches_everybody():
     ):
         for _ in range(2):
             await sender.send(0, to=0)
-        count = await fill(sender, int, to=1)
+        count = await fill(sender, second, int, to=1)
         message = [1]
         waiting = asyncio.create_task(sender.broadcast(message))
         await asyncio.wait([waiting], timeout=0.05)
@@ -313,7 +316,7 @@ async def test_a_full_receiver_does_not_hide_anothers_loss_from_broadcast():
         aionet.Sender({0: full.address, 1: gone.address}, queue_bytes=1) as sender,
     ):
         await gone.__aexit__(None, None, None)
-        count = await fill(sender, int, to=0)
+        count = await fill(sender, full, int, to=0)
         await until(lambda: not sender.stats()[1].connected)
         with pytest.raises(aionet.PeerLost, match=gone.address):
             await sender.broadcast("first")
