@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 from numpy.typing import NDArray
 
@@ -9,6 +9,7 @@ QUEUED: int
 WRITE: int
 WAIT: int
 
+@final
 class Outbox(Pacer):
     max_message_bytes: int
     gated: bool

@@ -1,5 +1,8 @@
+from typing import final
+
 from aionet._session.inbox import Inbox
 
+@final
 class Reader:
     def __init__(self, inbox: Inbox, max_message_bytes: int) -> None: ...
     @property
