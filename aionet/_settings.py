@@ -1,5 +1,6 @@
 """The limits, time-outs and credentials that both ends of a channel take, and their checks."""
 
+import math
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from ssl import SSLContext
@@ -45,7 +46,7 @@ def check_timeout(timeout: object) -> float | None:
         raise ValueError(
             f"timeout must be 0 or more seconds, or None to wait for ever, not {seconds:g}"
         )
-    return seconds
+    return None if seconds == math.inf else seconds
 
 
 def check_count(what: str, value: object) -> int:

@@ -24,18 +24,6 @@ class NonFiniteError(ArithmeticError):
     """A loss or a gradient is NaN or infinite."""
 
 
-def seconds_or_none(name: str, value: object) -> float | None:
-    """Return the time limit `name` as a float, or None if there is no limit."""
-    if value is None:
-        return None
-    message = f"{name} must be 0 or more seconds, or None, not {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise SetupTypeError(message)
-    if not float(value) >= 0:
-        raise SetupError(message)
-    return None if value == float("inf") else float(value)
-
-
 def unknown(kind: str, name: object, known: Iterable[object]) -> SetupError:
     """Return the error for a name that does not exist, with those that do."""
     choices = ", ".join(map(repr, known))

@@ -5,8 +5,6 @@ import numbers
 import operator
 from typing import Any
 
-_SECONDS = (int, float, numbers.Real)  # the last is slow to check
-
 
 def check_count(what: str, value: Any, *, least: int = 1) -> int:
     """Return `value` as an int, if it is a whole number of at least `least`."""
@@ -32,19 +30,3 @@ def check_name(what: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"the name of {what} must be a string, not {type(value).__name__}.")
     return str.__str__(value)
-
-
-def check_timeout(timeout: object) -> float | None:
-    """Return the seconds to wait, or None for ever."""
-    if timeout is None:
-        return None
-    if type(timeout) is bool or not isinstance(timeout, _SECONDS):
-        raise TypeError(
-            f"timeout must be a number of seconds, or None to wait for ever, not {timeout!r:.100}."
-        )
-    seconds = float(timeout)
-    if not seconds >= 0:
-        raise ValueError(
-            f"timeout must be 0 or more seconds, or None to wait for ever, not {timeout}."
-        )
-    return None if seconds == math.inf else seconds

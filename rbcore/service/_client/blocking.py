@@ -7,9 +7,14 @@ from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from aionet._settings import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
+from aionet._settings import (
+    CONNECT_TIMEOUT,
+    MAX_MESSAGE_BYTES,
+    PEER_TIMEOUT,
+    QUEUE_BYTES,
+    check_timeout,
+)
 from rbcore import Batch
-from rbcore.service._checks import check_timeout
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.loop_thread import LoopThread
 from rbcore.service._hosts import is_served_by_running_loop

@@ -8,9 +8,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from aionet._settings import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings
+from aionet._settings import (
+    CONNECT_TIMEOUT,
+    MAX_MESSAGE_BYTES,
+    PEER_TIMEOUT,
+    QUEUE_BYTES,
+    Settings,
+    check_timeout,
+)
 from rbcore import Batch
-from rbcore.service._checks import check_amount, check_count, check_name, check_timeout
+from rbcore.service._checks import check_amount, check_count, check_name
 from rbcore.service._client.connection import Wait
 from rbcore.service._client.session import Session, Write
 from rbcore.service._client.writer import Writer

@@ -14,10 +14,10 @@ from aionet._channels.channel import Channel
 from aionet._channels.listener import Listener
 from aionet._log import get_logger
 from aionet._session.pacer import Pacer
-from aionet._settings import MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings
+from aionet._settings import MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings, check_timeout
 from aionet._tasks import Tasks, time_limit, to_the_end
 from rbcore.service import _hosts
-from rbcore.service._checks import check_amount, check_name, check_timeout
+from rbcore.service._checks import check_amount, check_name
 from rbcore.service._protocol import SERVICE
 from rbcore.service._server.session import Session
 from rbcore.service._server.snapshots import Snapshots

@@ -7,10 +7,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from aionet._settings import check_timeout
 from rbcore import Batch, _snapshot
 from rbcore._buffer import Buffer
 from rbcore._rows.chunks import ChunkBuilder
-from rbcore.service._checks import check_timeout
 from rbcore.service._table.draws import plan_groups, plan_rows, plan_windows
 from rbcore.service._table.ids import Tag, renumber
 from rbcore.service._table.limiters import Limiter, MinSize

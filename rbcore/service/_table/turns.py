@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aionet._session.pacer import Pacer
+from aionet._settings import check_timeout
 from aionet._tasks import Signal, time_limit
 from rbcore._buffer import Buffer
 from rbcore._rows.schema import Rows
-from rbcore.service._checks import check_timeout
 from rbcore.service._table.draws import Draw
 from rbcore.service._table.feed import LOCAL_NAME, LOCAL_OWNER, Feed
 from rbcore.service._table.limiters import Counts, Limiter

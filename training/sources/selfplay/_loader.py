@@ -11,8 +11,8 @@ from ssl import SSLContext
 from typing import Any, Protocol, Self
 
 from aionet._log import get_logger
-from aionet._settings import PEER_TIMEOUT, Settings
-from training._errors import SetupError, SetupTypeError, seconds_or_none, whole_number
+from aionet._settings import PEER_TIMEOUT, Settings, check_timeout
+from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources._errors import DataError
 from training.sources._threads import Threads
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
@@ -80,7 +80,7 @@ class SelfPlayLoader:
             raise SetupError(f"board_size must be at most {MAX_SIZE}, not {board_size}.")
         if weights is not None and not callable(weights):
             raise SetupTypeError("weights must be a function that returns the current weights.")
-        self._weights, self._timeout = weights, seconds_or_none("timeout", timeout)
+        self._weights, self._timeout = weights, check_timeout(timeout)
         settings = Settings(peer_timeout=peer_timeout, token=token, ssl=ssl)
         if (token or ssl) and address is None and zmq_address is not None:
             raise SetupError(

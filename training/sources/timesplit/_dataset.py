@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import Any, Self
 
 from aionet._log import get_logger
+from aionet._settings import check_timeout
 from aionet._tasks import time_limit, to_the_end
-from training._errors import seconds_or_none
 from training.sources._threads import Stop, Threads
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings
@@ -103,7 +103,7 @@ class TimeSplitDataset:
             OSError: a file could not be read.
         """
         request = Request.from_params(params)
-        timeout = seconds_or_none("timeout", timeout)
+        timeout = check_timeout(timeout)
         progress = _Progress(f"looking for the done-files of {request}")
         async with time_limit(timeout, lambda: progress.awaited):
             if request not in self._loads:

@@ -6,7 +6,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from aionet._log import get_logger
-from training._errors import SetupError, SetupTypeError, seconds_or_none, whole_number
+from aionet._settings import check_timeout
+from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources.timesplit._dataset import TimeSplitDataset
 from training.sources.timesplit._slots import SlotBatch
 from training.sources.timesplit._times import format_time, parse_time
@@ -50,7 +51,7 @@ class OnlineTraining:
         self._dataset = dataset
         self._begin = parse_time(begin_time, name="begin_time")
         self._minutes = whole_number("time_window_min", time_window_min, least=1)
-        self._timeout = seconds_or_none("timeout", timeout)
+        self._timeout = check_timeout(timeout)
         self._held: list[dict[str, Any]] = []
         self._is_open = False
 

@@ -283,13 +283,17 @@ async def test_records_that_are_not_there_are_named(tmp_path, name):
         {"batch_size": 0},
         {"max_iters": 0},
         {"weights": {}},
-        {"timeout": -1},
         {"token": "secret", "zmq_address": "tcp://127.0.0.1:0"},
     ],
 )
 def test_a_bad_argument_is_named(tmp_path, wrong):
     with pytest.raises(training.SetupError, match=next(iter(wrong))):
         loader_for(tmp_path, **wrong)
+
+
+def test_a_bad_timeout_is_refused_as_in_the_other_packages(tmp_path):
+    with pytest.raises(ValueError, match="timeout must be 0 or more seconds"):
+        loader_for(tmp_path, timeout=-1)
 
 
 async def test_a_pass_outside_the_block_is_refused(folder):
