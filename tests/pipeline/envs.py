@@ -1,6 +1,9 @@
 """Environments whose right answers are known, for `--set env=tests.pipeline.envs:NAME`."""
 
 import os
+import sys
+import threading
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -69,5 +72,16 @@ class Numbered(gymnasium.Env):
         return np.array([os.getpid(), self._count], np.float32)
 
 
+class Stuck(Chain):
+    """In the kind of process that STUCK_IN names, a step leaves a mark and never returns."""
+
+    def step(self, action):
+        if os.environ["STUCK_IN"] == ("learner" if "torch" in sys.modules else "actor"):
+            Path(f"stuck-{os.getpid()}").touch()
+            threading.Event().wait()
+        return super().step(action)
+
+
+gymnasium.register("Stuck-v0", Stuck, max_episode_steps=5)
 gymnasium.register("Chain-v0", Chain, max_episode_steps=5)
 gymnasium.register("Numbered-v0", Numbered, max_episode_steps=5)

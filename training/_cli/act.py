@@ -6,14 +6,35 @@ import time
 from training._cli import interrupts
 from training._cli.credentials import add_client_options, client_context, read_token
 from training._cli.output import print_result
-from training._recipes.errors import InputError
+from training._cli.parsing import Commands, seconds
 
 _GRACE_SECONDS = 1.5
 
+_DESCRIPTION = """\
+Join a cartpole or atari run of `aionet train` as one more actor, until that run
+is over. The run sends its settings, so this machine needs only the same release
+of aionet, and the environment's packages.
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "join a run of `aionet train` as one more actor, from any machine"
-    parser = commands.add_parser("act", help=summary, description=summary)
+The run prints its address as it starts, after "Actors join with". By default
+that is a free port on 127.0.0.1, which other machines cannot reach: for them,
+set the run's address, and give it a token.
+"""
+_EXAMPLES = """\
+examples:
+  # on the learner's machine, 10.0.0.1
+  aionet train cartpole --set address=tcp://0.0.0.0:7000 --token-file token
+  # on any machine, once for each actor
+  aionet act tcp://10.0.0.1:7000 --token-file token
+"""
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "act",
+        help="join a run of `aionet train` as one more actor, from any machine",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     parser.add_argument("address", metavar="ADDRESS", help="the run's, as tcp://host:port")
     parser.add_argument(
         "--allow-import",
@@ -24,7 +45,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     )
     parser.add_argument(
         "--timeout",
-        type=float,
+        type=seconds,
         default=30.0,
         metavar="SECONDS",
         help="how long to wait for the server, at the start and after losing it (default: 30)",
@@ -38,8 +59,6 @@ def _execute(arguments: argparse.Namespace) -> int:
     from training._recipes.guest import Guest
 
     started = time.monotonic()
-    if not 0 < arguments.timeout <= 10**9:
-        raise InputError(f"--timeout must be above 0 and finite, not {arguments.timeout:g}.")
     guest = Guest(
         arguments.address,
         allowed_imports=arguments.allow_import,

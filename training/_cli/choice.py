@@ -57,11 +57,11 @@ def choose(recipe: str, assignments: list[str], stored: Choice | None = None) ->
     return Choice(name, chosen, settings)
 
 
-def stored_choice(run_dir: Path) -> Choice:
-    """Return what the run in `run_dir` was last started with."""
+def stored_choice(run_dir: Path, advice: str) -> Choice:
+    """Return what the run in `run_dir` was last started with. `advice` is for a foreign run."""
     path = run_dir / CONFIG_FILE
     if "recipe" not in read_toml(path):
-        raise InputError(f"{str(run_dir)!r} holds a run that `aionet train` did not make.")
+        raise InputError(f"{str(run_dir)!r} holds a run that `aionet train` did not make. {advice}")
     return choose(str(path), [])
 
 
@@ -107,6 +107,8 @@ def _read_file(path: Path) -> tuple[str, dict[str, Any]]:
 
 
 def _recipes_hint(name: str) -> str:
+    if name in ("serve", "server"):
+        return "For a server's settings, see `aionet serve --help`."
     guess = nearest(name, RECIPES)
     if guess:
         return f"Did you mean {guess!r}?"

@@ -1,29 +1,55 @@
 """`aionet convert-slots`"""
 
 import argparse
+import difflib
 import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 
+from training._cli.parsing import Commands
 from training._recipes.errors import InputError
 
 _MAX_LINE_BYTES = 1 << 20
 _MAX_SLOTS = 100_000
+_MAX_NAMES_SHOWN = 10
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
+_DESCRIPTION = """\
+Turn raw click logs on standard input into MultiSlot lines on standard output.
+A raw line is a list of slot:value tokens. A MultiSlot line has, for each slot
+in order, the number of its values and then the values. TimeSplitDataset and the
+clicks recipe read those, and pipe each file through the command that their
+data_converter setting names, such as this one.
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "turn raw click logs on standard input into MultiSlot lines, as a data_converter"
-    parser = commands.add_parser("convert-slots", help=summary, description=summary)
+with --slots click,1-2,dense:
+  in:   click:1 dense:0.5 dense:0.25 1:715353 2:42
+  out:  1 1 1 715353 1 42 2 0.5 0.25
+"""
+_EXAMPLES = """\
+examples:
+  aionet convert-slots --slots click,1-26,dense_feature < raw.txt > slots.txt
+  aionet convert-slots --form value:slot --slots 1-301 < raw.txt
+"""
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "convert-slots",
+        help="turn raw click logs into the MultiSlot lines that aionet reads",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     parser.add_argument(
         "--slots",
         required=True,
         type=_slot_names,
         metavar="NAMES",
         help="the slots to print, in order, such as click,1-26,dense_feature. "
-        "Others are skipped, and an absent one gets the single value 0",
+        "Others are skipped, and an absent one gets the single value 0. "
+        "One that no line has gives a warning, or an error if it looks like a misspelling",
     )
     parser.add_argument(
         "--form",
@@ -57,18 +83,69 @@ def _slot_names(text: str) -> list[bytes]:
 def _execute(arguments: argparse.Namespace) -> int:
     longest = _MAX_LINE_BYTES + len(_BYTE_ORDER_MARK + b"\r\n")
     lines = iter(partial(sys.stdin.buffer.readline, longest), b"")
+    roll = _RollCall(arguments.slots)
     # Its own buffer: PYTHONUNBUFFERED would cost a system call a line.
     with open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
         for number, line in enumerate(lines, 1):
             line = line.removeprefix(_BYTE_ORDER_MARK) if number == 1 else line
             try:
-                output.write(_convert(line, arguments.slots, arguments.form))
+                output.write(_convert(line, arguments.slots, arguments.form, roll))
             except InputError as error:
                 raise InputError(f"line {number}: {error}") from None
+    roll.report()
     return 0
 
 
-def _convert(line: bytes, names: list[bytes], form: str) -> bytes:
+class _RollCall:
+    """Finds the slots that no line has, which would pass for columns of zeros."""
+
+    def __init__(self, names: list[bytes]) -> None:
+        self._names = names
+        self._absent = set(names)
+        self._present: set[bytes] = set()
+
+    def note(self, found: Collection[bytes]) -> None:
+        if self._absent:
+            self._absent.difference_update(found)
+            if len(self._present) < _MAX_SLOTS:
+                self._present.update(found)
+
+    def report(self) -> None:
+        """Refuse a misspelling, but only warn of others: a small file may lack a rare slot."""
+        if not self._absent or not self._present:
+            return
+        absent = [os.fsdecode(name) for name in self._names if name in self._absent]
+        skipped = {
+            _letters(name): name for name in map(os.fsdecode, self._present - {*self._names})
+        }
+        for name in absent:
+            # Names that differ only in their numbers are a family, and no misspellings.
+            if _letters(name) not in skipped and (guess := _look_alike(name, skipped)):
+                raise InputError(
+                    f"no line has the slot {name!r}, but {guess!r} was skipped. "
+                    "Correct --slots, or name both there if both exist."
+                )
+        shown = ", ".join(map(repr, absent[:_MAX_NAMES_SHOWN]))
+        more = len(absent) - _MAX_NAMES_SHOWN
+        print(
+            f"aionet: warning: no line has the slot {shown}"
+            f"{f' or {more:,} others' if more > 0 else ''}, so every row got 0 there. "
+            "Check --slots.",
+            file=sys.stderr,
+        )
+
+
+def _letters(name: str) -> str:
+    return re.sub("[0-9]", "", name)
+
+
+def _look_alike(name: str, skipped: dict[str, str]) -> str | None:
+    known = {letters.lower(): whole for letters, whole in skipped.items()}
+    matches = difflib.get_close_matches(_letters(name).lower(), known, n=1, cutoff=0.8)
+    return known[matches[0]] if matches else None
+
+
+def _convert(line: bytes, names: list[bytes], form: str, roll: _RollCall) -> bytes:
     """Values pass through as text, for the parser to check."""
     if len(line.removesuffix(b"\n").removesuffix(b"\r")) > _MAX_LINE_BYTES:
         raise InputError(
@@ -82,6 +159,7 @@ def _convert(line: bytes, names: list[bytes], form: str) -> bytes:
         raise InputError(
             f"read as {form}, the line has none of the slots asked for. Check --form and --slots."
         )
+    roll.note(found)
     slots = (found.get(name, (b"0",)) for name in names)
     return b" ".join([b"%d %b" % (len(values), b" ".join(values)) for values in slots]) + b"\n"
 

@@ -12,7 +12,7 @@ TOKEN_VARIABLE = "AIONET_TOKEN"
 
 
 class _RefuseToken(argparse.Action):
-    """Without it, argparse would take `--token` for `--token-file` and echo the secret."""
+    """Without it, argparse would echo the secret as an unknown argument."""
 
     def __call__(self, *_arguments: object, **_options: object) -> None:
         raise InputError(
@@ -80,12 +80,6 @@ def client_context(arguments: argparse.Namespace) -> ssl.SSLContext | None:
         ) from None
 
 
-def in_command_terms(error: Exception) -> str:
-    """Reword the transport's advice, which names Python's arguments, for the command line."""
-    text = str(error).replace("token=", f"{TOKEN_VARIABLE} or --token-file")
-    return text.replace("ssl=", "the TLS options")
-
-
 def server_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
     """Return a server's context. Without `key`, the certificate's file must hold it too."""
 
@@ -96,9 +90,19 @@ def server_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
     try:
         context.load_cert_chain(certificate, key, refuse_password)
     except OSError as error:
+        if key is None and isinstance(error, ssl.SSLError) and _lacks_key(certificate):
+            raise InputError(
+                f"{str(certificate)!r} holds no private key. Name the key's PEM file too, "
+                "with --tls-key, or with tls_key in a server's file."
+            ) from None
         files = " and ".join(repr(str(path)) for path in (certificate, key) if path is not None)
         raise InputError(
             f"cannot load the TLS certificate and key from {files}: {error.strerror}. "
             "Both must be PEM, and belong together."
         ) from None
     return context
+
+
+def _lacks_key(certificate: Path) -> bool:
+    contents = certificate.read_bytes()
+    return b"BEGIN CERTIFICATE" in contents and b"PRIVATE KEY" not in contents

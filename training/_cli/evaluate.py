@@ -5,12 +5,28 @@ from pathlib import Path
 
 from training._cli.choice import CONFIG_FILE, stored_choice
 from training._cli.output import print_result
+from training._cli.parsing import Commands
 from training._recipes.errors import InputError
 
+_DESCRIPTION = """\
+Score the best policy of a cartpole, atari or go run of `aionet train` on fresh
+episodes, and print the figures as one line of JSON. A clicks run, or a run of
+your own EpochRunner, has no episodes to play: use `aionet report` for those.
+"""
+_EXAMPLES = """\
+examples:
+  aionet eval runs/cartpole-1
+  aionet eval runs/go-1 --episodes 400 --seed 0
+"""
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "score the best policy of a run on fresh episodes"
-    parser = commands.add_parser("eval", help=summary, description=summary)
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "eval",
+        help="score the best policy of a run on fresh episodes",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="made by `aionet train`")
     parser.add_argument(
         "--episodes", type=int, default=100, metavar="N", help="how many to play (default: 100)"
@@ -29,6 +45,10 @@ def _execute(arguments: argparse.Namespace) -> int:
         raise InputError(f"--seed must be at least 0, not {seed}.")
     if not (run_dir / CONFIG_FILE).exists():
         raise InputError(f"{str(run_dir)!r} holds no run. Give the run folder of `aionet train`.")
-    choice = stored_choice(run_dir)
+    choice = stored_choice(
+        run_dir,
+        "To score it, build its model and load a checkpoint's model_state_dict into it. "
+        "`aionet report` draws its curves.",
+    )
     print_result(choice.recipe.evaluate(choice.settings, run_dir, episodes, seed))
     return 0

@@ -1,11 +1,21 @@
-"""The result line and the error line."""
+"""The result line, the error line, and the wording of both errors and logs."""
 
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 
 from training._text import one_line
+
+# The library's advice names Python's arguments.
+_COMMAND_TERMS = {
+    "token=": "AIONET_TOKEN or --token-file",
+    "ssl=": "the TLS options (a client's --tls-ca or --tls, a server's --tls-cert or tls_cert)",
+    "resume=True": "--resume",
+}
+# Whole words only, so that a path or a value that holds one is left as it is.
+_PYTHON_TERM = re.compile(rf"(?<= )({'|'.join(_COMMAND_TERMS)})(?=[ .,;'\"]|$)")
 
 
 def print_result(figures: Mapping[str, object]) -> None:
@@ -19,4 +29,9 @@ def print_result(figures: Mapping[str, object]) -> None:
 
 
 def print_error(error: Exception) -> None:
-    print(f"aionet: {one_line(str(error))}", file=sys.stderr, flush=True)
+    print(f"aionet: {in_command_terms(str(error))}", file=sys.stderr, flush=True)
+
+
+def in_command_terms(text: str) -> str:
+    """Return a message of the library as one line, with options in place of arguments."""
+    return one_line(_PYTHON_TERM.sub(lambda term: _COMMAND_TERMS[term[0]], text))

@@ -9,7 +9,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from training._text import one_line
+from training._cli.output import in_command_terms
 
 _SECONDS_BETWEEN_LINES = 1.0
 _BAR_COLUMNS = 16
@@ -50,7 +50,7 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        self._print(level + one_line(record.getMessage()))
+        self._print(level + in_command_terms(record.getMessage()))
         if record.exc_info:
             self._print(logging.Formatter().formatException(record.exc_info))
 

@@ -5,13 +5,28 @@ import sys
 from pathlib import Path
 
 from training._cli.output import print_result
+from training._cli.parsing import Commands
 from training._recipes.errors import InputError
 from training._text import one_line
 
+_DESCRIPTION = """\
+Write a run's curves, settings and failures to report.html in its folder, and
+print a summary as one line of JSON. It takes the folder of any run, finished or
+not, from `aionet train` or from your own EpochRunner.
+"""
+_EXAMPLES = """\
+examples:
+  aionet report runs/cartpole-1
+"""
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "write a run's curves, settings and failures to report.html in its folder"
-    parser = commands.add_parser("report", help=summary, description=summary)
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="write a run's curves, settings and failures to report.html",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the folder with lc.csv")
     parser.set_defaults(execute=_execute)
 

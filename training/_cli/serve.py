@@ -7,16 +7,58 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from training._cli import credentials
-from training._cli.output import print_result
+from training._cli.output import in_command_terms, print_result
+from training._cli.parsing import Commands
 from training._recipes.errors import InputError
 
 if TYPE_CHECKING:
     from rbcore.service import ReplayServer, Table
 
+_DESCRIPTION = """\
+Serve replay tables to rbcore.service clients. Once it listens, it prints its
+address and its tables' sizes as one line of JSON. Ctrl-C or SIGTERM ends it,
+after a last snapshot if there is a snapshot_dir.
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "serve the replay tables that a TOML file describes, until Ctrl-C or SIGTERM"
-    parser = commands.add_parser("serve", help=summary, description=summary)
+a minimal CONFIG.toml:
+  address = "tcp://127.0.0.1:7000"
+  [tables.replay]
+  capacity = 100_000
+
+the server's keys, above the first table (paths count from the file's folder):
+  address            tcp://HOST:PORT or unix://PATH (default: as above). For
+                     other machines, use the host 0.0.0.0, and a token
+  snapshot_dir       where tables are saved and restored (default: nowhere)
+  snapshot_interval  seconds between snapshots (default: 300)
+  tls_cert, tls_key  PEM files, for TLS; the first may hold both
+  peer_timeout       seconds that a client may stay away (default: 30)
+  queue_bytes        the bound on each of a client's queues (default: 16 MiB)
+  max_message_bytes  the largest chunk or batch (default: 1 GiB)
+
+each table's keys, under [tables.NAME] (the first choice is the default):
+  capacity           the rows that it holds; required
+  buffer             "rows", or "transitions" with n_step, gamma, frame_stack
+  sampler            "uniform", "fifo", "lifo", or "prioritized" with alpha
+  limiter            "min_size" with min_size, "queue", or "samples_per_insert"
+                     with ratio, min_size, tolerance
+  schema             as in { obs = ["float32", [17]], reward = "float32" }
+                     (default: the first row's)
+  max_uses           draws after which a row is removed (default: no limit)
+  seed               seeds the sampler (default: random)
+"""
+_EXAMPLES = """\
+examples:
+  aionet serve server.toml
+  aionet serve server.toml --token-file token
+"""
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "serve",
+        help="serve the replay tables that a TOML file describes",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     parser.add_argument(
         "config", type=Path, metavar="CONFIG.toml", help="the address, tables and snapshots"
     )
@@ -24,11 +66,18 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser.set_defaults(execute=_execute)
 
 
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return in_command_terms(super().formatMessage(record))
+
+
 def _execute(arguments: argparse.Namespace) -> int:
     import asyncio
 
     token = credentials.read_token(arguments.token_file)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger().addHandler(handler)
     logging.getLogger("rbcore").setLevel(logging.INFO)
     try:
         return asyncio.run(_serve(arguments.config, token))
@@ -45,9 +94,9 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
     config = read_config(path)
     tables = build_tables(config, path)
     context = None
-    if config.tls_certificate is not None:
+    if config.tls_cert is not None:
         key = None if config.tls_key is None else Path(config.tls_key)
-        context = credentials.server_context(Path(config.tls_certificate), key)
+        context = credentials.server_context(Path(config.tls_cert), key)
     server = ReplayServer(
         config.address,
         tables,

@@ -37,7 +37,7 @@ class ServerConfig:
     address: str = setting("tcp://127.0.0.1:7000", "Where to listen")
     snapshot_dir: str | None = setting(None, "Where snapshots are kept")
     snapshot_interval: float = setting(300.0, "The seconds between snapshots", above=0)
-    tls_certificate: str | None = setting(None, "A PEM file with the certificate chain")
+    tls_cert: str | None = setting(None, "A PEM file with the certificate chain")
     tls_key: str | None = setting(None, "A PEM file with its private key")
     peer_timeout: float = setting(PEER_TIMEOUT, "Seconds that a client may stay away", above=0)
     queue_bytes: int = setting(QUEUE_BYTES, "Each queue's bound", above=0, at_most=LARGEST_LIMIT)
@@ -63,7 +63,7 @@ _CONDITIONS = {
     "tolerance": ("limiter", ["samples_per_insert"]),
     "min_size": ("limiter", ["min_size", "samples_per_insert"]),
 }
-_PATHS = ("snapshot_dir", "tls_certificate", "tls_key")
+_PATHS = ("snapshot_dir", "tls_cert", "tls_key")
 
 
 def read_config(path: Path) -> ServerConfig:
@@ -73,7 +73,7 @@ def read_config(path: Path) -> ServerConfig:
     config = apply(ServerConfig(), values, str(path))
     if not config.tables:
         raise InputError(f"{path}: no table to serve. Add [tables.NAME], with its capacity.")
-    for key, needed in (("snapshot_interval", "snapshot_dir"), ("tls_key", "tls_certificate")):
+    for key, needed in (("snapshot_interval", "snapshot_dir"), ("tls_key", "tls_cert")):
         if key in values and needed not in values:
             raise InputError(f"{path}: {key} has no effect without {needed}. Set that too.")
     paths: dict[str, Any] = {}

@@ -1,12 +1,12 @@
 """`aionet status`"""
 
 import argparse
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from training._cli import credentials, interrupts
 from training._cli.output import print_result
+from training._cli.parsing import Commands, seconds
 from training._recipes.errors import InputError, RunFailed
 from training._text import printable
 
@@ -15,15 +15,29 @@ _MAX_CLIENTS = 20
 
 _Status = Mapping[str, Any]
 
+_DESCRIPTION = """\
+Show a replay server's sizes, rates, memory and clients, and who waits for whom.
+It may be a server of `aionet serve`, of `aionet train` or of your own.
+"""
+_EXAMPLES = """\
+examples:
+  aionet status tcp://127.0.0.1:7000
+  aionet status tcp://10.0.0.1:7000 --token-file token --tls-ca cert.pem --json
+"""
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "show a replay server's sizes, rates, memory and clients, and who waits for whom"
-    parser = commands.add_parser("status", help=summary, description=summary)
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "status",
+        help="show a replay server's tables and clients, and who waits for whom",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     parser.add_argument("address", metavar="ADDRESS", help="tcp://HOST:PORT or unix://PATH")
     parser.add_argument("--json", action="store_true", help="print it all as one JSON object")
     parser.add_argument(
         "--timeout",
-        type=float,
+        type=seconds,
         default=5.0,
         metavar="SECONDS",
         help="how long to wait for the server (default: 5)",
@@ -33,8 +47,6 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    if not 0 < arguments.timeout < math.inf:
-        raise InputError(f"--timeout must be a number of seconds above 0, not {arguments.timeout}.")
     status = interrupts.run(lambda: _fetch(arguments), _GRACE_SECONDS)
     if arguments.json:
         print_result(status)
@@ -65,15 +77,17 @@ async def _fetch(arguments: argparse.Namespace) -> _Status:
     try:
         async with client:
             status = await client.status(timeout=arguments.timeout)
+    except aionet.Refused as error:
+        raise InputError(str(error)) from None
     except aionet.Error as error:
-        raise RunFailed(credentials.in_command_terms(error)) from None
+        raise RunFailed(str(error)) from None
     return {**status, "clients": [each for each in status["clients"] if each["name"] != name]}
 
 
 def _lines(status: _Status) -> Iterator[str]:
     memory, uptime = _bytes(status["memory_bytes"]), _duration(status["uptime_seconds"])
     yield f"{status['address']}: up for {uptime}, {memory} resident"
-    yield f"Snapshots: {_snapshots(status['snapshots'])}"
+    yield f"Snapshots: {_snapshots(status)}"
     for name, version in status["weights"].items():
         yield f"Weights {name!r}: version {version}"
     yield ""
@@ -86,7 +100,12 @@ def _lines(status: _Status) -> Iterator[str]:
     yield from _clients(status["clients"])
 
 
-def _snapshots(snapshots: _Status | None) -> str:
+def _snapshots(status: _Status) -> str:
+    from training._recipes.job import JOB
+
+    if JOB in status["weights"]:
+        return "left to `aionet train`, which saves the buffer in its run folder"
+    snapshots = status["snapshots"]
     if snapshots is None:
         return "off, so the rows end with the server"
     age = snapshots["age_seconds"]
@@ -159,8 +178,8 @@ def _bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def _duration(seconds: float) -> str:
+def _duration(span: float) -> str:
     for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s"
+        if span >= 2 * size:
+            return f"{span / size:.1f} {unit}"
+    return f"{span:.0f} s"

@@ -17,6 +17,7 @@ from training._cli.choice import (
 )
 from training._cli.credentials import add_token_option, read_token, server_context
 from training._cli.output import print_result
+from training._cli.parsing import Commands
 from training._recipes.errors import InputError
 from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, Run, Security
@@ -27,10 +28,38 @@ _GRACE_SECONDS = 1.5
 
 _RUNS = Path("runs")
 
+_DESCRIPTION = """\
+Train with a recipe until it reaches its goal or spends its budget. Progress
+goes to standard error, and the result to standard output, as one line of JSON.
+After Ctrl-C, --resume goes on from the last whole epoch.
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "train with a recipe until it reaches its goal or spends its budget"
-    parser = commands.add_parser("train", help=summary, description=summary)
+recipes:
+  cartpole  DQN, fed by actor processes, for any Gymnasium environment with
+            vector observations and discrete actions. Needs nothing more.
+  atari     Convolutional DQN with prioritized replay, for the games of ale-py.
+            Needs the atari extra, and about 2 GB of memory for its buffer.
+  go        AlphaZero-style self-play on a 5x5 board, or training on a folder
+            of SGF records. Needs nothing more.
+  clicks    A click model that trains online on time-split logs. Needs logs of
+            your own (data_path), or the flights extra for its sample data.
+
+Install an extra from aionet's clone, as in: pip install '.[atari]'
+"""
+_EXAMPLES = """\
+examples:
+  aionet train cartpole
+  aionet train cartpole --set env=Acrobot-v1 --run-dir runs/a
+  aionet train cartpole --run-dir runs/a --resume --set max_env_steps=400000
+"""
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "train",
+        help="train with a recipe until it reaches its goal or spends its budget",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+    )
     add_recipe_arguments(parser)
     parser.add_argument(
         "--run-dir",
@@ -42,7 +71,8 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser.add_argument(
         "--resume",
         action="store_true",
-        help="go on from the last checkpoint in --run-dir, with the settings stored there",
+        help="go on from the last checkpoint in --run-dir, with the settings stored there "
+        "and any changes from --set",
     )
     add_token_option(parser)
     parser.add_argument(
@@ -79,33 +109,26 @@ def _security(arguments: argparse.Namespace) -> Security:
 
 
 def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
+    """Refuse a folder that the runner would, before any actor starts."""
     if run_dir is None:
         if resume:
             raise InputError("--resume needs --run-dir, the folder of the run to go on with.")
         return None
-    if not _holds_run(run_dir):
-        return None
-    if not resume:
-        raise InputError(
-            f"{str(run_dir)!r} already holds a run. "
-            "Add --resume to go on with it, or choose another --run-dir."
-        )
-    return stored_choice(run_dir)
+    from training._folder.run_folder import check_run_dir
 
-
-def _holds_run(run_dir: Path) -> bool:
     with _folder_errors(run_dir):
-        return (run_dir / CONFIG_FILE).exists()
+        holds_run = (run_dir / CONFIG_FILE).exists()
+    stored = None
+    if resume and holds_run:
+        stored = stored_choice(run_dir, "Resume it from its script, or choose another --run-dir.")
+    check_run_dir(run_dir, resume=resume)
+    return stored
 
 
 def _train(
     choice: Choice, run_dir: Path | None, resume: bool, place: Place, security: Security
 ) -> Outcome:
     from training._cli.progress import Display
-    from training._folder.run_folder import check_run_dir
-
-    if run_dir is not None and not place.rank:
-        check_run_dir(run_dir, resume=resume)
 
     async def train() -> Outcome:
         claim = contextlib.nullcontext(_RUNS) if place.rank else _run_folder(run_dir, choice.name)

@@ -23,8 +23,11 @@ _log = get_logger(__name__)
 _JOB_SECONDS = 10.0
 
 
-class _Leave(Exception):
-    """Ends a client's block without waiting for rows that the run no longer wants."""
+class JobEnded(Exception):
+    """Ends a client's block without waiting for rows that the run no longer wants.
+
+    A server that goes on logs this name as the reason.
+    """
 
 
 class Guest:
@@ -64,13 +67,14 @@ class Guest:
             RunFailed: the server cannot be reached, or went without ending its run.
         """
         logging.getLogger("rbcore.service").setLevel(logging.ERROR)  # rows are dropped by design
+        logging.getLogger("aionet").setLevel(logging.INFO)  # to say when it waits for the server
         try:
             while await self._do_job():
                 _log.info("The run has started again.")
         except aionet.Refused as error:
             raise InputError(str(error)) from None
         except (aionet.Error, TimeoutError) as error:
-            raise RunFailed(str(error)) from None
+            raise RunFailed(str(error).replace("peer_timeout", "--timeout")) from None
         _log.info("The run is over.")
         return {"name": self._name, "env_steps": self._steps}
 
@@ -89,8 +93,8 @@ class Guest:
             # The job says how far an actor may run ahead, so acting takes a client of its own.
             async with self._client(max_pending_rows=actor.max_pending_rows) as client:
                 successor = await self._work(client, actor, message)
-                raise _Leave
-        except _Leave:
+                raise JobEnded
+        except JobEnded:
             return successor != OVER
         finally:
             self._steps += actor.steps

@@ -14,13 +14,13 @@ from training._recipes import RECIPES, load_recipe
 from training._recipes.children import receive_job
 from training._recipes.errors import InputError
 from training._recipes.recipe import Acting, Actor
+from training._recipes.release import release
 from training._recipes.settings import apply, as_mapping
 
 # The name under which a run's server publishes its job, and then `OVER`.
 JOB = "aionet.job"
 OVER = "over"
 
-_FORMAT = 1
 _SOURCE = "the server's settings"
 
 
@@ -31,18 +31,24 @@ class Job:
     explored: int = 0  # steps that each actor counts as behind it, after a resume
 
     def as_message(self) -> dict[str, Any]:
-        return {**vars(self), "settings": as_mapping(self.settings), "format": _FORMAT}
+        return {**vars(self), "settings": as_mapping(self.settings), "release": release()}
 
     @classmethod
     def from_message(cls, message: object) -> Self:
         """Check what a server sent. This imports nothing but a recipe of this package."""
         match message:
+            # Every release must keep this key, so that any two can tell that they differ.
+            case {"release": str(theirs)} if theirs != release():
+                raise InputError(
+                    f"the run uses aionet {theirs[:40]}, but this is aionet {release()}. "
+                    "Install the same release on both machines."
+                )
             case {
-                "format": int(number),
+                "release": str(),
                 "recipe": str(name),
                 "settings": dict(values),
                 "explored": int(explored),
-            } if number == _FORMAT and name in RECIPES and all(type(key) is str for key in values):
+            } if name in RECIPES and all(type(key) is str for key in values):
                 recipe = load_recipe(name)
                 if recipe.acting is not None:
                     return cls(name, apply(recipe.defaults, values, _SOURCE), max(explored, 0))

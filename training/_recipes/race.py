@@ -7,12 +7,12 @@ from typing import Any, NoReturn, TypeVar
 T = TypeVar("T")
 
 
-async def race(work: Coroutine[Any, Any, T], helper: Coroutine[Any, Any, NoReturn]) -> T:
-    """Return the result of `work`, unless `helper` fails first. Either failure arrives as itself.
+async def race(work: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, NoReturn]) -> T:
+    """Return the result of `work`, unless a helper fails first. Any failure arrives as itself.
 
-    However it ends, cancelling included, both have ended before it does.
+    However it ends, cancelling included, all are cancelled at once, and end before it does.
     """
-    tasks: list[asyncio.Task[T]] = [asyncio.create_task(work), asyncio.create_task(helper)]
+    tasks: list[asyncio.Task[T]] = [asyncio.create_task(each) for each in (work, *helpers)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

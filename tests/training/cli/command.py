@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
+
+from tests.waiting import PATIENCE, wait_until
 
 AIONET = str(Path(sys.executable).with_name("aionet"))
 ROOT = Path(__file__).parents[3]
@@ -18,9 +20,14 @@ def sets(**settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
 
 
+ENDLESS = ["train", "cartpole", "--run-dir", "run", *sets(goal=1000, max_env_steps=10**9)]
+
+
 def environment(**variables):
-    """Lets the command import the tests' environments."""
-    return {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    """Lets the command import the tests' environments, after any PYTHONPATH that is given."""
+    inherited = {key: value for key, value in os.environ.items() if key != "AIONET_TOKEN"}
+    path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), str(ROOT)]))
+    return {**inherited, **variables, "PYTHONPATH": path}
 
 
 def aionet(*arguments, cwd, **variables):
@@ -53,12 +60,35 @@ def started(*arguments, cwd, **variables):
                 process.kill()
 
 
-def wait_until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return value
+def line_with(text, process):
+    """Read the command's standard error up to the next line that holds `text`."""
+    passed = []
+    for line in process.stderr:
+        if text in line:
+            return line
+        passed.append(line)
+    raise AssertionError(f"no line holds {text!r}: {''.join(passed)}")
+
+
+def interrupt(process, number=signal.SIGINT):
+    """Signal the whole group, as a terminal does, and check how the command ends."""
+    children = process.children()
+    os.killpg(process.pid, number)
+    assert process.wait(PATIENCE) == 128 + number
+    wait_until(lambda: all(map(has_ended, children)))
+    assert "Traceback" not in process.stderr.read()
+
+
+def assert_one_line(run, status, *words):
+    assert run.returncode == status, run.stderr
+    assert run.stdout == ""
+    [line] = run.stderr.splitlines()
+    for word in words:
+        assert word in line
+
+
+def assert_refused(run, *words):
+    assert_one_line(run, 2, *words)
 
 
 def actors_of(process):

@@ -1,56 +1,58 @@
 """Actors that join a run by its address."""
 
 import asyncio
+import logging
+import re
 import signal
 
 import pytest
 import trustme
 
 import rbcore
+from aionet._sockets.address import Address
 from rbcore.service import ReplayServer, Table
 from tests.training.cli.command import (
+    ENDLESS,
     actors_of,
     aionet,
+    assert_refused,
     epochs_in,
+    interrupt,
+    line_with,
     result_line,
     sets,
     started,
-    wait_until,
 )
-from tests.training.cli.test_bad_input import assert_refused
-from tests.training.cli.test_train import ENDLESS, interrupt
+from tests.waiting import PATIENCE, until, wait_until
+from training._recipes import guest
+from training._recipes.dqn import hosting
 from training._recipes.dqn.settings import DQNSettings
+from training._recipes.errors import InputError
 from training._recipes.job import JOB, OVER, Job
+from training._recipes.recipe import Run, Security
+from training._recipes.release import release
 
 TOKEN = "correct-horse-battery"
 
 
-def address_of(process):
-    return next(line for line in process.stderr if "aionet act" in line).split()[-1]
-
-
-def test_guests_alone_feed_a_run_follow_it_through_a_resume_and_end_with_it(tmp_path):
-    address = f"unix://{tmp_path.parent}/guests"
+def test_a_guest_alone_feeds_a_run_follows_it_through_a_resume_and_ends_with_it(tmp_path):
+    address = "unix://socket"
     train = [*ENDLESS, *sets(actors=0, address=address)]
-    with (
-        started("act", address, "--timeout", 120, cwd=tmp_path) as first,
-        started("act", address, "--timeout", 120, cwd=tmp_path) as second,
-    ):
+    with started("act", address, "--timeout", PATIENCE, cwd=tmp_path) as actor:
+        line_with("waiting", actor)
         with started(*train, cwd=tmp_path) as run:
-            greetings = [guest.stderr.readline().split() for guest in (first, second)]
             wait_until(lambda: epochs_in(tmp_path / "run") >= 1)
             assert not run.children()
-            assert not any("libtorch" in region.path for region in first.memory_maps())
+            assert not any("libtorch" in region.path for region in actor.memory_maps())
             interrupt(run)
-        budget = 512 * epochs_in(tmp_path / "run") + 4000
-        resumed = aionet(*train, "--resume", *sets(max_env_steps=budget), cwd=tmp_path)
-        outputs = [guest.communicate(timeout=60) for guest in (first, second)]
-    assert (first.returncode, second.returncode) == (0, 0), outputs
-    one, other = (result_line(stdout) for stdout, _ in outputs)
-    assert one["name"] != other["name"]
-    assert greetings[0][-1] != greetings[1][-1]  # the seeds
-    assert one["env_steps"] + other["env_steps"] >= result_line(resumed.stdout)["env_steps"]
-    assert result_line(resumed.stdout)["env_steps"] >= budget
+        rows = len(rbcore.load(tmp_path / "run" / "replay.snapshot"))
+        resumed = aionet(*train, "--resume", *sets(max_env_steps=rows + 2000), cwd=tmp_path)
+        assert actor.wait(PATIENCE) == 0, actor.stderr.read()
+        played = result_line(actor.stdout.read())["env_steps"]
+    assert played >= result_line(resumed.stdout)["env_steps"] >= rows + 2000
+    # Its last rows are dropped when the run is over, which is no fault.
+    assert " lost" not in resumed.stderr.partition("Missed the goal")[2]
+    assert "Missed the goal" in resumed.stderr
 
 
 def test_a_token_and_tls_guard_a_run_and_stay_out_of_its_files_and_arguments(tmp_path):
@@ -63,16 +65,44 @@ def test_a_token_and_tls_guard_a_run_and_stay_out_of_its_files_and_arguments(tmp
     (tmp_path / "token").write_text(TOKEN)
     guards = ["--token-file", "token", "--tls-cert", "server.pem"]
     with started(*ENDLESS, *guards, cwd=tmp_path) as run:
-        act = ["act", address_of(run).replace("127.0.0.1", "localhost"), "--tls-ca", "ca.pem"]
+        address, *options = line_with("join with", run).partition("aionet act")[2].split()
+        assert options == ["--token-file", "FILE", "--tls-ca", "FILE"]
+        act = ["act", address.replace("127.0.0.1", "localhost"), "--tls-ca", "ca.pem"]
         wait_until(lambda: epochs_in(tmp_path / "run") >= 1)
         for actor in actors_of(run).values():
             assert TOKEN not in str([actor.cmdline(), actor.environ()])
-        assert_refused(aionet(*act, cwd=tmp_path, AIONET_TOKEN="wrong"), "token")
-        with started(*act, cwd=tmp_path, AIONET_TOKEN=TOKEN) as guest:
-            assert guest.stderr.readline().startswith("Acting in a cartpole run")
-            interrupt(guest, signal.SIGTERM)
+        assert_refused(aionet(*act, cwd=tmp_path, AIONET_TOKEN="wrong"), "AIONET_TOKEN")
+        with started(*act, cwd=tmp_path, AIONET_TOKEN=TOKEN) as joiner:
+            line_with("Acting in a cartpole run", joiner)
+            interrupt(joiner, signal.SIGTERM)
+        patient = ["--timeout", PATIENCE]
+        status = aionet("status", *act[1:], *patient, cwd=tmp_path, AIONET_TOKEN=TOKEN)
+        assert "Snapshots: left to `aionet train`" in status.stdout
         interrupt(run)
     assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir())
+
+    resume = [*ENDLESS, "--resume"]
+    assert_refused(aionet(*resume, *guards[2:], cwd=tmp_path), "--token-file", "require_token")
+    assert_refused(aionet(*resume, *guards[:2], cwd=tmp_path), "--tls-cert", "require_tls")
+    with started(*resume, *guards[:2], *sets(require_tls="false"), cwd=tmp_path) as run:
+        assert line_with("join with", run).endswith(" --token-file FILE\n")
+
+
+def test_the_invitation_to_a_run_on_every_interface_leaves_the_host_to_fill_in(caplog):
+    run = Run("cartpole", DQNSettings(), None, False, None, security=Security(TOKEN))
+    with caplog.at_level(logging.INFO):
+        hosting._invite(run, Address.parse("tcp://0.0.0.0:7000"))
+    assert caplog.messages == ["Actors join with: aionet act tcp://HOST:7000 --token-file FILE"]
+
+
+def test_a_run_with_no_actors_says_that_it_waits_for_one(tmp_path):
+    with started(*ENDLESS, *sets(actors=0), cwd=tmp_path) as run:
+        address = line_with("join with", run).split()[-1]
+        line_with("only this machine can reach", run)
+        with started("act", address, cwd=tmp_path) as joiner:
+            wait_until(lambda: epochs_in(tmp_path / "run"))
+            interrupt(joiner)
+        line_with("No actor is left", run)
 
 
 @pytest.fixture
@@ -97,26 +127,51 @@ async def test_a_server_cannot_have_a_module_imported_unless_it_is_allowed(serve
     assert not (tmp_path / "imported").exists()
 
     acting = asyncio.create_task(act(server, tmp_path, "--allow-import", "mine"))
-    await table.sample(1, timeout=120)
+    await table.sample(1, timeout=PATIENCE)
     await server.publish(JOB, OVER)
     assert (await acting).returncode == 0
     assert (tmp_path / "imported").exists()
 
 
+async def test_each_guest_has_a_name_and_a_seed_of_its_own(server, tmp_path):
+    server, _ = server
+    await server.publish(JOB, Job("cartpole", DQNSettings()).as_message())
+    acting = asyncio.gather(act(server, tmp_path), act(server, tmp_path))
+    await until(
+        lambda: sum(bool(each["rows_inserted"]) for each in server.status()["clients"]) == 2
+    )
+    await server.publish(JOB, OVER)
+    runs = await acting
+    assert len({result_line(run.stdout)["name"] for run in runs}) == 2
+    assert len({re.search(r"with seed (\d+)", run.stderr)[1] for run in runs}) == 2
+
+
 @pytest.mark.parametrize(
-    ("change", "word"),
-    [({"recipe": "os"}, "release"), ({"format": 2}, "release"), ({"settings": {"env": 3}}, "env")],
+    ("change", "words"),
+    [
+        ({"release": "99.0", "settings": {"new": 1}}, ["99.0", release(), "same release"]),
+        ({"recipe": "os"}, ["same release"]),
+        ({"settings": {"env": 3}}, ["env"]),
+    ],
 )
-async def test_a_job_that_makes_no_sense_is_refused(server, tmp_path, change, word):
+async def test_a_job_that_makes_no_sense_here_is_refused(server, tmp_path, change, words):
     await server[0].publish(JOB, {**Job("cartpole", DQNSettings()).as_message(), **change})
-    assert_refused(await act(server[0], tmp_path), word)
+    assert_refused(await act(server[0], tmp_path), *words)
 
 
-async def test_a_server_without_a_run_is_refused(server, tmp_path):
-    assert_refused(await act(server[0], tmp_path, "--timeout", 2), "no job", "aionet train")
+async def test_a_server_without_a_run_is_refused(server, monkeypatch, caplog):
+    monkeypatch.setattr(guest, "_JOB_SECONDS", 0.01)
+    for name in ("aionet", "rbcore.service"):
+        caplog.set_level(logging.WARNING, name)  # so that the guest's levels are put back
+    joiner = guest.Guest(
+        server[0].address, allowed_imports=(), timeout=PATIENCE, token=None, ssl=None
+    )
+    with pytest.raises(InputError, match=r"no job.*aionet train"):
+        await joiner.act()
 
 
-def test_a_server_that_is_not_there_is_a_failure_in_one_line(tmp_path):
+def test_a_server_that_is_not_there_is_a_failure_with_no_traceback(tmp_path):
     run = aionet("act", "unix://nobody", "--timeout", 0.1, cwd=tmp_path)
-    [line] = run.stderr.splitlines()
-    assert (run.returncode, "unix://nobody" in line) == (1, True)
+    assert run.returncode == 1
+    assert re.match("aionet: .*unix://nobody", run.stderr.splitlines()[-1])
+    assert "Traceback" not in run.stderr

@@ -1,24 +1,19 @@
 """Bad input gives one clear line, exit status 2, and leaves nothing behind."""
 
+import shutil
 import socket
 
 import pytest
 
-from tests.training.cli.command import aionet
-
-
-def assert_refused(run, *words):
-    assert run.returncode == 2, run.stderr
-    assert run.stdout == ""
-    [line] = run.stderr.splitlines()
-    for word in words:
-        assert word in line
+from tests.training.cli.command import ROOT, aionet, assert_refused
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("", ["COMMAND"]),
+        ("tarin", ["COMMAND", "train"]),
+        ("config serve", ["aionet serve --help"]),
+        ("train cartpole --run r", ["unrecognized", "--run"]),
         ("train cartpol", ["unknown recipe", "'cartpole'"]),
         ("train missing.toml", ["missing.toml", "No such file"]),
         ("train cartpole --seed many", ["--seed"]),
@@ -58,24 +53,27 @@ def test_a_port_in_use_is_refused(tmp_path):
     assert_refused(run, address, "in use")
 
 
-@pytest.mark.parametrize("name", ["config.toml", "lc.csv", "checkpoint_3.pth"])
-def test_a_folder_that_holds_another_run_is_refused_and_untouched(tmp_path, name):
-    (tmp_path / name).write_text("epochs = 3\n")
-    assert_refused(aionet("train", "cartpole", "--run-dir", ".", cwd=tmp_path), "run", "esume")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "epochs = 3\n"}
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("config.toml", "epochs = 3\n"), ("lc.csv", "epoch\n1\n"), ("checkpoint_3.pth", "weights")],
+)
+def test_a_folder_that_holds_anothers_files_is_refused_and_untouched(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert_refused(aionet("train", "cartpole", "--run-dir", ".", cwd=tmp_path), "run folder")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: text}
 
 
 def test_a_run_that_the_command_did_not_make_is_neither_resumed_nor_evaluated(tmp_path):
     (tmp_path / "config.toml").write_text("epochs = 3\n")
     resume = aionet("train", "cartpole", "--run-dir", ".", "--resume", cwd=tmp_path)
-    assert_refused(resume, "did not make")
-    assert_refused(aionet("eval", ".", cwd=tmp_path), "did not make")
+    assert_refused(resume, "did not make", "its script")
+    assert_refused(aionet("eval", ".", cwd=tmp_path), "did not make", "model_state_dict")
 
 
 def test_resuming_with_another_environment_is_refused(tmp_path):
-    (tmp_path / "config.toml").write_text('recipe = "cartpole"\nenv = "Acrobot-v1"\n')
+    shutil.copytree(ROOT / "tests" / "fixtures" / "dqn_run_v1", tmp_path, dirs_exist_ok=True)
     arguments = ["--run-dir", ".", "--resume", "--set", "env=CartPole-v1"]
-    assert_refused(aionet("train", "cartpole", *arguments, cwd=tmp_path), "'Acrobot-v1'")
+    assert_refused(aionet("train", "cartpole", *arguments, cwd=tmp_path), "Chain-v0'")
 
 
 def test_a_file_in_place_of_the_run_folder_is_refused(tmp_path):

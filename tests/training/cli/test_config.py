@@ -3,8 +3,11 @@ import tomllib
 
 import pytest
 
-from tests.training.cli.command import aionet
+from tests.training.cli.command import ROOT, aionet
+from training._cli.choice import choose
+from training._recipes import RECIPES
 from training._recipes.dqn.settings import DQNSettings
+from training._recipes.settings import as_mapping
 
 
 def test_config_prints_every_setting_and_reads_its_own_output(tmp_path):
@@ -22,10 +25,9 @@ def test_set_wins_over_the_file_which_wins_over_the_defaults(tmp_path):
     assert (values["actors"], values["n_step"], values["batch_size"]) == (4, 2, 128)
 
 
-@pytest.mark.parametrize("arguments", ["--help", "train --help", "config cartpole"])
-def test_help_and_config_load_nothing_heavy(tmp_path, arguments):
-    run = aionet(*arguments.split(), cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert run.returncode == 0
-    assert "argparse" in imported
-    assert not imported & {"torch", "gymnasium", "numpy"}
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_stored_settings_of_the_first_release_keep_their_values(recipe):
+    path = ROOT / "tests" / "fixtures" / "settings-v1" / f"{recipe}.toml"
+    stored, choice = tomllib.loads(path.read_text()), choose(str(path), [])
+    read = {"recipe": choice.name, **as_mapping(choice.settings)}
+    assert {key: read[key] for key in stored} == stored

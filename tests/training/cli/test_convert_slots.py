@@ -30,7 +30,8 @@ def test_the_samples_give_their_expected_values(test_data, file, argument, names
     expected = json.loads((test_data / "slots/expected.json").read_text())["files"][file]
     raw = (test_data / "slots" / file).read_bytes()
     done = convert(raw, "--slots", argument, "--form", expected["token_order"])
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.returncode == 0
+    assert (b"no line has" in done.stderr) == (expected["slots"] < len(names))
     parser = SlotParser({str(n): "float" if n == "dense_feature" else "uint64" for n in names})
     parser.feed(done.stdout)
     parser.finish()
@@ -76,6 +77,28 @@ def test_the_samples_give_their_expected_values(test_data, file, argument, names
 def test_values_keep_their_order_and_an_absent_slot_is_padded(form, line):
     done = convert(line, "--slots", "y,1-3,x", "--form", form)
     assert done.stdout == b"1 1 1 18446744073709551615 2 9 8 1 0 3 0.5 0.5 0.25\n"
+
+
+@pytest.mark.parametrize(
+    ("slots", "status", "message"),
+    [
+        ("clik,f1", 2, "no line has the slot 'clik', but 'click' was skipped"),
+        ("Click,f1", 2, "no line has the slot 'Click', but 'click' was skipped"),
+        ("label,f1", 0, "warning: no line has the slot 'label', so"),
+        ("click,f10", 0, "warning: no line has the slot 'f10', so"),
+        ("click,1-13", 0, "'10', '11' or 2 others, so"),
+    ],
+)
+def test_a_slot_that_no_line_has_is_named(slots, status, message):
+    done = convert(b"click:1 f1:2\nclick:0 f1:3 1:4 100:5\n", "--slots", slots)
+    assert done.returncode == status
+    assert message in done.stderr.decode()
+
+
+@pytest.mark.parametrize("text", [b"", b"\n", b"a:1\nb:2\n"])
+def test_nothing_is_said_of_an_empty_file_or_of_a_slot_that_some_line_has(text):
+    done = convert(text, "--slots", "a,b")
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_an_untidy_file_converts_line_for_line():

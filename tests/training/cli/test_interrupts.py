@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.waiting import PATIENCE
+
 SAVER = """
 import asyncio, sys
 from training._cli import interrupts
@@ -31,5 +33,5 @@ def test_a_save_outlasts_the_grace_but_not_a_second_signal(again):
             process.send_signal(signal.SIGINT)
         else:
             print(file=process.stdin, flush=True)
-        assert process.wait(timeout=30) == 130
+        assert process.wait(PATIENCE) == 130
         assert process.stdout.read() == ("" if again else "saved\n")

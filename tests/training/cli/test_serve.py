@@ -1,23 +1,29 @@
 import contextlib
 import json
+import re
+import shutil
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rbcore.service import BlockingReplayClient
-from tests.training.cli.command import aionet, result_line, started, wait_until
+from tests.training.cli.command import (
+    ROOT,
+    aionet,
+    assert_one_line,
+    line_with,
+    result_line,
+    started,
+)
+from tests.waiting import PATIENCE, wait_until
 
 ADDRESS = 'address = "tcp://127.0.0.1:0"\n'
 TABLE = "[tables.replay]\ncapacity = 100\n"
 SAVED = 'snapshot_dir = "saved"\n'
-
-
-@pytest.fixture(autouse=True)
-def _no_token(monkeypatch):
-    monkeypatch.delenv("AIONET_TOKEN", raising=False)
 
 
 @contextlib.contextmanager
@@ -36,7 +42,7 @@ def add_ten_rows(address):
 
 def stored_rows(address):
     with BlockingReplayClient(address) as client:
-        batch = client.sample("replay", client.size("replay"), replace=False, timeout=60)
+        batch = client.sample("replay", client.size("replay"), replace=False, timeout=PATIENCE)
     return sorted(batch["x"])
 
 
@@ -45,10 +51,8 @@ def wait_for_change(file):
     wait_until(lambda: file.stat().st_mtime_ns != before)
 
 
-def assert_one_line(result, status, *parts):
-    assert result.returncode == status, result.stderr
-    assert result.stderr.count("\n") == 1, result.stderr
-    assert all(part in result.stderr for part in parts), result.stderr
+def status(address, *options, **where):
+    return aionet("status", address, "--timeout", PATIENCE, *options, **where)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
@@ -56,7 +60,7 @@ def test_a_signal_ends_an_idle_server_and_its_ten_rows_are_restored(tmp_path, nu
     with serving(tmp_path, SAVED + TABLE) as (process, address):
         add_ten_rows(address)
         process.send_signal(number)
-        assert process.wait(10) == 128 + number
+        assert process.wait(PATIENCE) == 128 + number
         assert "Traceback" not in process.stderr.read()
     with serving(tmp_path, SAVED + TABLE) as (_, address):
         assert stored_rows(address) == list(range(10))
@@ -80,7 +84,7 @@ def test_a_last_snapshot_that_fails_fails_the_command(tmp_path):
         (tmp_path / "saved").rename(tmp_path / "moved")
         (tmp_path / "saved").write_text("not a folder")
         process.terminate()
-        assert process.wait(60) == 1
+        assert process.wait(PATIENCE) == 1
         assert "saved" in process.stderr.read().splitlines()[-1]
 
 
@@ -88,7 +92,7 @@ def test_a_snapshot_of_another_table_is_refused_and_kept(tmp_path):
     with serving(tmp_path, SAVED + TABLE) as (process, address):
         add_ten_rows(address)
         process.terminate()
-        process.wait(60)
+        process.wait(PATIENCE)
     (tmp_path / "other.toml").write_text(ADDRESS + SAVED + TABLE + 'buffer = "transitions"')
     assert_one_line(aionet("serve", "other.toml", cwd=tmp_path), 2, "replay")
     with serving(tmp_path, SAVED + TABLE) as (_, address):
@@ -105,10 +109,10 @@ def test_status_shows_who_waits_and_keeps_names_as_text(tmp_path):
     ):
         client.extend("replay", {"x": np.arange(15)})
         wait_until(lambda: client.size("replay") == 10)
-        text = aionet("status", address, cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
-        data = result_line(aionet("status", address, "--json", cwd=tmp_path).stdout)
+        text = status(address, cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+        data = result_line(status(address, "--json", cwd=tmp_path).stdout)
         assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
-        client.sample("replay", 10, timeout=60)
+        client.sample("replay", 10, timeout=PATIENCE)
     assert data["tables"]["replay"]["size"] == 10
     assert name in [each["name"] for each in data["clients"]]
     assert name in text.stdout
@@ -124,12 +128,25 @@ def test_status_needs_the_servers_token_and_certificate(tmp_path, tls):
     certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
     certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
     (tmp_path / "token").write_bytes("sesame\r\n".encode("utf-8-sig"))
-    files = 'tls_certificate = "cert.pem"\ntls_key = "key.pem"\n'
-    with serving(tmp_path, files + TABLE, "--token-file", "token") as (_, address):
-        trusting = ("status", address, "--tls-ca", "ca.pem")
-        assert aionet(*trusting, cwd=tmp_path, AIONET_TOKEN="sesame").returncode == 0
-        assert_one_line(aionet(*trusting, cwd=tmp_path), 1, "token", "AIONET_TOKEN")
-        assert_one_line(aionet("status", address, cwd=tmp_path, AIONET_TOKEN="sesame"), 1, "TLS")
+    files = 'tls_cert = "cert.pem"\ntls_key = "key.pem"\n'
+    with serving(tmp_path, files + TABLE, "--token-file", "token") as (process, address):
+        trusting = (address, "--tls-ca", "ca.pem")
+        assert status(*trusting, cwd=tmp_path, AIONET_TOKEN="sesame").returncode == 0
+        assert_one_line(status(*trusting, cwd=tmp_path), 2, "token", "AIONET_TOKEN")
+        assert "token=" not in line_with("token", process)
+        assert_one_line(status(address, cwd=tmp_path, AIONET_TOKEN="sesame"), 2, "--tls-ca")
+    (tmp_path / "keyless.toml").write_text('tls_cert = "cert.pem"\n' + ADDRESS + TABLE)
+    assert_one_line(aionet("serve", "keyless.toml", cwd=tmp_path), 2, "no private key", "tls_key")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
+def test_the_manuals_openssl_commands_make_files_that_work(tmp_path):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.DOTALL)
+    script = next(block for block in blocks if "openssl" in block)
+    subprocess.run(["sh", "-ec", script.replace("10.0.0.1", "127.0.0.1")], cwd=tmp_path, check=True)
+    files, token = 'tls_cert = "cert.pem"\ntls_key = "key.pem"\n', ("--token-file", "token")
+    with serving(tmp_path, files + TABLE, *token) as (_, address):
+        assert status(address, *token, "--tls-ca", "cert.pem", cwd=tmp_path).returncode == 0
 
 
 def test_a_token_in_an_argument_is_refused_without_being_shown(tmp_path):

@@ -3,6 +3,7 @@ import re
 import pytest
 
 import rbcore
+from rbcore.service import Queue
 from tests.training.cli.command import ROOT
 from training._cli.credentials import read_token
 from training._cli.server_config import build_tables, read_config
@@ -27,6 +28,23 @@ def test_the_manuals_example_builds_the_tables_that_it_describes(tmp_path):
     assert repr(replay.limiter) == "SamplesPerInsert(8, min_size=1000, tolerance=8000)"
     assert (frames.buffer.capacity, frames.buffer.n_step, frames.buffer.frame_stack) == (1e5, 3, 4)
     assert frames.limiter.min_size == 5000
+
+
+def test_a_file_of_the_first_release_keeps_its_meaning():
+    path = ROOT / "tests" / "fixtures" / "settings-v1" / "server.toml"
+    config = read_config(path)
+    assert (config.address, config.snapshot_interval) == ("tcp://127.0.0.1:7001", 60)
+    files = (config.snapshot_dir, config.tls_cert, config.tls_key)
+    assert files == tuple(str(path.parent / name) for name in ("saved", "cert.pem", "key.pem"))
+    assert (config.peer_timeout, config.queue_bytes, config.max_message_bytes) == (9, 2**20, 2**24)
+    rows, steps, queue, stack = build_tables(config, path).values()
+    assert (rows.buffer.sampler.alpha, rows.buffer.max_uses) == (0.7, 3)
+    assert rows.buffer.schema == {"obs": ("float32", (17,)), "reward": ("float32", ())}
+    assert repr(rows.limiter) == "SamplesPerInsert(2, min_size=10, tolerance=40)"
+    assert (steps.buffer.n_step, steps.buffer.gamma, steps.buffer.frame_stack) == (3, 0.9, 4)
+    assert (type(steps.buffer.sampler), steps.limiter.min_size) == (rbcore.Uniform, 5)
+    assert (type(queue.buffer.sampler), type(queue.limiter)) == (rbcore.Fifo, Queue)
+    assert (type(stack.buffer.sampler), stack.buffer.capacity) == (rbcore.Lifo, 8)
 
 
 def test_a_queue_gives_each_row_once_in_order(tmp_path):

@@ -1,9 +1,7 @@
 """Whole runs: how they end, and what they leave."""
 
 import csv
-import os
 import signal
-import time
 from statistics import fmean
 
 import gymnasium
@@ -13,17 +11,21 @@ import torch
 import rbcore
 import training
 from tests.training.cli.command import (
+    ENDLESS,
     actors_of,
     aionet,
+    assert_refused,
     epochs_in,
     has_ended,
+    interrupt,
+    line_with,
     result_line,
     sets,
     started,
-    wait_until,
 )
+from tests.waiting import PATIENCE, wait_until
 
-ENDLESS = ["train", "cartpole", "--run-dir", "run", *sets(goal=1000, max_env_steps=10**9)]
+STUCK = sets(env="tests.pipeline.envs:Stuck-v0")
 
 
 def curve(run_dir, column):
@@ -31,22 +33,12 @@ def curve(run_dir, column):
         return [float(row[column]) for row in csv.DictReader(file)]
 
 
-def interrupt(process, number=signal.SIGINT):
-    """Signal the whole group, as a terminal does, and check how the command ends."""
-    actors = process.children()
-    sent = time.monotonic()
-    os.killpg(process.pid, number)
-    assert process.wait(timeout=30) == 128 + number
-    assert time.monotonic() - sent < 2
-    assert all(map(has_ended, actors))
-    assert "Traceback" not in process.stderr.read()
-
-
 @pytest.fixture(scope="module")
 def solved(tmp_path_factory):
-    """A default run, in a folder with an earlier run and a user's own `training.py`."""
+    """A default run, in a folder with an earlier run and a user's own modules of our names."""
     folder = tmp_path_factory.mktemp("solved")
-    (folder / "training.py").write_text("raise SystemExit('shadowed')")
+    for name in ("aionet", "rbcore", "training"):
+        (folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
     (folder / "runs" / "cartpole-1").mkdir(parents=True)
     run = aionet("train", "cartpole", cwd=folder)
     assert run.returncode == 0, run.stderr
@@ -82,6 +74,10 @@ def test_eval_scores_the_best_policy(solved):
     result = result_line(run.stdout)
     assert (run.returncode, result["episodes"]) == (0, 30)
     assert 400 < result["eval_return"] <= 500
+
+
+def test_a_runs_folder_is_refused_without_resume(solved):
+    assert_refused(aionet("train", "cartpole", "--run-dir", ".", cwd=solved[0]), "esume")
 
 
 def test_resuming_a_solved_run_trains_no_further(solved):
@@ -127,7 +123,7 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes_until_the_budget_is_spent(tmp_p
 
 def test_a_killed_run_leaves_a_buffer_and_damage_to_it_is_reported(tmp_path):
     snapshot = tmp_path / "run" / "replay.snapshot"
-    with started(*ENDLESS, *sets(snapshot_seconds=0.05), cwd=tmp_path):
+    with started(*ENDLESS, *sets(snapshot_interval=0.05), cwd=tmp_path):
         wait_until(lambda: snapshot.exists() and epochs_in(snapshot.parent))
     assert len(rbcore.load(snapshot)) >= 512
     snapshot.write_bytes(snapshot.read_bytes()[:-100])
@@ -154,19 +150,26 @@ def test_the_run_outlives_one_actor_but_not_both(tmp_path):
         actors = actors_of(process)
         wait_until(lambda: epochs_in(run_dir) >= 1)
         actors["actor-1"].kill()
-        assert any("actor-1 died" in line for line in process.stderr)
+        line_with("actor-1 died", process)
         epochs = epochs_in(run_dir)
         wait_until(lambda: epochs_in(run_dir) >= epochs + 3)
         actors["actor-0"].kill()
-        assert process.wait(timeout=20) == 1
+        assert process.wait(PATIENCE) == 1
         rest = process.stderr.read()
     assert "actor-0 died" in rest.splitlines()[-1]
     assert "Traceback" not in rest
 
 
-def test_actors_end_when_the_learner_is_killed(tmp_path):
-    with started(*ENDLESS, cwd=tmp_path) as process:
+def test_ctrl_c_saves_the_buffer_and_ends_a_learner_that_is_stuck_in_an_evaluation(tmp_path):
+    with started(*ENDLESS, *STUCK, cwd=tmp_path, STUCK_IN="learner") as process:
+        wait_until((tmp_path / f"stuck-{process.pid}").exists)
+        interrupt(process)
+    assert len(rbcore.load(tmp_path / "run" / "replay.snapshot")) >= 512
+
+
+def test_even_stuck_actors_end_when_the_learner_is_killed(tmp_path):
+    with started(*ENDLESS, *STUCK, cwd=tmp_path, STUCK_IN="actor") as process:
         actors = actors_of(process).values()
-        wait_until(lambda: all(actor.net_connections() for actor in actors))
+        wait_until(lambda: all((tmp_path / f"stuck-{actor.pid}").exists() for actor in actors))
         process.kill()
-        wait_until(lambda: all(map(has_ended, actors)), timeout=10)
+        wait_until(lambda: all(map(has_ended, actors)))

@@ -12,8 +12,10 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 import rbcore
 import training
 from rbcore.service import ReplayClient, ReplayServer, Table
-from tests.training.cli.command import aionet, result_line, sets
+from tests.training.cli.command import aionet, result_line, sets, started
 from tests.training.line import read_curve
+from tests.waiting import PATIENCE
+from training._extras import missing
 from training._recipes.atari.model import AtariModel
 from training._recipes.atari.settings import AtariSettings
 from training._recipes.atari.variant import Atari
@@ -133,11 +135,11 @@ def test_a_missing_extra_gives_the_install_command_in_one_line(tmp_path, module)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert module in line
-    assert "pip install 'aionet-rl[atari]'" in line
+    assert line.endswith(missing("atari", "the atari recipe"))
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_short_run_writes_priorities_back_and_leaves_a_policy(tmp_path):
+def test_a_short_run_writes_priorities_back_leaves_a_policy_and_resumes_with_a_guest(tmp_path):
     run = tmp_path / "run"
     budget = sets(max_env_steps=600, warmup_steps=100, steps_per_update=16, capacity=2000)
     pace = sets(batch_size=8, updates_per_epoch=20, publish_every=5, target_every=10)
@@ -168,3 +170,16 @@ def test_a_short_run_writes_priorities_back_and_leaves_a_policy(tmp_path):
     figures = result_line(scored.stdout)
     assert (figures["env"], figures["episodes"]) == (GAME, 2)
     assert 0 <= figures["min_return"] <= figures["eval_return"] <= figures["max_return"]
+
+    address = "unix://socket"
+    changes = sets(max_env_steps=result["env_steps"] + 400, actors=0, address=address)
+    with started("act", address, "--timeout", PATIENCE, cwd=tmp_path) as guest:
+        resumed = aionet("train", "atari", "--run-dir", run, "--resume", *changes, cwd=tmp_path)
+        assert resumed.returncode == 0, resumed.stderr
+        played, said = guest.communicate(timeout=PATIENCE)
+    assert guest.returncode == 0, said
+    assert "leaked" not in said
+    assert f"Restored the replay buffer, with {len(buffer):,} steps" in resumed.stderr
+    later = result_line(resumed.stdout)
+    assert result_line(played)["env_steps"] >= later["rows_inserted"] >= 400
+    assert later["updates"] > result["updates"]

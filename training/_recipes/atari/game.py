@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
+from training._extras import missing
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK, AtariSettings
 from training._recipes.dqn.environment import Env
 from training._recipes.dqn.variant import Policy
@@ -40,9 +41,7 @@ def _load_emulator() -> None:
         emulator = importlib.import_module("ale_py")  # which registers the games
         importlib.import_module("cv2")
     except ImportError as error:
-        raise InputError(
-            f"the atari recipe needs its extra ({error}). Run: pip install 'aionet-rl[atari]'"
-        ) from None
+        raise InputError(f"{error}: {missing('atari', 'the atari recipe')}") from None
     emulator.ALEInterface.setLoggerMode(emulator.LoggerMode.Error)  # or it prints a banner
 
 

@@ -33,7 +33,7 @@ class AtariSettings(CommonSettings):
     capacity: int = _common("capacity", 300_000)
     n_step: int = _common("n_step", 3)
     gamma: float = _common("gamma", 0.99)
-    snapshot_seconds: float = _common("snapshot_seconds", 900.0)
+    snapshot_interval: float = _common("snapshot_interval", 900.0)
     learning_rate: float = _common("learning_rate", 1e-4)
     batch_size: int = _common("batch_size", 32)
     warmup_steps: int = _common("warmup_steps", 5000)

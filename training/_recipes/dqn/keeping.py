@@ -1,8 +1,6 @@
 """The replay buffer in the run folder. It has a file of its own, so that epochs stay short."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 from aionet._log import get_logger
@@ -27,9 +25,11 @@ class Keeper:
     async def restore(self) -> None:
         """Fill the table of a resumed run, or warn why not. Cancelling waits for the read."""
         run, table = self._run, self._table
-        if run.place.rank or not (run.resume and (run.folder / LAST).exists()):
+        if run.place.rank or not (self._path.exists() and (run.folder / LAST).exists()):
             return
-        if not self._path.exists():
+        if not run.resume:
+            # It is from an attempt with no whole epoch, and a later resume must not find it.
+            self._path.unlink()
             return
         try:
             await table._restore(self._path)
@@ -40,25 +40,19 @@ class Keeper:
         self._sampled_when_saved = table.rows_sampled
         _log.info(f"Restored the replay buffer, with {len(table):,} steps.")
 
-    @contextlib.asynccontextmanager
-    async def saving(self) -> AsyncIterator[None]:
-        """Save on a timer, and however the block ends. A failure to save is only logged."""
-        if self._run.place.rank or not self._run.settings.snapshot_seconds:
-            yield
-            return
-        timer = asyncio.create_task(self._save_regularly())
-        try:
-            yield
-        finally:
-            with self._run.unhurried():
-                timer.cancel()
-                await asyncio.gather(timer, return_exceptions=True)
+    async def keep(self) -> NoReturn:
+        """Save on a timer, and once more when cancelled. A failure to save is only logged."""
+        interval = self._run.settings.snapshot_interval
+        if self._run.place.rank or not interval:
+            await asyncio.Event().wait()
+        # Held from the start, so that no interrupt can end the process before the save begins.
+        with self._run.unhurried():
+            try:
+                while True:
+                    await asyncio.sleep(interval)
+                    await self._save()
+            finally:
                 await self._save()
-
-    async def _save_regularly(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(self._run.settings.snapshot_seconds)
-            await self._save()
 
     async def _save(self) -> None:
         # Until the learner draws, the runner has not accepted the folder, which may be another's.

@@ -1,23 +1,20 @@
 """One rank's part of a run: a replay server, actor processes that fill it, and the learner."""
 
 import asyncio
-import contextlib
 import dataclasses
-import logging
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionet._log import get_logger
 from aionet._sockets.address import Address
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from training._recipes.children import Children
+from training._recipes.dqn.hosting import LOOPBACK, dismiss_guests, serving, with_guards_noted
 from training._recipes.dqn.keeping import Keeper
-from training._recipes.dqn.settings import TABLE, CommonSettings
+from training._recipes.dqn.settings import CommonSettings
 from training._recipes.dqn.variant import Variant
 from training._recipes.errors import InputError
-from training._recipes.job import JOB, OVER, Job
+from training._recipes.job import Job
 from training._recipes.race import race
 from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, Run
@@ -25,12 +22,8 @@ from training._recipes.recipe import Outcome, Run
 if TYPE_CHECKING:
     from training._recipes.dqn.learner import Learner
 
-_log = get_logger(__name__)
-
 # How far the table may run ahead of the learner or behind it.
 _SLACK_UPDATES = 8
-_FAREWELL_SECONDS = 0.05
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def train(run: Run[Any], variant: Variant) -> Outcome:
@@ -42,17 +35,17 @@ async def train(run: Run[Any], variant: Variant) -> Outcome:
         InputError: the settings or the address cannot be used.
         RunFailed: every local actor has died, or another rank has.
     """
+    run = with_guards_noted(run)
     table = _make_table(run.settings, variant, run.place)
     keeper = Keeper(run, table)
     await keeper.restore()
     restored_rows = table.rows_inserted
     job = Job(run.recipe, run.settings, explored=restored_rows // max(run.settings.actors, 1))
-    async with keeper.saving(), _serving(run, table, job) as server:
+    async with serving(run, table, job) as server:
         with actor_processes(run, job, server.address) as actors:
             learning = _learn(run, variant, table, server, restored_rows)
-            outcome = await race(learning, actors.watch())
-        await server.publish(JOB, OVER)
-        await asyncio.sleep(_FAREWELL_SECONDS)  # for that to leave, before the server closes
+            outcome = await race(learning, actors.watch(), keeper.keep())
+        await dismiss_guests(server)
     return outcome
 
 
@@ -61,7 +54,7 @@ def actor_processes(run: Run[Any], job: Job, address: str) -> Children:
     bound, security = Address.parse(address), run.security
     order = {
         "job": job.as_message(),
-        "address": str(dataclasses.replace(bound, host=_LOOPBACK.get(bound.host, bound.host))),
+        "address": str(dataclasses.replace(bound, host=LOOPBACK.get(bound.host, bound.host))),
         "token": security.token,
         "certificate": security.certificate and str(security.certificate),
     }
@@ -83,36 +76,6 @@ def _make_table(settings: CommonSettings, variant: Variant, place: Place) -> Tab
         tolerance=_SLACK_UPDATES * settings.batch_size,
     )
     return Table(buffer, limiter=limiter)
-
-
-@contextlib.asynccontextmanager
-async def _serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
-    service_log = logging.getLogger("rbcore.service")
-    async with contextlib.AsyncExitStack() as stack:
-        stack.callback(service_log.setLevel, service_log.level)
-        try:
-            address = _own_address(run.settings.address, run.place)
-            server = ReplayServer(
-                address, {TABLE: table}, token=run.security.token, ssl=run.security.context
-            )
-            await stack.enter_async_context(server)
-        except (OSError, ValueError) as error:
-            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-            raise InputError(f"{cause}. (The setting is address={run.settings.address}.)") from None
-        # The actors are always some rows ahead, so dropping those at the end merits no warning.
-        stack.callback(service_log.setLevel, logging.ERROR)
-        await server.publish(JOB, job.as_message())
-        who = "Actors" if run.place.size == 1 else f"Rank {run.place.rank}'s actors"
-        _log.info(f"{who} join with: aionet act {server.address}")
-        yield server
-
-
-def _own_address(text: str, place: Place) -> str:
-    """Ranks on one machine take consecutive ports, or numbered paths."""
-    address = Address.parse(text)
-    if place.local_rank and address.path:
-        return f"{address}.{place.local_rank}"
-    return str(dataclasses.replace(address, port=address.port and address.port + place.local_rank))
 
 
 async def _learn(

@@ -29,7 +29,13 @@ class CommonSettings:
     )
     seed: int = setting(0, "Seeds the network, the buffer and the environments.", at_least=0)
 
-    address: str = setting("tcp://127.0.0.1:0", "Where the replay server listens.")
+    address: str = setting("tcp://127.0.0.1:0", "Where the replay server listens for actors.")
+    require_token: bool = setting(
+        False, "Refuse to start without a token. A run that has one sets this, for --resume."
+    )
+    require_tls: bool = setting(
+        False, "Refuse to start without --tls-cert. A run that has it sets this, for --resume."
+    )
     actors: int = setting(
         2, "Actor processes on this machine; `aionet act` adds more.", at_least=0, at_most=256
     )
@@ -44,7 +50,7 @@ class CommonSettings:
     )
     n_step: int = setting(5, "Rewards summed before bootstrapping.", at_least=1, at_most=10**6)
     gamma: float = setting(0.997, "The discount for each step.", above=0, at_most=1)
-    snapshot_seconds: float = setting(
+    snapshot_interval: float = setting(
         60.0, "Seconds between saves of the buffer, for --resume; 0 never saves it.", at_least=0
     )
 

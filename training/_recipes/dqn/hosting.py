@@ -1,0 +1,117 @@
+"""A run's replay server: what guards it, and how actors from outside come and go."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aionet._log import get_logger
+from aionet._sockets.address import Address
+from rbcore.service import ReplayServer, Table
+from training._recipes.dqn.settings import TABLE
+from training._recipes.errors import InputError
+from training._recipes.job import JOB, OVER, Job
+from training._recipes.ranks import Place
+from training._recipes.recipe import Run
+
+_log = get_logger(__name__)
+
+# How long a finished run waits for the actors that joined it to hear of that, and leave.
+_FAREWELL_SECONDS = 5.0
+_POLL_SECONDS = 0.01
+# For each host that means "every interface", the way to it from this machine.
+LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_NETWORK_LOGGERS = [logging.getLogger(name) for name in ("aionet", "rbcore.service")]
+
+
+def with_guards_noted(run: Run[Any]) -> Run[Any]:
+    """A resume brings the address back, so it must not lose what guarded that."""
+    has_token, has_tls = run.security.token is not None, run.security.context is not None
+    for key, given, guard, fix in (
+        ("require_token", has_token, "a token", "--token-file, or set AIONET_TOKEN"),
+        ("require_tls", has_tls, "TLS", "--tls-cert"),
+    ):
+        if getattr(run.settings, key) and not given:
+            raise InputError(
+                f"this run's settings require {guard}. Pass {fix}. "
+                f"To go on without, add --set {key}=false."
+            )
+    settings = dataclasses.replace(run.settings, require_token=has_token, require_tls=has_tls)
+    return dataclasses.replace(run, settings=settings)
+
+
+@contextlib.asynccontextmanager
+async def serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
+    def on_peer_lost(_: object) -> None:
+        if not run.settings.actors and not _has_clients(server) and not _is_over(server):
+            _log.info("No actor is left. The run waits for another.")
+
+    async with contextlib.AsyncExitStack() as stack:
+        for logger in _NETWORK_LOGGERS:
+            stack.callback(logger.setLevel, logger.level)
+        try:
+            address = _own_address(run.settings.address, run.place)
+            server = ReplayServer(
+                address,
+                {TABLE: table},
+                on_peer_lost=on_peer_lost,
+                token=run.security.token,
+                ssl=run.security.context,
+            )
+            await stack.enter_async_context(server)
+        except (OSError, ValueError) as error:
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            raise InputError(f"{cause}. (The setting is address={run.settings.address}.)") from None
+        stack.callback(_hush)
+        await server.publish(JOB, job.as_message())
+        _invite(run, Address.parse(server.address))
+        yield server
+
+
+def _invite(run: Run[Any], address: Address) -> None:
+    is_everywhere = address.host in LOOPBACK
+    words = ["aionet act", dataclasses.replace(address, host="HOST") if is_everywhere else address]
+    if run.security.token:
+        words.append("--token-file FILE")
+    if run.security.context:
+        words.append("--tls-ca FILE")
+    who = "Actors" if run.place.size == 1 else f"Rank {run.place.rank}'s actors"
+    _log.info(f"{who} join with: {' '.join(map(str, words))}")
+    if not run.settings.actors and address.host in LOOPBACK.values():
+        _log.info(
+            "The run waits for them, and only this machine can reach that address. "
+            "For others, add --set address=tcp://0.0.0.0:PORT, and a token."
+        )
+
+
+async def dismiss_guests(server: ReplayServer) -> None:
+    _hush()
+    await server.publish(JOB, OVER)
+    for _ in range(round(_FAREWELL_SECONDS / _POLL_SECONDS)):
+        if not _has_clients(server):
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _hush() -> None:
+    """The actors are always some rows ahead, so dropping those at the end merits no warning."""
+    for logger in _NETWORK_LOGGERS:
+        logger.setLevel(logging.ERROR)
+
+
+def _has_clients(server: ReplayServer) -> bool:
+    return any(client["connected"] for client in server.status()["clients"])
+
+
+def _is_over(server: ReplayServer) -> bool:
+    return bool(server.status()["weights"].get(JOB, 0) > 1)  # the job's only successor is `OVER`
+
+
+def _own_address(text: str, place: Place) -> str:
+    """Ranks on one machine take consecutive ports, or numbered paths."""
+    address = Address.parse(text)
+    if place.local_rank and address.path:
+        return f"{address}.{place.local_rank}"
+    return str(dataclasses.replace(address, port=address.port and address.port + place.local_rank))
