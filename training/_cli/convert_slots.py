@@ -14,6 +14,7 @@ from training._recipes.errors import InputError
 
 _MAX_LINE_BYTES = 1 << 20
 _MAX_SLOTS = 100_000
+_MAX_NAMES_KEPT = 100_000
 _MAX_NAMES_SHOWN = 10
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -107,7 +108,7 @@ class _RollCall:
     def note(self, found: Collection[bytes]) -> None:
         if self._absent:
             self._absent.difference_update(found)
-            if len(self._present) < _MAX_SLOTS:
+            if len(self._present) < _MAX_NAMES_KEPT:
                 self._present.update(found)
 
     def report(self) -> None:
