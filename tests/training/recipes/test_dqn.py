@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+import rbcore
+from rbcore.service import Table
 from training._recipes.dqn.environment import Task, inspect_task
 from training._recipes.dqn.evaluation import Evaluator
 from training._recipes.dqn.greedy import GreedyPolicy
+from training._recipes.dqn.keeping import Keeper
 from training._recipes.dqn.model import DQN, QNetwork, weights_of
 from training._recipes.dqn.settings import DQNSettings
+from training._recipes.recipe import Run
 
 TASK = Task("", observation_size=3, actions=4, first_action=-1, max_episode_steps=1, goal=None)
 
@@ -73,3 +77,13 @@ def test_an_evaluation_is_cut_short_unless_it_may_reach_the_goal(goal, best, epi
     policy = GreedyPolicy(weights_of(QNetwork(task, ())))
     with Evaluator(task, np.random.default_rng(0)) as evaluator:
         assert evaluator.screen(policy, 50, goal=goal, best=best) == [-9] * episodes
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+async def test_a_fresh_start_drops_the_buffer_of_an_earlier_attempt_only(tmp_path, is_ours):
+    (tmp_path / "replay.snapshot").touch()
+    if is_ours:
+        (tmp_path / "checkpoint_last.pth").touch()
+    run = Run("cartpole", DQNSettings(), tmp_path, resume=False, progress=None)
+    await Keeper(run, Table(rbcore.TransitionBuffer(8))).restore()
+    assert (tmp_path / "replay.snapshot").exists() != is_ours
