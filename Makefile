@@ -10,7 +10,7 @@ demo: build
 	$(BIN)/aionet train cartpole
 
 test: build
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The buffers' tests, on a copy that is compiled with bounds checks and AddressSanitizer.
 CHECKED_TESTS ?= tests/rbcore --ignore tests/rbcore/service

@@ -1,5 +1,4 @@
 from ._epochs.runner import EpochRunner
-from ._epochs.trainer import Trainer
 from ._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
 from ._events import EpochEvent, RunResult, StepEvent
 from ._metrics.base import Metric
@@ -7,6 +6,7 @@ from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, 
 from ._metrics.recorder import ErrorRecorder
 from ._ranks import RankError
 from ._recipes.policy import load_policy
+from ._steps.trainer import Trainer
 from .sources._replay import ReplayLoader
 
 __all__ = [

@@ -16,8 +16,8 @@ from aionet._codec.wire cimport *
 
 import numpy as np
 
-from aionet._errors import ProtocolError
 from aionet._codec.tensors import from_numpy
+from aionet._errors import ProtocolError
 
 cnp.import_array()
 

@@ -10,9 +10,9 @@ from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
 from aionet._codec.encoder cimport Encoder
-from aionet._session.pacer cimport Pacer, now_nanoseconds
 from aionet._codec.pool cimport pooled_array
 from aionet._codec.wire cimport *
+from aionet._session.pacer cimport Pacer, now_nanoseconds
 
 import numpy as np
 

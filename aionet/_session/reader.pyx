@@ -11,8 +11,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memmove
 
 from aionet._codec.decoder cimport Decoder
-from aionet._session.inbox cimport Inbox
 from aionet._codec.wire cimport *
+from aionet._session.inbox cimport Inbox
 
 from aionet._errors import ProtocolError
 

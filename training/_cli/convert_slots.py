@@ -144,7 +144,10 @@ def _look_alike(name: str, skipped: dict[str, str]) -> str | None:
 
 def _convert(line: bytes, names: list[bytes], form: str, roll: _RollCall) -> bytes:
     """Values pass through as text, for the parser to check."""
-    if len(line.removesuffix(b"\n").removesuffix(b"\r")) > _MAX_LINE_BYTES:
+    line = line.removesuffix(b"\n").rstrip(b"\r")
+    if b"\r" in line:  # It would pass for a space, and join two rows into one.
+        raise InputError("a carriage return lies inside the line. End each row with a line feed.")
+    if len(line) > _MAX_LINE_BYTES:
         raise InputError(
             f"the line is longer than the limit of {_MAX_LINE_BYTES:,} bytes. "
             "Check its line endings."

@@ -1,1 +1,1 @@
-"""The runner: steps, passes and epochs."""
+"""The runner: passes over loaders, and epochs."""

@@ -10,13 +10,13 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from training._epochs.feeds import Loader, check_loader
 from training._epochs.loop import Run
-from training._epochs.trainer import Trainer
 from training._errors import SetupError, SetupTypeError, flag, unknown, whole_number
 from training._events import EpochEvent, RunResult, StepEvent
 from training._folder.config import plain_config
 from training._folder.layout import Layout
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
+from training._steps.trainer import Trainer
 from training._watch import Watch
 
 Event = TypeVar("Event")

@@ -11,9 +11,9 @@ from ssl import SSLContext
 import aionet
 from aionet._log import get_logger
 from aionet._sockets.address import Address
-from rbcore.service import ReplayClient
+from rbcore.service import ReplayClient, ServerFinished
 from training._recipes.errors import InputError, RunFailed
-from training._recipes.job import JOB, OVER, Job
+from training._recipes.job import JOB, Job
 from training._recipes.race import race
 from training._recipes.recipe import Actor
 
@@ -69,21 +69,21 @@ class Guest:
         logging.getLogger("rbcore.service").setLevel(logging.ERROR)  # rows are dropped by design
         logging.getLogger("aionet").setLevel(logging.INFO)  # to say when it waits for the server
         try:
-            while await self._do_job():
+            while True:
+                await self._do_job()
                 _log.info("The run has started again.")
+        except ServerFinished:
+            _log.info("The run is over.")
         except aionet.Refused as error:
             raise InputError(str(error)) from None
         except (aionet.Error, TimeoutError) as error:
             raise RunFailed(str(error).replace("peer_timeout", "--timeout")) from None
-        _log.info("The run is over.")
         return {"name": self._name, "env_steps": self._steps}
 
-    async def _do_job(self) -> bool:
-        """Do the server's present job, and return whether another has taken its place."""
+    async def _do_job(self) -> None:
+        """Do the server's present job, until another takes its place."""
         async with self._client() as client:
             _, message = await self._ask(client)
-        if message == OVER:
-            return False
         job = Job.from_message(message)
         job.check_imports(self._allowed_imports)
         seed = secrets.randbits(63)
@@ -92,19 +92,18 @@ class Guest:
         try:
             # The job says how far an actor may run ahead, so acting takes a client of its own.
             async with self._client(max_pending_rows=actor.max_pending_rows) as client:
-                successor = await self._work(client, actor, message)
+                await self._work(client, actor, message)
                 raise JobEnded
         except JobEnded:
-            return successor != OVER
+            pass
         finally:
             self._steps += actor.steps
 
-    async def _work(self, client: ReplayClient, actor: Actor, message: object) -> object:
-        """Act for as long as `message` is the job, and return what follows it."""
+    async def _work(self, client: ReplayClient, actor: Actor, message: object) -> None:
+        """Act for as long as `message` is the job."""
         version, present = await self._ask(client)
-        if present != message:
-            return present
-        return (await race(client.latest(JOB, newer_than=version), actor.run(client)))[1]
+        if present == message:
+            await race(client.latest(JOB, newer_than=version), actor.run(client))
 
     async def _ask(self, client: ReplayClient) -> tuple[int, object]:
         try:

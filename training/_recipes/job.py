@@ -17,9 +17,8 @@ from training._recipes.recipe import Acting, Actor
 from training._recipes.release import release
 from training._recipes.settings import apply, as_mapping
 
-# The name under which a run's server publishes its job, and then `OVER`.
+# The name under which a run's server publishes its job.
 JOB = "aionet.job"
-OVER = "over"
 
 _SOURCE = "the server's settings"
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from rbcore._buffer import Buffer
-from training._epochs.trainer import Trainer
 from training._errors import CheckpointError, SetupTypeError
 from training._events import Row, RunResult
 from training._ranks.codec import encode
 from training._state.buffers import BufferState
 from training._state.generators import Generator, GeneratorState
 from training._state.settings import Settings, settings_of
+from training._steps.trainer import Trainer
 
 
 class Stateful(Protocol):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aionet._log import get_logger
-from training._epochs.worker import Abandoned
 from training._errors import SetupError
 from training._events import Row
 from training._folder.layout import Layout
@@ -13,6 +12,7 @@ from training._report import write_report
 from training._watch.board import Board, require_tensorboard
 from training._watch.display import Display, open_display
 from training._watch.observer import Observer, Observers
+from training._worker import Abandoned
 
 __all__ = ["Observer", "Watch"]
 

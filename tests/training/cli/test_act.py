@@ -28,7 +28,7 @@ from training._recipes import guest
 from training._recipes.dqn import hosting
 from training._recipes.dqn.settings import DQNSettings
 from training._recipes.errors import InputError
-from training._recipes.job import JOB, OVER, Job
+from training._recipes.job import JOB, Job
 from training._recipes.recipe import Run, Security
 from training._recipes.release import release
 
@@ -128,7 +128,7 @@ async def test_a_server_cannot_have_a_module_imported_unless_it_is_allowed(serve
 
     acting = asyncio.create_task(act(server, tmp_path, "--allow-import", "mine"))
     await table.sample(1, timeout=PATIENCE)
-    await server.publish(JOB, OVER)
+    await server.finish()
     assert (await acting).returncode == 0
     assert (tmp_path / "imported").exists()
 
@@ -140,7 +140,7 @@ async def test_each_guest_has_a_name_and_a_seed_of_its_own(server, tmp_path):
     await until(
         lambda: sum(bool(each["rows_inserted"]) for each in server.status()["clients"]) == 2
     )
-    await server.publish(JOB, OVER)
+    await server.finish()
     runs = await acting
     assert len({result_line(run.stdout)["name"] for run in runs}) == 2
     assert len({re.search(r"with seed (\d+)", run.stderr)[1] for run in runs}) == 2

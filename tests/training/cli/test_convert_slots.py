@@ -144,3 +144,9 @@ def test_it_starts_without_heavy_imports():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
     assert "training._cli.convert_slots" in imported
     assert not imported & {"torch", "numpy", "fsspec"}
+
+
+def test_rows_that_end_in_carriage_returns_are_not_joined_into_one():
+    run = convert(b"a:1 b:2\ra:3 b:4\r", "--slots", "a,b")
+    assert (run.returncode, run.stdout) == (2, b"")
+    assert b"line 1: a carriage return" in run.stderr

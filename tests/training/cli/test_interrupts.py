@@ -9,13 +9,15 @@ import pytest
 from tests.waiting import PATIENCE
 
 SAVER = """
-import asyncio, sys
+import select, sys
 from training._cli import interrupts
 
 async def work():
     with interrupts.unhurried():
         print("saving", flush=True)
-        sys.stdin.readline()
+        # Python would not act on a signal that came just before a read that blocks.
+        while not select.select([sys.stdin], [], [], 0.01)[0]:
+            pass
         print("saved", flush=True)
 
 interrupts.run(work, grace=0.01)

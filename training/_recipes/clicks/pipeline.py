@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from training._epochs.trainer import Trainer
 from training._events import EpochEvent
 from training._metrics.recorder import ErrorRecorder
 from training._ranks import RankError
@@ -19,6 +18,7 @@ from training._recipes.clicks.settings import ClickSettings
 from training._recipes.errors import InputError, RunFailed
 from training._recipes.recipe import Outcome, Run
 from training._recipes.settings import read_toml
+from training._steps.trainer import Trainer
 from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
 from training.sources.timesplit._times import format_time, parse_time
 

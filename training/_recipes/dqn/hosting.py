@@ -1,6 +1,5 @@
 """A run's replay server: what guards it, and how actors from outside come and go."""
 
-import asyncio
 import contextlib
 import dataclasses
 import logging
@@ -12,7 +11,7 @@ from aionet._sockets.address import Address
 from rbcore.service import ReplayServer, Table
 from training._recipes.dqn.settings import TABLE
 from training._recipes.errors import InputError
-from training._recipes.job import JOB, OVER, Job
+from training._recipes.job import JOB, Job
 from training._recipes.ranks import Place
 from training._recipes.recipe import Run
 
@@ -20,7 +19,6 @@ _log = get_logger(__name__)
 
 # How long a finished run waits for the actors that joined it to hear of that, and leave.
 _FAREWELL_SECONDS = 5.0
-_POLL_SECONDS = 0.01
 # For each host that means "every interface", the way to it from this machine.
 LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _NETWORK_LOGGERS = [logging.getLogger(name) for name in ("aionet", "rbcore.service")]
@@ -45,7 +43,7 @@ def with_guards_noted(run: Run[Any]) -> Run[Any]:
 @contextlib.asynccontextmanager
 async def serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
     def on_peer_lost(_: object) -> None:
-        if not run.settings.actors and not _has_clients(server) and not _is_over(server):
+        if not run.settings.actors and not _has_clients(server) and not server._finished:
             _log.info("No actor is left. The run waits for another.")
 
     async with contextlib.AsyncExitStack() as stack:
@@ -88,11 +86,8 @@ def _invite(run: Run[Any], address: Address) -> None:
 
 async def dismiss_guests(server: ReplayServer) -> None:
     _hush()
-    await server.publish(JOB, OVER)
-    for _ in range(round(_FAREWELL_SECONDS / _POLL_SECONDS)):
-        if not _has_clients(server):
-            break
-        await asyncio.sleep(_POLL_SECONDS)
+    with contextlib.suppress(TimeoutError):
+        await server.finish(timeout=_FAREWELL_SECONDS)
 
 
 def _hush() -> None:
@@ -103,10 +98,6 @@ def _hush() -> None:
 
 def _has_clients(server: ReplayServer) -> bool:
     return any(client["connected"] for client in server.status()["clients"])
-
-
-def _is_over(server: ReplayServer) -> bool:
-    return bool(server.status()["weights"].get(JOB, 0) > 1)  # the job's only successor is `OVER`
 
 
 def _own_address(text: str, place: Place) -> str:

@@ -60,7 +60,7 @@ class Learner:
             if not budget.expired():
                 raise
             _log.info("The time is up. To go on, resume the run.")
-            if (self._run.folder / LAST).exists():  # A cancelled runner writes no report.
+            if (self._run.folder / LAST).exists():  # A cancelled runner skips a long report.
                 await asyncio.to_thread(write_report, self._run.folder)
 
     def outcome(self) -> Outcome:

@@ -9,7 +9,10 @@ import sysconfig
 from collections.abc import Generator, Iterator
 from typing import IO, cast
 
+from aionet._log import get_logger
 from training.sources._threads import Stop
+
+_log = get_logger(__name__)
 
 _PIPE_BYTES = 1 << 16
 _KEPT_ERROR_BYTES = 4000
@@ -19,15 +22,17 @@ class ConverterFailed(Exception):
     """The converter ended badly. The message has the end of its standard error."""
 
 
-def piped(command: str, chunks: Iterator[bytes], stop: Stop) -> Generator[bytes, None, None]:
-    """Yield what `command` prints when it is given `chunks`. Its processes end with this."""
+def piped(
+    command: str, path: str, chunks: Iterator[bytes], stop: Stop
+) -> Generator[bytes, None, None]:
+    """Yield what `command` prints for the `chunks` of `path`. Its processes end with this."""
     # Without pipefail, `broken | cat` would pass for a converter that had nothing to say.
     bash = shutil.which("bash")
     shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
     pipe = subprocess.PIPE
     errors = bytearray()
     # So that `aionet convert-slots` is found even where the environment is not activated.
-    path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    programs = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     with subprocess.Popen(
         [*shell, "-c", command],
         bufsize=0,
@@ -35,17 +40,19 @@ def piped(command: str, chunks: Iterator[bytes], stop: Stop) -> Generator[bytes,
         stdout=pipe,
         stderr=pipe,
         process_group=0,
-        env=os.environ | {"PATH": path},
+        env=os.environ | {"PATH": programs},
     ) as process:
         try:
             yield from _exchange(process, chunks, errors, stop)
             _wait_without_reaping(process.pid, stop)
         finally:
             os.killpg(process.pid, signal.SIGKILL)
+    said = errors.decode(errors="replace").strip()
     if status := process.returncode:
         ending = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-        said = errors.decode(errors="replace").strip()
         raise ConverterFailed(f"{ending}: {said}" if said else f"{ending}, and gave no message.")
+    if said:
+        _log.warning("data_converter wrote to standard error", file=path, said=said)
     # A converter may stop reading early, but damage further on must still be found.
     for _ in chunks:
         pass

@@ -25,7 +25,7 @@ def read_file(
     try:
         with storage.open(path, stop) as file:
             chunks = _unpacked(file) if path.lower().endswith(".gz") else _chunks(file)
-            text = piped(command, chunks, stop) if command else chunks
+            text = piped(command, path, chunks, stop) if command else chunks
             with closing(chunks), closing(text):
                 yield from _parsed(text, settings)
     except SlotFormatError as error:

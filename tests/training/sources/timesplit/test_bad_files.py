@@ -70,6 +70,13 @@ async def test_a_failing_converter_names_the_file_and_its_own_error(
     assert len(str(caught.value)) < 5000
 
 
+async def test_the_warning_of_a_converter_that_succeeds_is_logged(tmp_path, caplog):
+    folder = write(tmp_path, "0000", {"part-0": CLEAN})
+    assert await read(tmp_path, data_converter="cat; echo careful >&2") == [1, 2, 3]
+    warnings = [record.fields for record in caplog.records if record.levelname == "WARNING"]
+    assert warnings == [{"file": str(folder / "part-0"), "said": "careful"}]
+
+
 async def test_a_converter_gets_the_unpacked_file_on_standard_input(tmp_path):
     write(tmp_path, "0000", {"raw.gz": gzip.compress(b"4\n5\n")})
     assert await read(tmp_path, data_converter="sed 's/.*/1 & 1 0.5/'") == [4, 5]

@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from training._epochs.device import to_device, usable_device
 from training._errors import NonFiniteError, SetupError, SetupTypeError, unknown
 from training._metrics.base import Outputs, as_floats, output
 from training._ranks import Ranks, Turn
+from training._steps.device import to_device, usable_device
 
 Outcome = Outputs | Exception
 """A step's outputs, or a failure that may be skipped. One that may not is raised."""
