@@ -154,7 +154,7 @@ def test_a_short_run_writes_priorities_back_leaves_a_policy_and_resumes_with_a_g
 
     # Until one is written back, all priorities are equal, and so every weight is 1.
     buffer = rbcore.load(run / "replay.snapshot")
-    assert len(set(buffer.sample(500, beta=1).weights)) > 10
+    assert len(set(buffer.sample(len(buffer), beta=1, replace=False).weights)) > 10
 
     model, policy = AtariModel(6), training.load_policy(run)
     saved = torch.load(run / "checkpoint_best.pth", weights_only=True)

@@ -94,7 +94,7 @@ def test_self_play_writes_legal_games_with_their_visits_and_winner(tmp_path):
             assert move in ([point for point in legal if not board.is_own_eye(point)] or [PASS])
             board.play(move)
         assert game.winner == np.sign(board.area_score() - 7.5)
-        assert game.visit_counts.sum() == 4 * len(game.moves)
+        assert game.visits().sum() == 4 * len(game.moves)
 
 
 @pytest.mark.parametrize(("komi", "wins"), [(7.5, 0), (25.5, 10), (-25.5, 11)])
