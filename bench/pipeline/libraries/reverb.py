@@ -74,12 +74,11 @@ async def sampler(address: str, size: int, streams: int = 1) -> AsyncIterator[ob
 
     dataset = connect()
     if streams > 1:
-        dataset = (
-            tf.data.Dataset.range(streams)
-            .interleave(connect, streams, num_parallel_calls=streams, deterministic=False)
-            .prefetch(PREFETCH)
+        dataset = tf.data.Dataset.range(streams).interleave(
+            connect, streams, num_parallel_calls=streams, deterministic=False
         )
-    batches = dataset.as_numpy_iterator()
+    # Otherwise tf.data adds a prefetch that grows without bound, and the audit sees stale rows.
+    batches = dataset.prefetch(PREFETCH).as_numpy_iterator()
 
     async def sample() -> Any:
         return next(batches).data
