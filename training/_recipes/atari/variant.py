@@ -1,6 +1,6 @@
 """Atari's part in the DQN pipeline. Torch loads only when a network is first needed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,7 @@ class Atari(Variant):
             seed=seed,
         )
 
-    def play(self, choose: Policy, rng: np.random.Generator) -> Iterator[Mapping[str, Any]]:
+    def play(self, choose: Policy, rng: np.random.Generator) -> Generator[Mapping[str, Any]]:
         with make_game(self._settings) as env:
             yield from experience(env, choose, int(rng.integers(2**31)))
 

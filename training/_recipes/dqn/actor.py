@@ -1,5 +1,6 @@
 """An actor: plays with the newest weights, and streams each step to the server."""
 
+from contextlib import closing
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,10 +36,11 @@ class DQNActor:
             self._policy = self._variant.policy(weights)
 
     async def _play(self, client: ReplayClient) -> NoReturn:
-        rows = self._variant.play(self._choose, self._rng)
-        while True:
-            await client.add(TABLE, next(rows))
-            self.steps += 1
+        # A traceback may keep this frame, and must not keep the environment open with it.
+        with closing(self._variant.play(self._choose, self._rng)) as rows:
+            while True:
+                await client.add(TABLE, next(rows))
+                self.steps += 1
 
     def _choose(self, obs: Any) -> int:
         """Be epsilon-greedy, and wholly random until the first weights arrive."""

@@ -1,7 +1,7 @@
 """What one kind of DQN supplies. The pipeline, the actors and the learner are the same for all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -38,7 +38,7 @@ class Variant(ABC):
     def make_buffer(self, seed: int) -> Buffer: ...
 
     @abstractmethod
-    def play(self, choose: Policy, rng: np.random.Generator) -> Iterator[Mapping[str, Any]]:
+    def play(self, choose: Policy, rng: np.random.Generator) -> Generator[Mapping[str, Any]]:
         """Generate a row for each step, for ever. `choose` explores, or asks the newest policy."""
 
     @staticmethod

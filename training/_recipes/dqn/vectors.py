@@ -1,6 +1,6 @@
 """The variant for vector observations. Its actors never import torch."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Vectors(Variant):
             seed=seed,
         )
 
-    def play(self, choose: Policy, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
+    def play(self, choose: Policy, rng: np.random.Generator) -> Generator[dict[str, Any]]:
         with self._task.make_env() as env:
             obs = _own(env.reset(seed=int(rng.integers(2**31)))[0])
             while True:
