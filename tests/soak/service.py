@@ -157,7 +157,7 @@ async def are_full(address):
 
 def snapshot_time(folder):
     with contextlib.suppress(FileNotFoundError):
-        return (folder / "snapshots/replay.snapshot").stat().st_mtime_ns
+        return (folder / "snapshots/server.snapshot").stat().st_mtime_ns
 
 
 def churn(server, crowd, folder, seconds):

@@ -87,9 +87,9 @@ def test_a_cycle_of_steps_that_is_stepped_by_epoch_gets_a_warning():
     def cycle(steps):
         return lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=steps)
 
-    with pytest.warns(UserWarning, match='plans 24 steps.*scheduler_interval="step"'):
+    with pytest.warns(UserWarning, match='plans 24 steps.*scheduler_every="step"'):
         make_runner(make_trainer(schedule=cycle(24)), epochs=8)
-    make_runner(make_trainer(schedule=cycle(24), scheduler_interval="step"), epochs=8)
+    make_runner(make_trainer(schedule=cycle(24), scheduler_every="step"), epochs=8)
     make_runner(make_trainer(schedule=cycle(8)), epochs=8)
 
 

@@ -133,7 +133,7 @@ async def test_the_logged_rate_is_the_one_that_the_epoch_began_with(interval, se
     trainer = make_trainer(
         lr=0.5,
         schedule=lambda optimizer: ExponentialLR(optimizer, 0.5),
-        scheduler_interval=interval,
+        scheduler_every=interval,
     )
     assert [row["lr"] for row in (await make_runner(trainer).run()).history] == [0.5, second]
 

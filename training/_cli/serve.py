@@ -28,7 +28,7 @@ the server's keys, above the first table (paths count from the file's folder):
   address            tcp://HOST:PORT or unix://PATH (default: as above). For
                      other machines, use the host 0.0.0.0, and a token
   snapshot_dir       where tables are saved and restored (default: nowhere)
-  snapshot_interval  seconds between snapshots (default: 300)
+  snapshot_interval  seconds between snapshots; 0 for no timer (default: 300)
   tls_cert, tls_key  PEM files, for TLS; the first may hold both
   peer_timeout       seconds that a client may stay away (default: 30)
   queue_bytes        the bound on each of a client's queues (default: 16 MiB)

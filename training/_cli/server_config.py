@@ -36,7 +36,9 @@ class TableConfig:
 class ServerConfig:
     address: str = setting("tcp://127.0.0.1:7000", "Where to listen")
     snapshot_dir: str | None = setting(None, "Where snapshots are kept")
-    snapshot_interval: float = setting(300.0, "The seconds between snapshots", above=0)
+    snapshot_interval: float = setting(
+        300.0, "Seconds between snapshots; 0 for no timer", at_least=0
+    )
     tls_cert: str | None = setting(None, "A PEM file with the certificate chain")
     tls_key: str | None = setting(None, "A PEM file with its private key")
     peer_timeout: float = setting(PEER_TIMEOUT, "Seconds that a client may stay away", above=0)

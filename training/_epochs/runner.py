@@ -250,11 +250,11 @@ def _warn_of_untrained_loader(names: list[str]) -> None:
 
 def _warn_of_slow_cycle(trainer: Trainer, epochs: int) -> None:
     cycle = trainer.scheduler
-    by_epoch = trainer._scheduler_interval == "epoch"
+    by_epoch = trainer._scheduler_every == "epoch"
     if isinstance(cycle, OneCycleLR) and by_epoch and cycle.total_steps >= 2 * epochs:
         warnings.warn(
             f"OneCycleLR plans {cycle.total_steps} steps, but takes one an epoch, and the run ends "
-            f'at epoch {epochs}. Give the Trainer scheduler_interval="step".',
+            f'at epoch {epochs}. Give the Trainer scheduler_every="step".',
             stacklevel=3,
         )
 

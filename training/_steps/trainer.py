@@ -28,7 +28,7 @@ class Trainer:
         optimizer: minimises the step's `"loss"`. With `None`, the step does its own optimising.
         step: `step(model, batch)` returns a mapping of outputs, which the metrics read.
         scheduler: `ReduceLROnPlateau` is given this epoch's value of the runner's `best` metric.
-        scheduler_interval: whether the scheduler steps after each `"epoch"` or each `"step"`.
+        scheduler_every: whether the scheduler steps after each `"epoch"` or each `"step"`.
         clip_grad_norm: the largest Euclidean norm of all gradients together.
         eval_grad: keep autograd on during evaluation, as forces need.
         device: where the model goes now, and each batch before its step. Under torchrun, `"cuda"`
@@ -45,7 +45,7 @@ class Trainer:
         step: Callable[[Any, Any], Outputs],
         *,
         scheduler: LRScheduler | None = None,
-        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        scheduler_every: Literal["epoch", "step"] = "epoch",
         clip_grad_norm: float | None = None,
         eval_grad: bool = False,
         device: str | torch.device | None = None,
@@ -56,10 +56,10 @@ class Trainer:
             _check_optimizer(optimizer)
         if not callable(step):
             raise SetupTypeError(f"step must be a function of (model, batch), not {step!r}.")
-        if scheduler_interval not in ("epoch", "step"):
-            raise unknown("scheduler_interval", scheduler_interval, ("epoch", "step"))
-        if isinstance(scheduler, ReduceLROnPlateau) and scheduler_interval == "step":
-            raise SetupError('ReduceLROnPlateau follows a metric: use scheduler_interval="epoch".')
+        if scheduler_every not in ("epoch", "step"):
+            raise unknown("scheduler_every", scheduler_every, ("epoch", "step"))
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler_every == "step":
+            raise SetupError('ReduceLROnPlateau follows a metric: use scheduler_every="epoch".')
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise SetupError(f"clip_grad_norm must be positive or None, not {clip_grad_norm!r}.")
         if clip_grad_norm is not None and optimizer is None:
@@ -68,7 +68,7 @@ class Trainer:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self._step = step
-        self._scheduler_interval = scheduler_interval
+        self._scheduler_every = scheduler_every
         self._clip_grad_norm = clip_grad_norm
         self._eval_grad = eval_grad
         self._device = None if device is None else usable_device(device)
@@ -122,7 +122,7 @@ class Trainer:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             if watched is not None:
                 self.scheduler.step(watched)
-        elif self.scheduler is not None and self._scheduler_interval == "epoch":
+        elif self.scheduler is not None and self._scheduler_every == "epoch":
             self.scheduler.step()
 
 
@@ -192,7 +192,7 @@ class _TrainingSteps(Steps):
         self._ranks.copy_buffers(trainer.model, turn)
         if self._optimizer is not None:
             self._optimize(self._optimizer, turn)
-        if trainer.scheduler is not None and trainer._scheduler_interval == "step":
+        if trainer.scheduler is not None and trainer._scheduler_every == "step":
             trainer.scheduler.step()
 
     def undo(self) -> None:

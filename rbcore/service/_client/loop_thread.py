@@ -12,6 +12,9 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
+# A signal that comes just before a thread blocks does not wake it, so each wait is cut into these.
+_SIGNAL_CHECK_SECONDS = 0.2
+
 
 class _IdleSelector(selectors.DefaultSelector):
     """Lets go of `lock` while the event loop has nothing to do."""
@@ -58,7 +61,7 @@ class LoopThread:
         self._main = self._loop.create_task(self._hold_open())
         try:
             self._thread.start()
-            self._entered.wait()
+            _wait_for(self._entered)
         except BaseException:
             self._abandon()
             raise
@@ -73,7 +76,7 @@ class LoopThread:
             with self.lock:
                 self.is_open = False
             self._loop.call_soon_threadsafe(self._leaving.set_result, error)
-            self._ended.wait()
+            _wait_for(self._ended)
         except BaseException:
             self._abandon()
             raise
@@ -98,6 +101,9 @@ class LoopThread:
             self._check_open()
             future = asyncio.run_coroutine_threadsafe(function(*args, **options), self._loop)
         try:
+            while not future.done():
+                with contextlib.suppress(TimeoutError):  # the wait's; the call's own is returned
+                    future.exception(_SIGNAL_CHECK_SECONDS)
             return future.result()
         except concurrent.futures.CancelledError:
             self._check_open()
@@ -142,6 +148,11 @@ class LoopThread:
         self._forked = True
         self.is_open = False
         self.lock = threading.Lock()  # its holder may not exist in this process
+
+
+def _wait_for(event: threading.Event) -> None:
+    while not event.wait(_SIGNAL_CHECK_SECONDS):
+        pass
 
 
 _started: weakref.WeakSet[LoopThread] = weakref.WeakSet()

@@ -1,7 +1,6 @@
 """Serves tables and published weights to replay clients."""
 
 import asyncio
-import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -45,7 +44,7 @@ class ReplayServer:
         snapshot_dir: a folder for snapshots. Entering restores the last one into the tables' empty
             buffers, with their counts and the weights' version numbers. Leaving takes one, even
             when cancelled; if that fails, a normal exit raises the `OSError`.
-        snapshot_interval: the seconds from one snapshot to the next; None for no timer.
+        snapshot_interval: the seconds from one snapshot to the next; 0 for no timer.
         on_peer_lost: called with the `aionet.PeerLost` of each client that did not end cleanly,
             once its streams are closed. The error's `peer` is the client's name.
         queue_bytes: the bound on each of a client's queues: incoming messages, outgoing
@@ -62,7 +61,7 @@ class ReplayServer:
         tables: Mapping[str, Table],
         *,
         snapshot_dir: str | os.PathLike[str] | None = None,
-        snapshot_interval: float | None = 300.0,
+        snapshot_interval: float = 300.0,
         on_peer_lost: Callable[[aionet.PeerLost], object] | None = None,
         queue_bytes: int = QUEUE_BYTES,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
@@ -81,7 +80,7 @@ class ReplayServer:
         )
         self._listener = Listener(address, self._settings, service=SERVICE, on_channel=self._accept)
         self._weights = WeightStore()
-        interval = _check_interval(snapshot_interval)
+        interval = check_amount("snapshot_interval", snapshot_interval) or None
         self._snapshots = None
         if snapshot_dir is not None:
             self._snapshots = Snapshots(snapshot_dir, interval, self._tables, self._weights)
@@ -243,14 +242,6 @@ class ReplayServer:
                 self._on_peer_lost(loss)
             except Exception:
                 _log.exception("on_peer_lost failed", client=channel.name)
-
-
-def _check_interval(seconds: float | None) -> float | None:
-    if seconds is None or seconds == math.inf:
-        return None
-    if check_amount("snapshot_interval", seconds) == 0:
-        raise ValueError("snapshot_interval must be above 0 seconds, or None for no timer.")
-    return float(seconds)
 
 
 def _check_tables(tables: Mapping[str, Table]) -> dict[str, Table]:

@@ -37,7 +37,7 @@ class Snapshots:
         tables: Mapping[str, Table],
         weights: WeightStore,
     ) -> None:
-        self.path = Path(folder).absolute() / "replay.snapshot"
+        self.path = Path(folder).absolute() / "server.snapshot"
         self._interval = interval
         self._tables = tables
         self._weights = weights

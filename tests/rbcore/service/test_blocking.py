@@ -172,14 +172,16 @@ def test_poll_gives_the_newest_version_once_and_then_the_loss_of_the_server():
     client.__exit__(None, None, None)
 
 
-@pytest.fixture
-def interrupt_when():
+@pytest.fixture(params=["wakes the caller", "does not wake the caller"])
+def interrupt_when(request):
     threads = []
 
     def arm(condition):
         def fire():
             wait_until(condition)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            wakes = request.param == "wakes the caller"
+            thread = threading.main_thread() if wakes else threading.current_thread()
+            signal.pthread_kill(thread.ident, signal.SIGINT)
 
         threads.append(threading.Thread(target=fire))
         threads[-1].start()

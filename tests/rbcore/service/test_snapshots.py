@@ -30,7 +30,7 @@ async def save_ten_rows(folder):
         await table.extend(numbers(0, 10))
         await table.sample(3)
         await server.publish("policy", 1.0)
-    return folder / "replay.snapshot"
+    return folder / "server.snapshot"
 
 
 async def restored_rows(folder):
@@ -64,7 +64,7 @@ async def test_rows_counts_and_versions_come_back_in_the_same_buffer(tmp_path, s
     if source == "fresh":
         await save_ten_rows(tmp_path)
     else:
-        shutil.copy(FIXTURE, tmp_path / "replay.snapshot")
+        shutil.copy(FIXTURE, tmp_path / "server.snapshot")
     buffer = rbcore.ReplayBuffer(1000)
     table = Table(buffer)
     async with keeping(tmp_path, table) as server:
@@ -98,8 +98,16 @@ async def test_the_timer_saves(tmp_path):
     async with keeping(tmp_path / "a", table, snapshot_interval=0.01) as server:
         await until(lambda: server.status()["snapshots"]["age_seconds"] is not None)
         (tmp_path / "b").mkdir()
-        shutil.copy(tmp_path / "a" / "replay.snapshot", tmp_path / "b")
+        shutil.copy(tmp_path / "a" / "server.snapshot", tmp_path / "b")
     assert await restored_rows(tmp_path / "b") == [0, 1, 2, 3]
+
+
+async def test_an_interval_of_zero_saves_only_at_the_end(tmp_path):
+    table = table_of()
+    await table.extend(numbers(0, 4))
+    async with keeping(tmp_path, table, snapshot_interval=0) as server:
+        assert server.status()["snapshots"]["interval_seconds"] is None
+    assert await restored_rows(tmp_path) == [0, 1, 2, 3]
 
 
 async def test_a_save_pauses_its_table_and_nothing_else(tmp_path, slow_disk):
@@ -175,7 +183,7 @@ async def test_a_damaged_snapshot_refuses_to_start_and_is_kept(tmp_path, damage)
     path = await save_ten_rows(tmp_path)
     path.write_bytes(damaged := damage(path.read_bytes()))
     table = table_of()
-    with pytest.raises(rbcore.SnapshotError, match=r"cannot load .*replay\.snapshot"):
+    with pytest.raises(rbcore.SnapshotError, match=r"cannot load .*server\.snapshot"):
         await keeping(tmp_path, table).__aenter__()
     assert (path.read_bytes(), len(table), table.rows_inserted) == (damaged, 0, 0)
 
@@ -187,7 +195,7 @@ async def test_a_snapshot_that_does_not_fit_refuses_to_start(tmp_path):
     for tables, message in [
         ({"t": table_of(5)}, "table 't'.*capacity is 1000"),
         ({"u": table_of()}, "table 't', which this server lacks"),
-        ({"t": filled}, r"replay\.snapshot.*already holds 1 rows"),
+        ({"t": filled}, r"server\.snapshot.*already holds 1 rows"),
     ]:
         with pytest.raises(rbcore.SnapshotError, match=message):
             await ReplayServer(LOOPBACK, tables, snapshot_dir=tmp_path).__aenter__()

@@ -69,7 +69,7 @@ def test_a_signal_ends_an_idle_server_and_its_ten_rows_are_restored(tmp_path, nu
 def test_a_killed_server_comes_back_with_the_timers_snapshot(tmp_path):
     with serving(tmp_path, SAVED + "snapshot_interval = 0.05\n" + TABLE) as (process, address):
         add_ten_rows(address)
-        file = tmp_path / "saved/replay.snapshot"
+        file = tmp_path / "saved/server.snapshot"
         wait_until(file.exists)
         for _ in range(2):  # The next one may have begun before the rows came.
             wait_for_change(file)

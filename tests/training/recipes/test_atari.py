@@ -144,6 +144,7 @@ def test_a_short_run_writes_priorities_back_leaves_a_policy_and_resumes_with_a_g
     budget = sets(max_env_steps=600, warmup_steps=100, steps_per_update=16, capacity=2000)
     pace = sets(batch_size=8, updates_per_epoch=20, publish_every=5, target_every=10)
     game = sets(env=GAME, actors=1, max_episode_steps=50, eval_episodes=1, epsilon_steps=100)
+    pace += sets(snapshot_interval=0)  # The buffer is still saved at the end.
     trained = aionet("train", "atari", "--run-dir", run, *budget, *pace, *game, cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
     assert "leaked" not in trained.stderr

@@ -1,6 +1,7 @@
 """The replay buffer in the run folder. It has a file of its own, so that epochs stay short."""
 
 import asyncio
+import math
 from typing import Any, NoReturn
 
 from aionet._log import get_logger
@@ -42,8 +43,8 @@ class Keeper:
 
     async def keep(self) -> NoReturn:
         """Save on a timer, and once more when cancelled. A failure to save is only logged."""
-        interval = self._run.settings.snapshot_interval
-        if self._run.place.rank or not interval:
+        interval = self._run.settings.snapshot_interval or math.inf
+        if self._run.place.rank:
             await asyncio.Event().wait()
         # Held from the start, so that no interrupt can end the process before the save begins.
         with self._run.unhurried():

@@ -51,7 +51,7 @@ class CommonSettings:
     n_step: int = setting(5, "Rewards summed before bootstrapping.", at_least=1, at_most=10**6)
     gamma: float = setting(0.997, "The discount for each step.", above=0, at_most=1)
     snapshot_interval: float = setting(
-        60.0, "Seconds between saves of the buffer, for --resume; 0 never saves it.", at_least=0
+        60.0, "Seconds between saves of the buffer, for --resume; 0 for no timer.", at_least=0
     )
 
     learning_rate: float = setting(2e-3, "Adam's step size.", above=0)
