@@ -121,6 +121,13 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes_until_the_budget_is_spent(tmp_p
     assert best["epoch"] == returns.index(max(returns)) + 1
 
 
+def test_progress_shows_within_a_long_epoch(tmp_path):
+    endless = sets(updates_per_epoch=10**9, max_env_steps=10**9)
+    with started(*ENDLESS, *endless, cwd=tmp_path) as run:
+        assert line_with("/1,000,000,000", run).startswith("steps ")
+        assert not epochs_in(tmp_path / "run")
+
+
 def test_a_killed_run_leaves_a_buffer_and_damage_to_it_is_reported(tmp_path):
     snapshot = tmp_path / "run" / "replay.snapshot"
     with started(*ENDLESS, *sets(snapshot_interval=0.05), cwd=tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import math
 import sys
+import time
 from collections.abc import Awaitable, Mapping
 from statistics import fmean
 from typing import Any
@@ -24,6 +25,9 @@ from training._recipes.gauge import Gauge, Total
 from training._recipes.recipe import Outcome, Run
 
 _log = get_logger(__name__)
+
+# An epoch of Atari takes many minutes, so progress is also shown within one.
+_PROGRESS_SECONDS = 5.0
 
 
 @dataclasses.dataclass
@@ -71,6 +75,8 @@ class Learner:
         self._own_steps = self._count_own_steps()
         self._other_steps = self._earlier_steps - self._own_start
         self._epoch_episodes = 0
+        self._figures: dict[str, float] = {}
+        self._shown_at = time.monotonic()
 
         torch.set_num_threads(1)  # networks this small only lose by more, and actors need cores
         torch.manual_seed(settings.seed)
@@ -159,6 +165,8 @@ class Learner:
             self._model.update_target()
         if self._own_steps + self._other_steps >= self._settings.max_env_steps:
             event.stop()
+        if time.monotonic() - self._shown_at >= _PROGRESS_SECONDS:
+            self._show_progress()
         if event.step % self._settings.publish_every == 0:
             return self._server.publish(WEIGHTS, self._model.weights())
         return None
@@ -181,11 +189,17 @@ class Learner:
         self._other_steps = score.env_steps - self._own_steps
         if latest > score.best_return:
             score.best_return, score.best_episodes = latest, int(event.row["replay_EvalEpisodes"])
-        figures = {"return": latest, "best": score.best_return, "loss": event.row["replay_Loss"]}
-        if self._is_first:
-            self._run.progress(score.env_steps, self._settings.max_env_steps, figures)
+        loss = event.row["replay_Loss"]
+        self._figures = {"return": latest, "best": score.best_return, "loss": loss}
+        self._show_progress()
         if latest >= self._goal or self._finished():
             event.stop()
+
+    def _show_progress(self) -> None:
+        self._shown_at = time.monotonic()
+        if self._is_first:
+            steps = self._own_steps + self._other_steps
+            self._run.progress(steps, self._settings.max_env_steps, self._figures)
 
     @property
     def _own_start(self) -> int:
