@@ -111,7 +111,7 @@ async def test_prefetch_never_takes_a_turn_from_a_waiting_sampler():
         await table.sample(2, timeout=0)
         sample = asyncio.create_task(client.sample("t", 7))
         await table.extend(numbers(8, 15))
-        await sample
+        assert len((await sample).ids) == 7
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ async def test_part_filled_chunk_leaves_by_itself():
         for n in range(3):
             await client.add("t", {"n": n})
         await until(lambda: len(table) == 3)
+        assert held(table) == [0, 1, 2]
 
 
 async def test_actor_that_computes_between_rows_keeps_none_back():
