@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeVar
 
 from aionet import _settings
 from aionet._channels.channel import Channel
+from aionet._checks import LARGEST_LIMIT, check_count, check_timeout
 from aionet._errors import EndOfStream, NotOpen, PeerLost
 from aionet._log import get_logger
 from aionet._protocols import STREAM_SERVICE, ends_of
@@ -55,10 +56,10 @@ class Receiver:
         protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
         if senders is not None:
-            senders = _settings.check_count("senders", senders)
+            senders = check_count("senders", senders, most=LARGEST_LIMIT)
         if on_peer_lost is not None and not callable(on_peer_lost):
             raise TypeError(f"on_peer_lost must be a function or None, not {on_peer_lost!r}")
-        settings = _settings.Settings(
+        settings = _settings.ChannelSettings(
             queue_bytes=queue_bytes,
             max_message_bytes=max_message_bytes,
             peer_timeout=peer_timeout,
@@ -137,7 +138,7 @@ class Receiver:
         """
         # A loop passes the same object each time, so its check is paid for once.
         if timeout is not self._checked_timeout:
-            _settings.check_timeout(timeout)
+            check_timeout(timeout)
             self._checked_timeout = timeout
         message = self._turns.take()
         if message is None:
@@ -150,7 +151,7 @@ class Receiver:
         It raises what `recv` does, and only when it has no message to return. Cancelling it loses
         nothing.
         """
-        limit = _settings.check_count("limit", limit)
+        limit = check_count("limit", limit, most=LARGEST_LIMIT)
         return await self._until(lambda: self._take_many(limit) or None, timeout)
 
     async def recv_from(self, name: str, *, timeout: float | None = None) -> Message:
@@ -194,7 +195,7 @@ class Receiver:
         self, take: Callable[[], _T | None], timeout: float | None, awaited: str = "a message"
     ) -> _T:
         """Nothing is awaited after `take` succeeds, which is what makes cancelling safe."""
-        timeout = _settings.check_timeout(timeout)
+        timeout = check_timeout(timeout)
         if self._turns.due():
             await asyncio.sleep(0)
             self._turns.reset()

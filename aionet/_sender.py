@@ -1,7 +1,7 @@
 """`Sender`: streams messages to one receiver or several."""
 
 import asyncio
-from collections.abc import Awaitable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from ssl import SSLContext
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -9,11 +9,12 @@ from typing import Any, Literal, Self
 from aionet import _settings
 from aionet._channels.channel import Channel
 from aionet._channels.dialer import Dialer
+from aionet._checks import check_timeout
 from aionet._errors import NotOpen
 from aionet._protocols import STREAM_SERVICE, ends_of
 from aionet._session.outbox import WAIT, WRITE
 from aionet._stats import PeerStats
-from aionet._tasks import Tasks, time_limit
+from aionet._tasks import time_limit, together
 
 
 class Sender:
@@ -51,7 +52,7 @@ class Sender:
         ssl: SSLContext | None = None,
         protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
-        settings = _settings.Settings(
+        settings = _settings.ChannelSettings(
             queue_bytes=queue_bytes,
             max_message_bytes=max_message_bytes,
             connect_timeout=connect_timeout,
@@ -82,9 +83,9 @@ class Sender:
             opened.append(dialer)
 
         try:
-            await _together(map(connect, self._dialers.values()), stop_at_first_error=True)
+            await together(map(connect, self._dialers.values()), until=asyncio.FIRST_EXCEPTION)
         except BaseException as error:
-            await _together(dialer.close(error) for dialer in opened)
+            await together(dialer.close(error) for dialer in opened)
             raise
         self._channels = {key: dialer.channel for key, dialer in self._dialers.items()}
         if len(self._channels) == 1:
@@ -97,7 +98,7 @@ class Sender:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await _together(dialer.close(error) for dialer in self._dialers.values())
+        await together(dialer.close(error) for dialer in self._dialers.values())
 
     async def send(self, data: object, *, to: Hashable = None, copy: bool = True) -> None:
         """Queue `data` for one receiver, waiting while that receiver's queue is full.
@@ -154,7 +155,7 @@ class Sender:
             TimeoutError: a receiver did not confirm within `timeout` seconds.
             PeerLost: a receiver is gone. It is then left out while any other remains.
         """
-        timeout = _settings.check_timeout(timeout)
+        timeout = check_timeout(timeout)
         channels = self._remaining()
 
         def awaited() -> str:
@@ -187,32 +188,3 @@ class Sender:
     def _check_entered(self) -> None:
         if not self._channels:
             raise NotOpen("the Sender is not open; use it inside `async with`")
-
-
-async def _together(steps: Iterable[Awaitable[None]], *, stop_at_first_error: bool = False) -> None:
-    """Run the steps at once. Raise the first error, with the others as its notes."""
-    pending = list(steps)
-    if len(pending) <= 1:
-        for step in pending:
-            await step
-        return
-    errors: list[Exception] = []
-    tasks = Tasks()
-
-    async def run(step: Awaitable[None]) -> None:
-        try:
-            await step
-        except Exception as error:
-            errors.append(error)
-
-    running = {tasks.spawn(run(step)) for step in pending}
-    try:
-        # Even if it is cancelled, this gives each step its first turn, and so its clean-up.
-        while running and not (errors and stop_at_first_error):
-            _, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await tasks.close()
-    if errors:
-        for other in errors[1:]:
-            errors[0].add_note(f"Also: {other}")
-        raise errors[0]

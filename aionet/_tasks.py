@@ -1,7 +1,8 @@
 """Background tasks and waits that hold up under asyncio's and anyio's ways of cancelling."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -65,6 +66,45 @@ async def to_the_end(work: Awaitable[_T]) -> _T:
     return future.result()
 
 
+async def together(
+    steps: Iterable[Awaitable[_T]], *, until: str = asyncio.ALL_COMPLETED
+) -> list[_T]:
+    """Run the steps at once, and return the results of those that have ended, in their order.
+
+    `until` is as `return_when` of `asyncio.wait`. The steps that still run then are cancelled, and
+    end before this does, even if it is cancelled. It raises the error of the first step that
+    failed, as itself, with the others as its notes.
+    """
+    pending = list(steps)
+    if len(pending) <= 1:
+        return [await step for step in pending]
+    tasks = [asyncio.ensure_future(step) for step in pending]
+    for task in tasks:
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # not for the log
+    try:
+        # Even if it is cancelled, this gives each step its first turn, and so its clean-up.
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await to_the_end(asyncio.wait(tasks))
+    ended = [task for task in tasks if task in done]
+    if until == asyncio.FIRST_COMPLETED:
+        del ended[1:]  # a step that fails as an earlier one returns has come too late to matter
+    if errors := [error for task in ended if (error := task.exception()) is not None]:
+        for other in errors[1:]:
+            errors[0].add_note(f"Also: {other}")
+        raise errors[0]
+    return [task.result() for task in ended]
+
+
+async def on_thread(function: Callable[[], _T]) -> _T:
+    """Call `function` on a thread, and raise what it does. Cancelling waits for it."""
+    # Not the loop's own pool, which may be busy, and whose threads would outlive the caller.
+    with ThreadPoolExecutor(1, "aionet-work") as pool:
+        return await to_the_end(asyncio.get_running_loop().run_in_executor(pool, function))
+
+
 class Signal:
     """Wakes whoever waits now. Waiters check their own condition again, so none can steal it."""
 
@@ -98,7 +138,7 @@ async def time_limit(timeout: float | None, awaited: Callable[[], str]) -> Async
         raise
 
 
-class Patience:
+class PeerDeadline:
     """A deadline for a peer, which does not blame the peer for our own blocked loop."""
 
     _LATE_SECONDS = 0.1

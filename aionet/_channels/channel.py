@@ -13,11 +13,11 @@ from aionet._session.inbox import Inbox
 from aionet._session.outbox import WAIT, WRITE, Outbox
 from aionet._session.pacer import Pacer
 from aionet._session.reader import Reader
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from aionet._sockets.link import Link
 from aionet._sockets.pump import Pump
 from aionet._stats import PeerStats
-from aionet._tasks import Patience, Signal
+from aionet._tasks import PeerDeadline, Signal
 
 _log = get_logger(__name__)
 
@@ -35,7 +35,7 @@ class Channel:
         peer_is_busy: the peer's kernel took a new connection, so the peer lives.
     """
 
-    def __init__(self, name: str, peer: str, settings: Settings) -> None:
+    def __init__(self, name: str, peer: str, settings: ChannelSettings) -> None:
         self.name, self.peer = name, peer
         self.inbox = Inbox(name, settings.queue_bytes)
         self.outbox = Outbox(settings.queue_bytes, settings.max_message_bytes)
@@ -50,7 +50,7 @@ class Channel:
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._pump: Pump | None = None
-        self._patience: Patience | None = None
+        self._deadline: PeerDeadline | None = None
         self._connections = 0
         self._end_queued = False
         self._peer_closed_cleanly = False
@@ -124,8 +124,8 @@ class Channel:
             self.outbox.reset()
         self.check_open()
 
-    def put(self, data: object, copy: bool) -> bool:
-        if not self.outbox.put(data, copy):
+    def put(self, data: object, copy: bool, overfill: bool = False) -> bool:
+        if not self.outbox.put(data, copy, overfill):
             return False
         if self.outbox.should_write():
             self.write()
@@ -199,7 +199,7 @@ class Channel:
             self._recv_pacer.reset()
         return self.inbox.pop()
 
-    def _make_reader(self, settings: Settings) -> Reader:
+    def _make_reader(self, settings: ChannelSettings) -> Reader:
         return Reader(self.inbox, settings.max_message_bytes)
 
     def _on_input(self) -> None:
@@ -296,7 +296,7 @@ class Channel:
                 timeout = self._settings.peer_timeout
                 self._lose(f"{problem}, and it did not come back within {timeout:g} s")
 
-        self._patience = Patience(seconds, expired)
+        self._deadline = PeerDeadline(seconds, expired)
 
     def _on_violation(self, problem: str) -> None:
         self.outbox.received = self.reader.received
@@ -333,9 +333,9 @@ class Channel:
             self.on_ending = self.on_closed = None
 
     def _detach(self) -> None:
-        if self._patience is not None:
-            self._patience.cancel()
+        if self._deadline is not None:
+            self._deadline.cancel()
         if self._pump is not None:
             self._pump.close()
-        self._pump = self._patience = None
+        self._pump = self._deadline = None
         self.reader.restart()

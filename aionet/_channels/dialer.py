@@ -11,12 +11,12 @@ from aionet._channels.channel import Channel
 from aionet._errors import Error, ProtocolError, Refused
 from aionet._log import get_logger
 from aionet._session import handshake
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from aionet._sockets.address import Address, Endpoint
 from aionet._sockets.forks import close_in_children
 from aionet._sockets.link import Link
 from aionet._sockets.tls import TlsLink
-from aionet._tasks import Patience, Tasks
+from aionet._tasks import PeerDeadline, Tasks
 
 _log = get_logger(__name__)
 
@@ -34,7 +34,7 @@ class Dialer:
     channel: Channel
 
     def __init__(
-        self, address: str, settings: Settings, *, service: str, name: str | None = None
+        self, address: str, settings: ChannelSettings, *, service: str, name: str | None = None
     ) -> None:
         self._address = Address.parse(address)
         if not self._address.path and self._address.port == 0:
@@ -70,7 +70,7 @@ class Dialer:
         self.channel = self._make_channel()
         connecting = self._tasks.spawn(self._stay_connected())
         connecting.add_done_callback(lambda _: self.channel.progress.notify())
-        patience = Patience(self._settings.connect_timeout, connecting.cancel)
+        deadline = PeerDeadline(self._settings.connect_timeout, connecting.cancel)
         try:
             while not (self._has_connected or connecting.done()):
                 await self.channel.progress.wait()
@@ -80,7 +80,7 @@ class Dialer:
             await self.close(error)
             raise
         finally:
-            patience.cancel()
+            deadline.cancel()
         return self.channel
 
     async def close(self, error: BaseException | None = None) -> None:

@@ -12,12 +12,12 @@ from aionet._channels.channel import Channel
 from aionet._errors import ProtocolError, Refused
 from aionet._log import get_logger
 from aionet._session import handshake
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from aionet._sockets.acceptor import Acceptor
 from aionet._sockets.address import Address
 from aionet._sockets.link import Link
 from aionet._sockets.tls import TlsLink
-from aionet._tasks import Patience, Signal, Tasks
+from aionet._tasks import PeerDeadline, Signal, Tasks
 
 _log = get_logger(__name__)
 
@@ -42,7 +42,7 @@ class Listener:
     def __init__(
         self,
         address: str,
-        settings: Settings,
+        settings: ChannelSettings,
         *,
         service: str,
         on_channel: Callable[[Channel], object],
@@ -82,7 +82,7 @@ class Listener:
     async def close(self, error: BaseException | None = None) -> None:
         """Tell every peer, and stop. Cancelling it cuts only the lingering short."""
         self._closing = True
-        patience = Patience(
+        deadline = PeerDeadline(
             self._settings.peer_timeout, lambda: self._close_sessions(error, spare_ended=False)
         )
         try:
@@ -91,7 +91,7 @@ class Listener:
             while self._sessions:
                 await self._session_closed.wait()
         finally:
-            patience.cancel()
+            deadline.cancel()
             self._acceptor.close()
             self._close_sessions(error, spare_ended=False)
             await self._tasks.close()
@@ -120,12 +120,12 @@ class Listener:
 
         # A callback, because a task that is cancelled before it starts runs no `finally`.
         def finished(_: object) -> None:
-            patience.cancel()
+            deadline.cancel()
             self._handshakes.pop(link, None)
             if not link.is_attached:
                 link.close()
 
-        patience = Patience(seconds, expired)
+        deadline = PeerDeadline(seconds, expired)
         task.add_done_callback(finished)
 
     async def _greet(self, link: Link, origin: str) -> None:

@@ -11,16 +11,16 @@ from aionet._dgl.reader import DglReader
 from aionet._errors import Error
 from aionet._session.handshake import Refusal
 from aionet._session.reader import Reader
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from aionet._sockets.link import Link
 
 
 class DglChannel(Channel):
-    def __init__(self, name: str, peer: str, settings: Settings) -> None:
+    def __init__(self, name: str, peer: str, settings: ChannelSettings) -> None:
         super().__init__(name, peer, settings)
         self.outbox.framer = encode
 
-    def _make_reader(self, settings: Settings) -> Reader:
+    def _make_reader(self, settings: ChannelSettings) -> Reader:
         return cast(Reader, DglReader(self.inbox, settings.max_message_bytes))
 
     def _on_input(self) -> None:

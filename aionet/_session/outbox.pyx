@@ -130,14 +130,14 @@ cdef class Outbox(Pacer):
         self._encoder.release()
         return size
 
-    cpdef bint put(self, object data, bint copy) except -1:
-        """Queue all of a message, or, if there is no room, none of it."""
+    cpdef bint put(self, object data, bint copy, bint overfill=False) except -1:
+        """Queue all of a message, or none of it if there is no room and it may not `overfill`."""
         if self.framer is not None:
             return self._put_pieces(self.framer(data), copy)
         cdef Encoder encoder = self._encoder
         encoder.encode(data, copy)
         cdef int64_t size = self._checked_size()
-        if not self.has_room(SIZE_BYTES + size):
+        if not (overfill or self.has_room(SIZE_BYTES + size)):
             self.wanted = SIZE_BYTES + size
             encoder.release()
             return False

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Hashable
 
 import aionet
-from aionet._channels.channel import Channel
-from aionet._tasks import Signal
+from aionet._internal import Channel, Signal
 from rbcore.service._protocol import Message
 
 

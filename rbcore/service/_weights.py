@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
-from aionet._session.outbox import Outbox
-from aionet._tasks import Signal
+from aionet._internal import Outbox, Signal, from_numpy, is_tensor, to_numpy
 from rbcore.service._trees import map_leaves
 
 

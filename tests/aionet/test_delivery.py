@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import aionet
-from aionet._tasks import Patience
+from aionet._tasks import PeerDeadline
 from tests.aionet.pairs import LOOPBACK, fill, peer_process, received, within
 from tests.aionet.values import assert_same
 from tests.proxy import CuttingProxy
@@ -188,7 +188,7 @@ async def test_peers_whose_loops_are_blocked_or_that_do_not_read_are_not_lost():
 @pytest.mark.parametrize("blocked", [0.05, 0.2], ids=["until the deadline", "past it"])
 async def test_a_peer_gets_some_loop_turns_when_our_own_loop_used_up_its_time(blocked):
     expired = asyncio.Event()
-    Patience(0.05, expired.set)
+    PeerDeadline(0.05, expired.set)
     time.sleep(blocked)
     for _ in range(12):
         await asyncio.sleep(0)

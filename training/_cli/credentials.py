@@ -48,7 +48,7 @@ def add_client_options(parser: argparse.ArgumentParser) -> None:
 
 def read_token(path: Path | None) -> str | None:
     """Return the token in the file or else in the environment, less any space around it."""
-    from aionet._settings import MAX_TOKEN_BYTES  # here, so that --help loads no NumPy
+    from aionet._internal import MAX_TOKEN_BYTES  # here, so that --help loads no NumPy
 
     if path is not None:
         source, text = f"the token file {str(path)!r}", read_text(path)

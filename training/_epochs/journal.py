@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._folder.checkpoint import read_checkpoint, write_checkpoint
 from training._folder.config import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder

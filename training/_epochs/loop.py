@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._epochs.feeds import Feed, open_feed
 from training._epochs.journal import Journal, open_journal
 from training._errors import SetupError

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._errors import CheckpointError, RunFolderError
 from training._events import Row
 from training._folder.config import MARK

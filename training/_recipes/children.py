@@ -14,7 +14,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._recipes.errors import RunFailed
 
 _log = get_logger(__name__)

@@ -9,8 +9,7 @@ from collections.abc import Collection
 from ssl import SSLContext
 
 import aionet
-from aionet._log import get_logger
-from aionet._sockets.address import Address
+from aionet._internal import Address, get_logger
 from rbcore.service import ReplayClient, ServerFinished
 from training._recipes.errors import InputError, RunFailed
 from training._recipes.job import JOB, Job

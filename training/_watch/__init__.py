@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._errors import SetupError
 from training._events import Row
 from training._folder.layout import Layout

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from aionet._tasks import to_the_end
+from aionet._internal import to_the_end
 
 _T = TypeVar("_T")
 

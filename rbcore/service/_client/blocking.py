@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from aionet._settings import (
+from aionet._internal import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,

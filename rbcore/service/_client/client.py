@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from aionet._settings import (
+from aionet._internal import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
     QUEUE_BYTES,
-    Settings,
+    ChannelSettings,
     check_timeout,
 )
 from rbcore import Batch
@@ -71,7 +71,7 @@ class ReplayClient:
         token: str | None = None,
         ssl: SSLContext | None = None,
     ) -> None:
-        settings = Settings(
+        settings = ChannelSettings(
             queue_bytes=queue_bytes,
             max_message_bytes=max_message_bytes,
             connect_timeout=connect_timeout,

@@ -8,10 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aionet
-from aionet._channels.channel import Channel
-from aionet._session.pacer import Pacer
-from aionet._settings import check_timeout
-from aionet._tasks import Signal, Tasks
+from aionet._internal import Channel, Pacer, Signal, Tasks, check_timeout
 from rbcore.service._outbox import Outbox
 from rbcore.service._protocol import CALL_SLOTS, WAITING_OPERATIONS, Message, unpack_error
 

@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import aionet
-from aionet._channels.channel import Channel
-from aionet._channels.dialer import Dialer
-from aionet._settings import Settings
-from aionet._tasks import time_limit
+from aionet._internal import Channel, ChannelSettings, Dialer, time_limit
 from rbcore.service._errors import ServerFinished
 from rbcore.service._protocol import SERVICE, unpack_error
 
 _PAUSE = 0.02  # so that a server which ends every session is not dialled in a tight loop
 
 
-async def redial(address: str, settings: Settings, name: str | None, lost_at: float) -> Dialer:
+async def redial(
+    address: str, settings: ChannelSettings, name: str | None, lost_at: float
+) -> Dialer:
     """Open a new session within `peer_timeout` of `lost_at`. Cancelling it leaves nothing open.
 
     Raises:

@@ -8,11 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 import aionet
-from aionet._channels.dialer import Dialer
-from aionet._log import get_logger
-from aionet._session.pacer import Pacer
-from aionet._settings import Settings
-from aionet._tasks import Tasks
+from aionet._internal import ChannelSettings, Dialer, Pacer, Tasks, get_logger
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore._rows.fields import infer_schema
 from rbcore.service._checks import check_name
@@ -35,7 +31,12 @@ class Session:
     """Owns the connection, and the writer and the reader of each table that has been used."""
 
     def __init__(
-        self, address: str, settings: Settings, name: str | None, max_pending: int, prefetch: int
+        self,
+        address: str,
+        settings: ChannelSettings,
+        name: str | None,
+        max_pending: int,
+        prefetch: int,
     ) -> None:
         self.writers: dict[str, Writer] = {}
         self.subscriber = Subscriber()

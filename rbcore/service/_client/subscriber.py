@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from aionet._log import get_logger
-from aionet._tasks import Tasks
+from aionet._internal import Tasks, get_logger
 from rbcore.service._client.connection import Connection, Wait
 from rbcore.service._weights import Published, thaw
 

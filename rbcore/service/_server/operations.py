@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aionet._settings import Settings
+from aionet._internal import ChannelSettings
 from rbcore import Batch, Prioritized, Uniform
 from rbcore._buffer import Buffer
 from rbcore.service._checks import check_count
@@ -39,7 +39,7 @@ class Operations:
         tables: Mapping[str, Table],
         weights: WeightStore,
         status: Callable[[], dict[str, Any]],
-        settings: Settings,
+        settings: ChannelSettings,
         outbox: Outbox,
     ) -> None:
         self.rows_sampled = 0

@@ -9,12 +9,20 @@ from types import TracebackType
 from typing import Any, Self
 
 import aionet
-from aionet._channels.channel import Channel
-from aionet._channels.listener import Listener
-from aionet._log import get_logger
-from aionet._session.pacer import Pacer
-from aionet._settings import MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES, Settings, check_timeout
-from aionet._tasks import Tasks, time_limit, to_the_end
+from aionet._internal import (
+    MAX_MESSAGE_BYTES,
+    PEER_TIMEOUT,
+    QUEUE_BYTES,
+    Channel,
+    ChannelSettings,
+    Listener,
+    Pacer,
+    Tasks,
+    check_timeout,
+    get_logger,
+    time_limit,
+    to_the_end,
+)
 from rbcore.service import _hosts
 from rbcore.service._checks import check_amount, check_name
 from rbcore.service._protocol import SERVICE
@@ -71,7 +79,7 @@ class ReplayServer:
     ) -> None:
         self._tables = _check_tables(tables)
         self._on_peer_lost = on_peer_lost
-        self._settings = Settings(
+        self._settings = ChannelSettings(
             queue_bytes=queue_bytes,
             max_message_bytes=max_message_bytes,
             peer_timeout=peer_timeout,

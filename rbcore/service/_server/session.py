@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 
 import aionet
-from aionet._channels.channel import Channel
-from aionet._log import get_logger
-from aionet._settings import Settings
-from aionet._tasks import Tasks
+from aionet._internal import Channel, ChannelSettings, Tasks, get_logger
 from rbcore.service._outbox import Outbox
 from rbcore.service._protocol import CALL_SLOTS, CALLER_ERRORS, Message, pack_error
 from rbcore.service._server.intake import Intake, Violation
@@ -29,7 +26,7 @@ class Session:
         tables: Mapping[str, Table],
         weights: WeightStore,
         status: Callable[[], dict[str, Any]],
-        settings: Settings,
+        settings: ChannelSettings,
     ) -> None:
         self._channel = channel
         self._settings = settings

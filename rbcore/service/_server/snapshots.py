@@ -14,8 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from aionet._log import get_logger
-from aionet._tasks import to_the_end
+from aionet._internal import get_logger, to_the_end
 from rbcore import SnapshotError
 from rbcore._snapshot.atomic import _where_supported, replacing
 from rbcore.service._table.table import Table

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from aionet._tasks import Signal
+from aionet._internal import Signal
 from rbcore import Batch, ReplayBuffer
 from rbcore._buffer import Buffer
 from rbcore.service._checks import check_amount, check_count

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from aionet._settings import check_timeout
+from aionet._internal import check_timeout
 from rbcore import Batch, _snapshot
 from rbcore._buffer import Buffer
 from rbcore._rows.chunks import ChunkBuilder

@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from aionet._session.pacer import Pacer
-from aionet._settings import check_timeout
-from aionet._tasks import Signal, time_limit
+from aionet._internal import Pacer, Signal, check_timeout, time_limit
 from rbcore._buffer import Buffer
 from rbcore._rows.schema import Rows
 from rbcore.service._table.draws import Draw

@@ -7,7 +7,7 @@ import numpy as np
 
 import rbcore
 from aionet._channels.dialer import Dialer
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from rbcore.service import ReplayClient, ReplayServer, Table
 from rbcore.service._protocol import SERVICE
 
@@ -52,7 +52,7 @@ async def served(table, server_options=None, **client_options):
 @contextlib.asynccontextmanager
 async def raw_client(server, **settings):
     """A channel to the server that follows none of the client's rules."""
-    dialer = Dialer(server.address, Settings(**settings), service=SERVICE, name="raw")
+    dialer = Dialer(server.address, ChannelSettings(**settings), service=SERVICE, name="raw")
     channel = await dialer.open()
     try:
         yield channel

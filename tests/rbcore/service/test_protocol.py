@@ -12,7 +12,7 @@ import pytest
 
 import aionet
 from aionet._channels.listener import Listener
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from rbcore.service import ReplayClient, ReplayServer
 from rbcore.service._protocol import SERVICE
 from tests.rbcore.service import capture
@@ -144,7 +144,9 @@ async def test_the_manual_lists_every_key_of_the_status(tmp_path):
 async def imitation(service=SERVICE):
     """A listener, and a queue of its sessions for the test to answer."""
     channels = asyncio.Queue()
-    listener = Listener(LOOPBACK, Settings(), service=service, on_channel=channels.put_nowait)
+    listener = Listener(
+        LOOPBACK, ChannelSettings(), service=service, on_channel=channels.put_nowait
+    )
     await listener.open()
     try:
         yield listener.address, channels

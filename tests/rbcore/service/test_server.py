@@ -13,7 +13,7 @@ import uvloop
 import aionet
 import rbcore
 from aionet._channels.listener import Listener
-from aionet._settings import Settings
+from aionet._settings import ChannelSettings
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore.service import (
     BlockingReplayClient,
@@ -67,7 +67,9 @@ async def test_lost_clients_waiting_draw_and_rows_are_withdrawn(caplog):
 
 async def test_server_that_never_answers_gives_a_time_out_that_names_it(monkeypatch):
     monkeypatch.setattr(connection, "GRACE", 0.01)
-    listener = Listener(LOOPBACK, Settings(), service=SERVICE, on_channel=lambda channel: None)
+    listener = Listener(
+        LOOPBACK, ChannelSettings(), service=SERVICE, on_channel=lambda channel: None
+    )
     await listener.open()
     try:
         with pytest.raises(TimeoutError, match=r"sampling 4 rows.*does not answer") as raised:

@@ -16,7 +16,7 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from aionet._tasks import to_the_end
+from aionet._internal import to_the_end
 from training._extras import missing
 from training._recipes.clicks.settings import DAY_MINUTES, ClickSettings
 from training._recipes.errors import InputError

@@ -6,8 +6,7 @@ import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aionet._log import get_logger
-from aionet._sockets.address import Address
+from aionet._internal import Address, get_logger
 from rbcore.service import ReplayServer, Table
 from training._recipes.dqn.settings import TABLE
 from training._recipes.errors import InputError

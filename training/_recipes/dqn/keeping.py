@@ -4,7 +4,7 @@ import asyncio
 import math
 from typing import Any, NoReturn
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from rbcore.service import SamplesPerInsert, Table
 from training._folder.run_folder import LAST
 from training._recipes.recipe import Run

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionet._sockets.address import Address
+from aionet._internal import Address
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from training._recipes.children import Children
 from training._recipes.dqn.hosting import LOOPBACK, dismiss_guests, serving, with_guards_noted

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import training
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
 from training._recipes.errors import RunFailed

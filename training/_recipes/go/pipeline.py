@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._recipes.children import Children
 from training._recipes.errors import InputError
 from training._recipes.go.settings import GoSettings

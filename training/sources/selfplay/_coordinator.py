@@ -4,11 +4,15 @@ import reprlib
 from typing import Any
 
 from aionet import Error
-from aionet._channels.channel import Channel
-from aionet._channels.listener import Listener
-from aionet._log import get_logger
-from aionet._settings import Settings
-from aionet._tasks import Signal, Tasks, time_limit
+from aionet._internal import (
+    Channel,
+    ChannelSettings,
+    Listener,
+    Signal,
+    Tasks,
+    get_logger,
+    time_limit,
+)
 
 _log = get_logger(__name__)
 
@@ -98,7 +102,9 @@ def ignore_malformed(peer: object, report: object) -> None:
 class WorkerPort:
     """Serves `SelfPlayWorker`s. Each has tasks of its own, so none can hold up another."""
 
-    def __init__(self, address: str, settings: Settings, tally: Tally, board_size: int) -> None:
+    def __init__(
+        self, address: str, settings: ChannelSettings, tally: Tally, board_size: int
+    ) -> None:
         self._tally, self._board_size = tally, board_size
         self._tasks = Tasks()
         self._listener = Listener(address, settings, service=SERVICE, on_channel=self._on_channel)

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 
-from aionet._sockets.address import Address
-from aionet._tasks import Tasks
+from aionet._internal import Address, Tasks
 from training._errors import SetupError
 from training._extras import missing
 from training.sources.selfplay._coordinator import Tally, ignore_malformed

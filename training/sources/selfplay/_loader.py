@@ -10,8 +10,7 @@ from pathlib import Path
 from ssl import SSLContext
 from typing import Any, Protocol, Self
 
-from aionet._log import get_logger
-from aionet._settings import PEER_TIMEOUT, Settings, check_timeout
+from aionet._internal import PEER_TIMEOUT, ChannelSettings, check_timeout, get_logger
 from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources._errors import DataError
 from training.sources._threads import Threads
@@ -81,7 +80,7 @@ class SelfPlayLoader:
         if weights is not None and not callable(weights):
             raise SetupTypeError("weights must be a function that returns the current weights.")
         self._weights, self._timeout = weights, check_timeout(timeout)
-        settings = Settings(peer_timeout=peer_timeout, token=token, ssl=ssl)
+        settings = ChannelSettings(peer_timeout=peer_timeout, token=token, ssl=ssl)
         if (token or ssl) and address is None and zmq_address is not None:
             raise SetupError(
                 "token= and ssl= cannot guard zmq_address=. Remove them, or listen with address=."

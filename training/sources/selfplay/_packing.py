@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._errors import SetupError
 from training.sources._errors import DataError
 from training.sources._threads import Stop

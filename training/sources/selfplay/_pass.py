@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training.sources._threads import Threads, outcome
 from training.sources.selfplay._window import Window
 

@@ -13,9 +13,7 @@ from ssl import SSLContext
 from typing import Any, Self
 
 from aionet import Error
-from aionet._channels.dialer import Dialer
-from aionet._settings import CONNECT_TIMEOUT, PEER_TIMEOUT, Settings
-from aionet._tasks import Signal, Tasks
+from aionet._internal import CONNECT_TIMEOUT, PEER_TIMEOUT, ChannelSettings, Dialer, Signal, Tasks
 from training._errors import SetupError, whole_number
 from training.sources._errors import DataError
 from training.sources._threads import on_thread
@@ -52,7 +50,7 @@ class SelfPlayWorker:
         token: str | None = None,
         ssl: SSLContext | None = None,
     ) -> None:
-        settings = Settings(
+        settings = ChannelSettings(
             connect_timeout=connect_timeout, peer_timeout=peer_timeout, token=token, ssl=ssl
         )
         # It has no name: the learner would keep a killed worker's name from its successor.

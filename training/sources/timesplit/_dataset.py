@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from aionet._log import get_logger
-from aionet._settings import check_timeout
-from aionet._tasks import time_limit, to_the_end
+from aionet._internal import check_timeout, get_logger, time_limit, to_the_end
 from training.sources._threads import Stop, Threads
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings

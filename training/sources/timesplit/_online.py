@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
-from aionet._log import get_logger
-from aionet._settings import check_timeout
+from aionet._internal import check_timeout, get_logger
 from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources.timesplit._dataset import TimeSplitDataset
 from training.sources.timesplit._slots import SlotBatch

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Generator, Iterator
 from typing import IO, cast
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training.sources._threads import Stop
 
 _log = get_logger(__name__)

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import fsspec  # type: ignore[import-untyped]
 
-from aionet._log import get_logger
+from aionet._internal import get_logger
 from training._errors import SetupError
 from training._extras import missing
 from training.sources._threads import Stop

@@ -1,0 +1,63 @@
+"""The one door through which `rbcore` and `training` reach what `aionet` does not export.
+
+Nothing here is promised to users. `make lint` refuses any other private import across packages.
+"""
+
+from aionet._channels.channel import Channel
+from aionet._channels.dialer import Dialer
+from aionet._channels.listener import Listener
+from aionet._checks import LARGEST_LIMIT, check_amount, check_count, check_name, check_timeout
+from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
+from aionet._files import locked, replacing, sync_folder
+from aionet._log import get_logger
+from aionet._session.outbox import Outbox
+from aionet._session.pacer import Pacer
+from aionet._settings import (
+    CONNECT_TIMEOUT,
+    MAX_MESSAGE_BYTES,
+    MAX_TOKEN_BYTES,
+    PEER_TIMEOUT,
+    QUEUE_BYTES,
+    ChannelSettings,
+)
+from aionet._sockets.address import Address
+from aionet._tasks import Signal, Tasks, on_thread, time_limit, to_the_end, together
+
+__all__ = [  # noqa: RUF022
+    # Checks of arguments, so that every call refuses the same things in the same words.
+    "LARGEST_LIMIT",
+    "check_amount",
+    "check_count",
+    "check_name",
+    "check_timeout",
+    # Files that survive a crash, and the log.
+    "get_logger",
+    "locked",
+    "replacing",
+    "sync_folder",
+    # Tasks and waits that hold up under cancellation.
+    "Pacer",
+    "Signal",
+    "Tasks",
+    "on_thread",
+    "time_limit",
+    "to_the_end",
+    "together",
+    # What anything that listens or connects is given.
+    "CONNECT_TIMEOUT",
+    "MAX_MESSAGE_BYTES",
+    "MAX_TOKEN_BYTES",
+    "PEER_TIMEOUT",
+    "QUEUE_BYTES",
+    "Address",
+    "ChannelSettings",
+    # Protocols of their own over the transport.
+    "Channel",
+    "Dialer",
+    "Listener",
+    "Outbox",
+    # Tensors as arrays, without loading torch.
+    "from_numpy",
+    "is_tensor",
+    "to_numpy",
+]
