@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import IntEnum
 from typing import Any, TypeVar
 
+from aionet._checks import LARGEST_LIMIT
 from aionet._errors import ProtocolError, Refused
-from aionet._settings import LARGEST_LIMIT
 
 VERSION = 1
 MAX_FRAME_BYTES = 4096
