@@ -1,11 +1,11 @@
 """Move arrays between processes: each message once and in order, as coroutines."""
 
 from aionet import dgl
+from aionet._channels.channel import PeerStats
 from aionet._errors import EndOfStream, Error, PeerLost, Refused
 from aionet._receiver import Receiver
 from aionet._sender import Sender
 from aionet._session.inbox import Message
-from aionet._stats import PeerStats
 
 __all__ = [
     "EndOfStream",

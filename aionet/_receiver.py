@@ -8,14 +8,13 @@ from types import TracebackType
 from typing import Literal, Self, TypeVar
 
 from aionet import _settings
-from aionet._channels.channel import Channel
+from aionet._channels.channel import Channel, PeerStats
 from aionet._checks import LARGEST_LIMIT, check_count, check_timeout
 from aionet._errors import EndOfStream, NotOpen, PeerLost
 from aionet._log import get_logger
-from aionet._protocols import STREAM_SERVICE, ends_of
+from aionet._protocols import STREAM_SERVICE, dialer_and_listener
 from aionet._roster import Roster
 from aionet._session.inbox import Message
-from aionet._stats import PeerStats
 from aionet._tasks import Signal, Tasks, time_limit
 
 _log = get_logger(__name__)
@@ -66,14 +65,14 @@ class Receiver:
             token=token,
             ssl=ssl,
         )
-        _, listener_type = ends_of(protocol, settings)
+        _, listener_type = dialer_and_listener(protocol, settings)
         self._listener = listener_type(
             address, settings, service=STREAM_SERVICE, on_channel=self._add, limit=senders
         )
         self._on_peer_lost, self._peer_timeout = on_peer_lost, settings.peer_timeout
         self._checked_timeout: float | None = None
         self._roster = Roster(senders)
-        self._turns = self._roster.turns
+        self._line = self._roster.line
         self._changed = Signal()
         self._callbacks = Tasks()
         self._is_open = self._was_entered = False
@@ -112,7 +111,7 @@ class Receiver:
 
     async def __anext__(self) -> Message:
         try:
-            return self._turns.take() or (await self._until(self._take_one, None))
+            return self._line.take() or (await self._until(self._take_one, None))
         except EndOfStream:
             raise StopAsyncIteration from None
 
@@ -140,7 +139,7 @@ class Receiver:
         if timeout is not self._checked_timeout:
             check_timeout(timeout)
             self._checked_timeout = timeout
-        message = self._turns.take()
+        message = self._line.take()
         if message is None:
             return await self._until(self._take_one, timeout)
         return message
@@ -171,7 +170,7 @@ class Receiver:
             if inbox is None:
                 return None
             message = inbox.pop_message()
-            self._roster.tidy(inbox)
+            self._roster.retire_if_done(inbox)
             return message
 
         return await self._until(take, timeout, f"a message from {name!r}")
@@ -185,10 +184,10 @@ class Receiver:
         return messages[0] if messages else None
 
     def _take_many(self, limit: int) -> list[Message]:
-        messages = self._turns.take_many(limit)
+        messages = self._line.take_many(limit)
         if not messages:
             self._roster.raise_next_ending()
-            messages = self._turns.take_many(limit)
+            messages = self._line.take_many(limit)
         return messages
 
     async def _until(
@@ -196,9 +195,9 @@ class Receiver:
     ) -> _T:
         """Nothing is awaited after `take` succeeds, which is what makes cancelling safe."""
         timeout = check_timeout(timeout)
-        if self._turns.due():
+        if self._line.due():
             await asyncio.sleep(0)
-            self._turns.reset()
+            self._line.reset()
         self._check_open()
         if (result := take()) is not None:
             return result
@@ -210,7 +209,7 @@ class Receiver:
     async def _on_change(self, take: Callable[[], _T | None]) -> _T:
         while True:
             await self._changed.wait()
-            self._turns.reset()
+            self._line.reset()
             self._check_open()
             if (result := take()) is not None:
                 return result
@@ -235,7 +234,7 @@ class Receiver:
     def _ended(self, channel: Channel) -> None:
         if not self._is_open:
             return
-        self._roster.tidy(channel.inbox)
+        self._roster.retire_if_done(channel.inbox)
         if isinstance(channel.inbox.ending, PeerLost) and self._on_peer_lost is not None:
             try:
                 outcome = self._on_peer_lost(channel.inbox.ending)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from aionet._channels.channel import Channel
+from aionet._channels.channel import Channel, PeerStats
 from aionet._errors import EndOfStream, Error, PeerLost
-from aionet._session.inbox import Inbox, Turns
-from aionet._stats import PeerStats
+from aionet._session.inbox import Inbox, InboxLine
 
 _REMEMBERED_SENDERS = 1024
 
@@ -22,7 +21,7 @@ class Roster:
     def __init__(self, expected: int | None) -> None:
         self.expected = expected
         self.arrived = 0
-        self.turns = Turns()
+        self.line = InboxLine()
         # A name has several channels when it was reused while older messages were unread.
         self._present: dict[str, list[Channel]] = {}
         self._departed: dict[str, _Departed] = {}
@@ -39,9 +38,9 @@ class Roster:
         self.arrived += 1
         self._present.setdefault(channel.name, []).append(channel)
         self._departed.pop(channel.name, None)
-        channel.inbox.join(self.turns)
+        channel.inbox.join(self.line)
 
-    def tidy(self, inbox: Inbox) -> None:
+    def retire_if_done(self, inbox: Inbox) -> None:
         """Let a finished sender go, unless `recv` still has something to say about it."""
         owes_a_loss = self.expected is not None and isinstance(inbox.ending, PeerLost)
         if inbox.ending is not None and not inbox.count and not owes_a_loss:
@@ -49,7 +48,7 @@ class Roster:
 
     def raise_next_ending(self) -> None:
         """Deal with the endings at the front of the line, as `recv` must."""
-        while (inbox := self.turns.take_finished()) is not None:
+        while (inbox := self.line.take_finished()) is not None:
             departed = self._retire(inbox)
             if self.expected is not None and departed.was_lost:
                 raise self._ending(inbox.name)
@@ -86,7 +85,7 @@ class Roster:
         return unread
 
     def _retire(self, inbox: Inbox) -> _Departed:
-        self.turns.leave(inbox)
+        self.line.leave(inbox)
         channels = self._present[inbox.name]
         [channel] = [each for each in channels if each.inbox is inbox]
         channels.remove(channel)

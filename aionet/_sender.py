@@ -7,13 +7,12 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from aionet import _settings
-from aionet._channels.channel import Channel
+from aionet._channels.channel import Channel, PeerStats
 from aionet._channels.dialer import Dialer
 from aionet._checks import check_timeout
 from aionet._errors import NotOpen
-from aionet._protocols import STREAM_SERVICE, ends_of
+from aionet._protocols import STREAM_SERVICE, dialer_and_listener
 from aionet._session.outbox import WAIT, WRITE
-from aionet._stats import PeerStats
 from aionet._tasks import time_limit, together
 
 
@@ -60,7 +59,7 @@ class Sender:
             token=token,
             ssl=ssl,
         )
-        dialer_type, _ = ends_of(protocol, settings)
+        dialer_type, _ = dialer_and_listener(protocol, settings)
         addresses = address if isinstance(address, Mapping) else {0: address}
         if not addresses:
             raise ValueError("no receivers were given; pass an address, or {key: address, ...}")

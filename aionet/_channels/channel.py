@@ -4,19 +4,20 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from copy import copy as copy_of  # a raised error keeps its frames, and those keep the channel
+from dataclasses import dataclass
 from typing import Any
 
+from aionet._channels.states import LIVE, REPORTED, TRANSITIONS, ChannelEvent, ChannelState
 from aionet._errors import EndOfStream, Error, NotOpen, PeerLost, ProtocolError
 from aionet._log import get_logger
 from aionet._session.handshake import Kind, control_frame, printable
 from aionet._session.inbox import Inbox
 from aionet._session.outbox import WAIT, WRITE, Outbox
 from aionet._session.pacer import Pacer
-from aionet._session.reader import Reader
+from aionet._session.parser import FrameParser
 from aionet._settings import ChannelSettings
 from aionet._sockets.link import Link
 from aionet._sockets.pump import Pump
-from aionet._stats import PeerStats
 from aionet._tasks import PeerDeadline, Signal
 
 _log = get_logger(__name__)
@@ -24,47 +25,85 @@ _log = get_logger(__name__)
 _BUSY_PEER_RECHECK_SECONDS = 0.5
 
 
+@dataclass(frozen=True, kw_only=True)
+class PeerStats:
+    """One peer's counters, as they were when `stats()` was called.
+
+    Bytes include framing, and a message that was sent again after a cut counts once.
+
+    Attributes:
+        connected: whether a connection is up.
+        reconnects: how many connections followed the first.
+        messages_sent, bytes_sent: what `send` and `broadcast` have queued. 0 in a receiver.
+        messages_received, bytes_received: what has arrived whole, read or not. 0 in a sender.
+        queued_messages, queued_bytes: in a sender, what is not yet acknowledged; in a receiver,
+            what is not yet read.
+    """
+
+    connected: bool
+    reconnects: int
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+    queued_messages: int
+    queued_bytes: int
+
+
 class Channel:
     """One session. Its owner, a dialer or a listener, supplies the connections.
+
+    Another protocol overrides `parser_type`, `on_input`, `on_output`, `on_break` and
+    `say_farewell`.
 
     Attributes:
         name: the name of the side that dialled.
         peer: the other side: an address, or a sender's name.
         arrivals: notified when the inbox gains a message or its ending.
         progress: notified on acknowledgements, and when the connection or the session changes.
-        peer_is_busy: the peer's kernel took a new connection, so the peer lives.
+        state: changed only by `handle`.
+        failure: how the peer went, once it has.
     """
+
+    parser_type = FrameParser
 
     def __init__(self, name: str, peer: str, settings: ChannelSettings) -> None:
         self.name, self.peer = name, peer
         self.inbox = Inbox(name, settings.queue_bytes)
         self.outbox = Outbox(settings.queue_bytes, settings.max_message_bytes)
-        self.reader = self._make_reader(settings)
+        self.parser = self.parser_type(self.inbox, settings.max_message_bytes)
         self.arrivals, self.progress = Signal(), Signal()
         self.on_ending: Callable[[Channel], None] | None = None
         self.on_closed: Callable[[Channel], None] | None = None
         self.failure: PeerLost | None = None
-        self.failure_reported = False
-        self.closed = False
-        self.peer_is_busy = False
+        self.state = ChannelState.DISCONNECTED
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._pump: Pump | None = None
         self._deadline: PeerDeadline | None = None
         self._connections = 0
-        self._end_queued = False
-        self._peer_closed_cleanly = False
         self._send_order = asyncio.Lock()
         self._waiting_sends = 0
         self._recv_pacer = Pacer()
 
+    def handle(self, event: ChannelEvent) -> None:
+        self.state = TRANSITIONS[self.state].get(event, self.state)
+
     @property
     def connected(self) -> bool:
-        return self._pump is not None
+        return self.state is ChannelState.CONNECTED
+
+    @property
+    def closed(self) -> bool:
+        return self.state not in LIVE
+
+    @property
+    def failure_reported(self) -> bool:
+        return self.state in REPORTED
 
     @property
     def messages_sent(self) -> int:
-        return self.outbox.queued - self._end_queued
+        return self.outbox.queued - self.outbox.ended
 
     @property
     def unconfirmed(self) -> int:
@@ -76,8 +115,8 @@ class Channel:
             reconnects=max(self._connections - 1, 0),
             messages_sent=self.messages_sent,
             bytes_sent=self.outbox.queued_bytes,
-            messages_received=self.reader.received - self.reader.ended,
-            bytes_received=self.reader.received_bytes,
+            messages_received=self.parser.received - self.parser.ended,
+            bytes_received=self.parser.received_bytes,
             queued_messages=self.unconfirmed + self.inbox.count,
             queued_bytes=self.outbox.held_bytes + self.inbox.held_bytes,
         )
@@ -116,7 +155,7 @@ class Channel:
                 yield
         finally:
             self._waiting_sends -= 1
-            self.outbox.gated = self._waiting_sends > 0 or self.closed or self._end_queued
+            self.outbox.gated = self._waiting_sends > 0 or self.closed or self.outbox.ended
 
     async def wait_for_room(self, size: int) -> None:
         while not self.outbox.has_room(size):
@@ -153,21 +192,20 @@ class Channel:
         try:
             async with self.turn_to_send():
                 self.outbox.put_end()
-                self._end_queued = True
             await self.flush()
-        except PeerLost as loss:
-            if not was_reported and (loss.unconfirmed or not self._peer_closed_cleanly):
+        except PeerLost:
+            if not was_reported and self.state is ChannelState.PEER_LOST_REPORTED:
                 raise
         self.close(Kind.BYE)
 
     def check_open(self) -> None:
-        self._check_not_closed()
-        if self._end_queued:
+        if self.state not in LIVE or self.outbox.ended:
+            self._check_not_closed()
             raise NotOpen(f"the stream to {self.peer} has ended; send inside the `async with`")
 
     def _check_not_closed(self) -> None:
         if self.failure is not None:
-            self.failure_reported = True
+            self.handle(ChannelEvent.REPORTED)
             raise copy_of(self.failure)
         if self.closed:
             raise NotOpen(f"the stream to {self.peer} is closed; use it inside the `async with`")
@@ -199,35 +237,33 @@ class Channel:
             self._recv_pacer.reset()
         return self.inbox.pop()
 
-    def _make_reader(self, settings: ChannelSettings) -> Reader:
-        return Reader(self.inbox, settings.max_message_bytes)
-
-    def _on_input(self) -> None:
-        reader, outbox = self.reader, self.outbox
-        if reader.acknowledged > outbox.acknowledged:
-            outbox.acknowledge(reader.acknowledged)
+    def on_input(self) -> None:
+        parser, outbox = self.parser, self.outbox
+        if parser.acknowledged > outbox.acknowledged:
+            outbox.acknowledge(parser.acknowledged)
             self.progress.notify()
-        if reader.received != outbox.received:
+        if parser.received != outbox.received:
             # At once: whoever gets the message may then compute for long without yielding.
-            outbox.received = reader.received
+            outbox.received = parser.received
             self._write_now()
             self.arrivals.notify()
-            if reader.ended:
-                self._on_end_of_stream()
+            if parser.ended:
+                self.on_end_of_stream()
 
-    def _on_end_of_stream(self) -> None:
+    def on_end_of_stream(self) -> None:
         self._finish_inbox(EndOfStream(f"{self.peer} has ended its stream"))
 
-    def _on_output(self) -> None:
-        """Some of the outbox may have reached the kernel."""
+    def on_output(self, all_taken: bool) -> None:
+        """The outbox was written from. With `all_taken`, the kernel has all that it gave."""
 
     def _on_control(self, frame: bytes) -> None:
-        self._on_input()
-        if frame[0] == Kind.BYE and self.reader.ended:
-            self._lose("it has ended its stream")
+        self.on_input()
+        if frame[0] == Kind.BYE and self.parser.ended:
+            self._lose(ChannelEvent.PEER_LOST, "it has ended its stream")
         elif frame[0] in (Kind.CLOSE, Kind.ABORT):
-            self._peer_closed_cleanly = frame[0] == Kind.CLOSE
-            self._lose(printable(frame[1:].decode(errors="replace")))
+            cause = printable(frame[1:].decode(errors="replace"))
+            is_harmless = frame[0] == Kind.CLOSE and not self.unconfirmed
+            self._lose(ChannelEvent.PEER_LEFT if is_harmless else ChannelEvent.PEER_LOST, cause)
         else:
             raise ProtocolError(f"a frame of kind {frame[0]} is not expected here")
 
@@ -254,25 +290,27 @@ class Channel:
         self._pump = Pump(
             link,
             self.outbox,
-            self.reader,
+            self.parser,
             self.inbox,
-            on_input=self._on_input,
+            on_input=self.on_input,
             on_control=self._on_control,
-            on_output=self._on_output,
-            on_break=self._on_break,
+            on_output=self.on_output,
+            on_break=self.on_break,
             on_violation=self._on_violation,
         )
+        self.handle(ChannelEvent.ATTACHED)
         self.outbox.put_control(greeting)
         self._pump.write()
         self.progress.notify()
 
     def abort(self, reason: str) -> None:
         """End the session now, and tell the peer why if the connection allows."""
-        self._lose(reason, farewell=control_frame(Kind.ABORT, reason))
+        self._lose(ChannelEvent.PEER_LOST, reason, control_frame(Kind.ABORT, reason))
 
     def close(self, kind: Kind, reason: str = "") -> None:
         """End the session because this side's own block is over."""
-        self._shut(NotOpen(f"the stream from {self.peer} is closed"), control_frame(kind, reason))
+        ending = NotOpen(f"the stream from {self.peer} is closed")
+        self._shut(ChannelEvent.CLOSED, ending, control_frame(kind, reason))
 
     def leave(self, error: BaseException) -> None:
         """End the session because `error` ended this side's own block."""
@@ -282,46 +320,44 @@ class Channel:
             # The type alone: an exception's text may hold secrets.
             self.close(Kind.ABORT, f"it failed with {type(error).__name__}")
 
-    def _on_break(self, problem: str) -> None:
+    def on_break(self, problem: str) -> None:
         self._detach()
+        self.handle(ChannelEvent.BROKE)
         _log.info("connection broke", peer=self.peer, cause=problem)
         self._wait_for_return(self._settings.peer_timeout, problem)
         self.progress.notify()
 
     def _wait_for_return(self, seconds: float, problem: str) -> None:
         def expired() -> None:
-            if self.peer_is_busy:
+            if self.state is ChannelState.GREETING:
                 self._wait_for_return(_BUSY_PEER_RECHECK_SECONDS, problem)
             else:
                 timeout = self._settings.peer_timeout
-                self._lose(f"{problem}, and it did not come back within {timeout:g} s")
+                self.abort(f"{problem}, and it did not come back within {timeout:g} s")
 
         self._deadline = PeerDeadline(seconds, expired)
 
     def _on_violation(self, problem: str) -> None:
-        self.outbox.received = self.reader.received
+        self.outbox.received = self.parser.received
         self.abort(f"the protocol was broken: {problem}")
 
-    def _lose(self, cause: str, farewell: bytes = b"") -> None:
+    def _lose(self, event: ChannelEvent, cause: str, farewell: bytes = b"") -> None:
         if self.closed:
             return
         count = self.unconfirmed
         tail = f"; {count} unconfirmed message(s) may not have arrived" if count else ""
         self.failure = PeerLost(f"lost {self.peer}: {cause}{tail}", self.peer, count)
-        if not self.reader.ended and (count or not self._peer_closed_cleanly):
+        if event is ChannelEvent.PEER_LOST and not self.parser.ended:
             _log.warning("peer lost", peer=self.peer, cause=cause, unconfirmed=count)
-        self._shut(self.failure, farewell)
+        self._shut(event, self.failure, farewell)
 
-    def _shut(self, ending: Error, farewell: bytes) -> None:
+    def _shut(self, event: ChannelEvent, ending: Error, farewell: bytes) -> None:
         if self.closed:
             return
-        self.closed = True
+        self.handle(event)
         try:
             if farewell:
-                # Messages first: a control frame would overtake them.
-                self._write_now()
-                self.outbox.put_control(farewell)
-                self._write_now()
+                self.say_farewell(farewell)
         finally:
             self._detach()
             self.outbox.discard()
@@ -332,10 +368,16 @@ class Channel:
             # Without cycles, a departed peer's buffers do not wait for the garbage collector.
             self.on_ending = self.on_closed = None
 
+    def say_farewell(self, frame: bytes) -> None:
+        # Messages first: a control frame would overtake them.
+        self._write_now()
+        self.outbox.put_control(frame)
+        self._write_now()
+
     def _detach(self) -> None:
         if self._deadline is not None:
             self._deadline.cancel()
         if self._pump is not None:
             self._pump.close()
         self._pump = self._deadline = None
-        self.reader.restart()
+        self.parser.restart()

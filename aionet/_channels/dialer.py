@@ -8,13 +8,13 @@ import socket
 import ssl
 
 from aionet._channels.channel import Channel
+from aionet._channels.states import ChannelEvent
 from aionet._errors import Error, ProtocolError, Refused
 from aionet._log import get_logger
 from aionet._session import handshake
 from aionet._settings import ChannelSettings
 from aionet._sockets.address import Address, Endpoint
-from aionet._sockets.forks import close_in_children
-from aionet._sockets.link import Link
+from aionet._sockets.link import Link, close_in_children
 from aionet._sockets.tls import TlsLink
 from aionet._tasks import PeerDeadline, Tasks
 
@@ -29,8 +29,9 @@ _FAILING_BLOCK_DRAIN_SECONDS = 0.5
 
 
 class Dialer:
-    """One session with one listener."""
+    """One session with one listener. Another protocol overrides `channel_type` and `greet`."""
 
+    channel_type = Channel
     channel: Channel
 
     def __init__(
@@ -67,8 +68,8 @@ class Dialer:
             TimeoutError: nobody answered within `connect_timeout`.
             Refused: the listener will not take this connection.
         """
-        self.channel = self._make_channel()
-        connecting = self._tasks.spawn(self._stay_connected())
+        self.channel = self.channel_type(self._name, str(self._address), self._settings)
+        connecting = self._tasks.spawn(self._keep_connected())
         connecting.add_done_callback(lambda _: self.channel.progress.notify())
         deadline = PeerDeadline(self._settings.connect_timeout, connecting.cancel)
         try:
@@ -111,9 +112,6 @@ class Dialer:
             _log.warning("aborted", peer=self.channel.peer, unconfirmed=self.channel.unconfirmed)
         self.channel.leave(error)
 
-    def _make_channel(self) -> Channel:
-        return Channel(self._name, str(self._address), self._settings)
-
     def _failure_to_connect(self, connecting: asyncio.Task[None]) -> BaseException:
         if connecting.cancelled():
             return TimeoutError(
@@ -122,7 +120,7 @@ class Dialer:
             )
         return connecting.exception() or Refused(f"{self._address} refused: {self._refusal}")
 
-    async def _stay_connected(self) -> None:
+    async def _keep_connected(self) -> None:
         channel = self.channel
         while not channel.closed:
             if channel.connected:
@@ -161,14 +159,14 @@ class Dialer:
                 break
         link = link or await self._open_link(last)
         self._problem = "it accepted the connection, but has not answered the handshake"
-        self.channel.peer_is_busy = True
+        self.channel.handle(ChannelEvent.DIALLED)
         try:
-            await self._greet(link)
+            await link.secure()
+            await self.greet(link)
         except BaseException:
+            self.channel.handle(ChannelEvent.GREETING_FAILED)
             link.close()
             raise
-        finally:
-            self.channel.peer_is_busy = False
         self._has_connected = True
 
     async def _open_link(self, endpoint: Endpoint) -> Link:
@@ -189,7 +187,8 @@ class Dialer:
             sock.close()
             raise
 
-    async def _greet(self, link: Link) -> None:
+    async def greet(self, link: Link) -> None:
+        """Shake hands, and attach the link to the channel."""
         channel = self.channel
         self._attempts += 1
         hello = handshake.Hello(
@@ -197,12 +196,11 @@ class Dialer:
             session=self._session,
             attempt=self._attempts,
             resume=self._has_connected,
-            received=channel.reader.received,
+            received=channel.parser.received,
             max_message_bytes=self._settings.max_message_bytes,
             name=self._name,
             token=self._settings.token or "",
         )
-        await link.secure()
         await link.write_all(handshake.encode(hello))
         size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))
         answer = handshake.decode_answer(await link.read_exactly(size))

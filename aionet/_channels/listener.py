@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aionet._channels.channel import Channel
+from aionet._checks import LARGEST_LIMIT
 from aionet._errors import ProtocolError, Refused
 from aionet._log import get_logger
 from aionet._session import handshake
@@ -31,13 +32,19 @@ class _TryAgain(Refused):
 
 
 @dataclass
-class _Session:
+class _Admission:
     channel: Channel
-    attempt: int
+    # Of the newest connection.
+    attempt: int = 0
 
 
 class Listener:
-    """Calls `on_channel` once for each new session, and admits at most `limit` of them."""
+    """Calls `on_channel` once for each new session, and admits at most `limit` of them.
+
+    Another protocol overrides `channel_type`, `admit` and `refuse`.
+    """
+
+    channel_type = Channel
 
     def __init__(
         self,
@@ -56,7 +63,7 @@ class Listener:
         self._acceptor = Acceptor(Address.parse(address), self._on_connection)
         self._settings, self._service = settings, service
         self._on_channel, self._limit = on_channel, limit
-        self._sessions: dict[str, _Session] = {}
+        self._sessions: dict[str, _Admission] = {}
         self._names: dict[str, Channel] = {}
         self._numbers = map(str, itertools.count())
         self._admitted = 0
@@ -98,7 +105,7 @@ class Listener:
 
     def _close_sessions(self, error: BaseException | None, *, spare_ended: bool) -> None:
         for session in list(self._sessions.values()):
-            if spare_ended and session.channel.reader.ended:
+            if spare_ended and session.channel.parser.ended:
                 continue
             if error is None:
                 session.channel.close(handshake.Kind.CLOSE, "it has closed")
@@ -131,73 +138,75 @@ class Listener:
     async def _greet(self, link: Link, origin: str) -> None:
         try:
             await link.secure()
-            await self._admit(link, origin)
+            await self.admit(link, origin)
         except (Refused, ProtocolError) as error:
             retry = isinstance(error, _TryAgain)
             (_log.info if retry else _log.warning)("refused", peer=origin, cause=str(error))
-            await self._refuse(link, handshake.Refusal(reason=str(error), retry=retry))
+            await self.refuse(link, handshake.Refusal(reason=str(error), retry=retry))
         except OSError as error:
             _log.debug("handshake broke off", peer=origin, cause=str(error))
 
-    async def _refuse(self, link: Link, refusal: handshake.Refusal) -> None:
+    async def refuse(self, link: Link, refusal: handshake.Refusal) -> None:
         with contextlib.suppress(OSError):
             await link.write_all(handshake.encode(refusal))
 
-    async def _admit(self, link: Link, origin: str) -> None:
+    async def admit(self, link: Link, origin: str) -> None:
+        """Shake hands, and attach the link to its channel."""
         size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))
         hello = handshake.decode_hello(await link.read_exactly(size))
         handshake.check_hello(hello, self._service, self._settings.token)
         if link.has_hung_up():
             # It gave up while our loop was busy, and must not take a sender's place.
             raise ConnectionError("the connection closed during the handshake")
-        session = self._sessions.get(hello.session) or self._start_session(hello, origin)
+        if (session := self._sessions.get(hello.session)) is None:
+            self._check_newcomer(hello)
+            session = self.add_session(hello.session, origin, hello.name, hello.max_message_bytes)
         if hello.attempt < session.attempt:
             raise _TryAgain("a newer connection of this session came first")
         session.attempt = hello.attempt
         welcome = handshake.Welcome(
             name=session.channel.name,
-            received=session.channel.reader.received,
+            received=session.channel.parser.received,
             max_message_bytes=self._settings.max_message_bytes,
         )
         session.channel.attach(link, hello.received, handshake.encode(welcome))
 
-    def _start_session(self, hello: handshake.Hello, origin: str) -> _Session:
+    def _check_newcomer(self, hello: handshake.Hello) -> None:
         if hello.resume or hello.received:
             raise Refused("it does not know this session: it was restarted, or gave up waiting")
         holder = self._names.get(hello.name)
-        if holder is not None and not holder.reader.ended:
+        if holder is not None and not holder.parser.ended:
             if holder.connected:
                 # The holder may have just left, with its last frames still unread here.
                 refusal = _TryAgain if hello.attempt <= _NAME_RETRIES else Refused
                 raise refusal(f"the name {hello.name!r} is in use; give each sender its own name=")
             raise _TryAgain(f"the name {hello.name!r} is kept for a peer that may yet reconnect")
-        self._check_vacancy()
-        channel = Channel(name := hello.name or self._free_name(), name, self._settings)
-        channel.outbox.max_message_bytes = min(
-            hello.max_message_bytes, self._settings.max_message_bytes
-        )
-        return self._register(hello.session, channel, origin)
 
-    def _check_vacancy(self) -> None:
+    def add_session(
+        self, key: str, origin: str, name: str = "", peer_limit: int = LARGEST_LIMIT
+    ) -> _Admission:
+        """Start the session `key`, with a peer that takes messages of up to `peer_limit` bytes.
+
+        Raises:
+            Refused: there is no place for it.
+        """
         if self._closing:
             raise _TryAgain("it is closing")
         if self._admitted == self._limit:
             raise Refused(f"its {self._limit} sender(s) have come already; raise senders= there")
 
-    def _free_name(self) -> str:
-        return next(number for number in self._numbers if number not in self._names)
-
-    def _register(self, key: str, channel: Channel, origin: str) -> _Session:
-        def forget(_: Channel) -> None:
+        def forget(channel: Channel) -> None:
             del self._sessions[key]
             if self._names.get(channel.name) is channel:
                 del self._names[channel.name]
             self._session_closed.notify()
 
-        session = self._sessions[key] = _Session(channel, attempt=0)
-        self._names[channel.name] = channel
-        self._admitted += 1
+        name = name or next(number for number in self._numbers if number not in self._names)
+        channel = self._names[name] = self.channel_type(name, name, self._settings)
+        channel.outbox.max_message_bytes = min(peer_limit, self._settings.max_message_bytes)
         channel.on_closed = forget
-        _log.info("connected", peer=channel.name, origin=origin)
+        session = self._sessions[key] = _Admission(channel)
+        self._admitted += 1
+        _log.info("connected", peer=name, origin=origin)
         self._on_channel(channel)
         return session

@@ -9,7 +9,7 @@ cdef struct Entry:
     int64_t cost
 
 
-cdef class Turns
+cdef class InboxLine
 
 
 cdef class Inbox:
@@ -22,7 +22,7 @@ cdef class Inbox:
     cdef Entry* _ring
     cdef Py_ssize_t _capacity
     cdef Py_ssize_t _first
-    cdef Turns _turns
+    cdef InboxLine _line
     cdef bint _in_line
 
     cpdef bint has_room(self, int64_t size) noexcept
@@ -32,8 +32,8 @@ cdef class Inbox:
     cdef int _line_up(self) except -1
 
 
-cdef class Turns(Pacer):
-    cdef object _line
+cdef class InboxLine(Pacer):
+    cdef object _inboxes
     cdef Inbox _front
 
     cdef Inbox _next(self)

@@ -56,8 +56,8 @@ cdef class Inbox:
             Py_DECREF(<object>self._ring[(self._first + index) & (self._capacity - 1)].data)
         PyMem_Free(self._ring)
 
-    def join(self, Turns turns):
-        self._turns = turns
+    def join(self, InboxLine line):
+        self._line = line
 
     cpdef bint has_room(self, int64_t size) noexcept:
         return self.count == 0 or size <= self.limit - self.held_bytes
@@ -116,18 +116,18 @@ cdef class Inbox:
         return 0
 
     cdef int _line_up(self) except -1:
-        if self._turns is not None:
-            self._turns._line.append(self)
+        if self._line is not None:
+            self._line._inboxes.append(self)
             self._in_line = True
         return 0
 
 
 @cython.final
-cdef class Turns(Pacer):
+cdef class InboxLine(Pacer):
     """The line of inboxes that have a message or an ending to give."""
 
     def __cinit__(self):
-        self._line = deque()
+        self._inboxes = deque()
 
     def take(self):
         """The next message; None if there is none, an ending is next, or others should run."""
@@ -159,22 +159,22 @@ cdef class Turns(Pacer):
         """Take a finished inbox out of the line."""
         if inbox is self._front:
             self._front = None
-        elif inbox in self._line:
-            self._line.remove(inbox)
+        elif inbox in self._inboxes:
+            self._inboxes.remove(inbox)
 
     cdef Inbox _next(self):
         while True:
             if self._front is None:
-                if not self._line:
+                if not self._inboxes:
                     return None
-                self._front = <Inbox>self._line.popleft()
+                self._front = <Inbox>self._inboxes.popleft()
             if self._front.count or self._front.ending is not None:
                 return self._front
             self._front._in_line = False
             self._front = None
 
     cdef object _serve(self, Inbox inbox):
-        if self._line:
-            self._line.append(inbox)
+        if self._inboxes:
+            self._inboxes.append(inbox)
             self._front = None
         return _pop_message(inbox)

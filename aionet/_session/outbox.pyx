@@ -54,6 +54,8 @@ cdef class Outbox(Pacer):
 
     cdef readonly int64_t queued, written, acknowledged
     cdef readonly int64_t queued_bytes
+    # Whether the last frame is the end of the stream.
+    cdef readonly bint ended
     # The size of the message for which there was no room.
     cdef readonly int64_t wanted
     cdef public int64_t max_message_bytes
@@ -221,6 +223,7 @@ cdef class Outbox(Pacer):
         memcpy(self._reserve(SIZE_BYTES), &size, SIZE_BYTES)
         self._commit(SIZE_BYTES)
         self._end_frame()
+        self.ended = True
 
     def put_control(self, bytes frame):
         self._add_acknowledgement()

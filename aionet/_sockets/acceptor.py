@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from aionet._log import get_logger
 from aionet._sockets.address import Address, Endpoint
-from aionet._sockets.forks import close_in_children
+from aionet._sockets.link import close_in_children
 
 _log = get_logger(__name__)
 

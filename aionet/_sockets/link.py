@@ -1,4 +1,4 @@
-"""One non-blocking connection, and its registration with the event loop."""
+"""One non-blocking connection: its place on the event loop, and finding out that it is dead."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,19 @@ import os
 import socket
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 
-from aionet._sockets import liveness
 from aionet._tasks import Signal
 
 Buffers = Sequence[bytes | memoryview]
 
 _WATCH_SECONDS = 0.5
+_TCP_RTO_MAX_MS = 44  # Linux 6.15
+# Of struct tcp_info: retransmits, probes, last_data_recv and last_ack_recv.
+_TCP_INFO = struct.Struct("=2xBB48xII")
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Link:
@@ -39,8 +44,8 @@ class Link:
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _drop_pacing_on_loopback(sock)
-            self._silence = liveness.silence_limit(peer_timeout)
-            liveness.keep_alive(sock, self._silence)
+            self._silence = silence_limit(peer_timeout)
+            _keep_alive(sock, self._silence)
             self._watchdog = self._loop.call_later(self._silence, self._watch)
 
     def recv_into(self, space: memoryview) -> int:
@@ -119,7 +124,7 @@ class Link:
             when_ready(None)
 
     def _watch(self) -> None:
-        if liveness.has_vanished(self._socket, self._silence):
+        if _has_vanished(self._socket, self._silence):
             self.vanished = True
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             with contextlib.suppress(OSError):
@@ -133,3 +138,50 @@ def _drop_pacing_on_loopback(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "linux" and ipaddress.ip_address(sock.getpeername()[0]).is_loopback:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def silence_limit(peer_timeout: float) -> int:
+    """The seconds of silence after which a connection is suspect."""
+    return int(min(max(peer_timeout / 3, 1), 10))
+
+
+def _keep_alive(sock: socket.socket, silence: int) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, silence)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+        # Without it, probes of a closed window back off to two minutes apart.
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, max(1000, 500 * silence))
+
+
+def _has_vanished(sock: socket.socket, silence: int) -> bool:
+    """Whether the kernel's retransmissions and window probes go unanswered.
+
+    So a busy process never looks dead. Keep-alive covers only an idle connection, and
+    TCP_USER_TIMEOUT would also cut a live peer that is merely not reading.
+    """
+    if sys.platform != "linux":
+        return False
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmits, probes, data_age_ms, ack_age_ms = _TCP_INFO.unpack(info)
+    return bool(max(retransmits, probes) >= 3 and min(data_age_ms, ack_age_ms) >= 1000 * silence)
+
+
+def close_in_children(sock: socket.socket) -> socket.socket:
+    """Keep this socket out of forked children, such as a data loader's workers.
+
+    A child's copy would keep the connection or the port open after its parent is killed, and the
+    peer would wait for ever.
+    """
+    _sockets.add(sock)
+    return sock
+
+
+def _close_copies() -> None:
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_copies)

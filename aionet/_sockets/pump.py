@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aionet._errors import ProtocolError
 from aionet._session.inbox import Inbox
 from aionet._session.outbox import Outbox
-from aionet._session.reader import Reader
+from aionet._session.parser import FrameParser
 from aionet._sockets.link import Link
 
 # One peer's share of a loop turn.
@@ -24,16 +24,16 @@ class Pump:
         self,
         link: Link,
         outbox: Outbox,
-        reader: Reader,
+        parser: FrameParser,
         inbox: Inbox,
         *,
         on_input: Callable[[], None],
         on_control: Callable[[bytes], None],
-        on_output: Callable[[], None],
+        on_output: Callable[[bool], None],
         on_break: Callable[[str], None],
         on_violation: Callable[[str], None],
     ) -> None:
-        self._link, self._outbox, self._reader, self._inbox = link, outbox, reader, inbox
+        self._link, self._outbox, self._parser, self._inbox = link, outbox, parser, inbox
         self._on_input, self._on_control, self._on_output = on_input, on_control, on_output
         self._on_break, self._on_violation = on_break, on_violation
         self._loop = asyncio.get_running_loop()
@@ -43,11 +43,6 @@ class Pump:
         link.when_readable(self._read)
         if link.has_input:
             self._resume_soon()
-
-    @property
-    def holds_output(self) -> bool:
-        """Whether some of what the outbox counts as written has not reached the kernel."""
-        return self._link.has_output
 
     def write(self) -> None:
         """Write what the kernel takes now, and the rest when it takes more."""
@@ -69,7 +64,7 @@ class Pump:
             link.when_writable(None)
         else:
             link.when_writable(None)
-        self._on_output()
+        self._on_output(not link.has_output)
 
     def close(self) -> None:
         self._is_open = self._can_write = False
@@ -79,7 +74,7 @@ class Pump:
     def _read(self) -> None:
         try:
             problem = self._take_input()
-            self._reader.rest()
+            self._parser.release_buffer()
             if self._is_open:
                 self._on_input()
         except (ProtocolError, MemoryError) as error:
@@ -90,12 +85,12 @@ class Pump:
 
     def _take_input(self) -> str:
         """Returns why the connection is over, or ""."""
-        link, reader = self._link, self._reader
-        budget, last_message = _READ_BYTES, reader.received + _READ_MESSAGES
-        if reader.wanted and not self._parse():
+        link, parser = self._link, self._parser
+        budget, last_message = _READ_BYTES, parser.received + _READ_MESSAGES
+        if parser.wanted and not self._parse():
             return ""
         while True:
-            space = reader.space()
+            space = parser.space()
             try:
                 count = link.recv_into(space)
             except BlockingIOError:
@@ -105,22 +100,22 @@ class Pump:
             if count == 0:
                 return "the connection closed"
             is_drained = count < len(space)
-            reader.advance(count)
+            parser.advance(count)
             budget -= count
             if not self._parse() or is_drained:
                 return ""
-            if budget <= 0 or reader.received >= last_message:
+            if budget <= 0 or parser.received >= last_message:
                 if link.has_input:
                     self._resume_soon()
                 return ""
 
     def _parse(self) -> bool:
         """False if reading has to stop."""
-        while (frame := self._reader.parse()) is not None:
+        while (frame := self._parser.parse()) is not None:
             self._on_control(frame)
             if not self._is_open:
                 return False
-        if self._reader.wanted:
+        if self._parser.wanted:
             self._link.when_readable(None)
             self._stop_waiting()
             self._inbox.on_room = self._resume_soon
@@ -134,7 +129,7 @@ class Pump:
 
     def _resume(self) -> None:
         self._stop_waiting()
-        if self._inbox.has_room(self._reader.wanted):
+        if self._inbox.has_room(self._parser.wanted):
             self._link.when_readable(self._read)
         self._read()
 

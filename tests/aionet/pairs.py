@@ -40,9 +40,9 @@ async def fill(sender, receiver, message, to=0):
         present = receiver._roster._present
         # DGL's senders are numbered, whatever they call themselves.
         return any(
-            far.reader.wanted
-            and not far.inbox.has_room(far.reader.wanted)
-            and channel.outbox.acknowledged >= far.reader.received
+            far.parser.wanted
+            and not far.inbox.has_room(far.parser.wanted)
+            and channel.outbox.acknowledged >= far.parser.received
             for far in present.get(channel.name) or present.get("0", [])
         )
 

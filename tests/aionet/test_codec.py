@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from aionet._session.inbox import Inbox
 from aionet._session.outbox import Outbox
-from aionet._session.reader import Reader
+from aionet._session.parser import FrameParser
 from tests.aionet.values import assert_same, messages
 from tests.aionet.wire import LARGE, decode, drain, encode, feed
 
@@ -35,7 +35,7 @@ def test_a_stream_survives_arriving_byte_by_byte():
 def test_partial_writes_acknowledgements_and_cuts_deliver_each_message_once(sizes, data):
     sent = [(number, np.full(size, number, np.uint8)) for number, size in enumerate(sizes)]
     outbox, inbox = Outbox(100_000, LARGE), Inbox("peer", LARGE)
-    reader, unsent = Reader(inbox, LARGE), collections.deque(sent)
+    reader, unsent = FrameParser(inbox, LARGE), collections.deque(sent)
     for step in data.draw(st.lists(st.sampled_from("ppwwwacr"), max_size=60)) + [*"pfa"] * 13:
         if step == "p" and unsent and outbox.put(unsent[0], False):
             unsent.popleft()

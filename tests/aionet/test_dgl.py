@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import aionet
-from aionet._dgl.codec import encode as frame_message
-from aionet._dgl.reader import DglReader
+from aionet._session.dgl_frames import DglParser
+from aionet._session.dgl_frames import encode as frame_message
 from aionet._session.inbox import Inbox
 from aionet._session.outbox import Outbox
 from aionet.dgl import RPCMessage
@@ -34,7 +34,7 @@ def encode(*messages):
 
 def decode(*pieces):
     inbox = Inbox("peer", LARGE)
-    reader = DglReader(inbox, LARGE)
+    reader = DglParser(inbox, LARGE)
     for piece in pieces:
         feed(reader, piece)
     assert reader.ended

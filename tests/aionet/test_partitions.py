@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import aionet
-from aionet._sockets import liveness
+from aionet._sockets import link as link_module
 from tests.namespaces import require_namespaces, two_hosts
 from tests.waiting import PATIENCE
 
@@ -275,7 +275,7 @@ async def main(role, options):
     options = json.loads(options)
     if silence := options.pop("silence", None):
         # Parted from `peer_timeout`, so that the network may heal however late.
-        liveness.silence_limit = lambda _: silence
+        link_module.silence_limit = lambda _: silence
     logging.getLogger("aionet").addHandler(Reporter())
     logging.getLogger("aionet").setLevel(logging.INFO)
     loop, last_step = asyncio.get_running_loop(), asyncio.Event()

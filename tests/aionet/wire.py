@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from aionet._session.inbox import Inbox
 from aionet._session.outbox import Outbox
-from aionet._session.reader import Reader
+from aionet._session.parser import FrameParser
 
 LARGE = 1 << 30
 
@@ -35,13 +35,13 @@ def feed(reader, data):
         reader.advance(count)
         data = data[count:]
         controls += iter(reader.parse, None)
-    reader.rest()
+    reader.release_buffer()
     return controls
 
 
 def decode(stream, cuts=(), max_message_bytes=LARGE):
     inbox = Inbox("peer", LARGE)
-    reader = Reader(inbox, max_message_bytes)
+    reader = FrameParser(inbox, max_message_bytes)
     edges = [0, *sorted(cuts), len(stream)]
     for start, end in pairwise(edges):
         feed(reader, stream[start:end])

@@ -90,7 +90,7 @@ def _read(reader_type, stream, limit, sizes, cut, resume_at, max_bytes=MAX_MESSA
             position, reads = position + count, reads + 1
             _parse(reader)
             if count % 2:
-                reader.rest()
+                reader.release_buffer()
             if resume_at and reads == cut and not reader.ended:
                 reader.restart()
                 position = resume_at(reader, stream)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from aionet._dgl.codec import encode
-from aionet._dgl.reader import DglReader
+from aionet._session.dgl_frames import DglParser, encode
 from aionet._session.handshake import SIZE
 from aionet.dgl import RPCMessage
 from tests.fuzz.streams import BLOCK, as_input, fingerprint, read_two_ways, read_valid
@@ -11,9 +10,9 @@ from tests.fuzz.streams import BLOCK, as_input, fingerprint, read_two_ways, read
 
 def check(data):
     # A DGL stream that is cut is never resumed.
-    messages = read_two_ways(data, DglReader, resume_at=None)
+    messages = read_two_ways(data, DglParser, resume_at=None)
     messages = [each for each in messages if all(map(_is_safe_for_dgl, each.tensors))]
-    assert fingerprint(read_valid(DglReader, _stream(*messages))) == fingerprint(messages)
+    assert fingerprint(read_valid(DglParser, _stream(*messages))) == fingerprint(messages)
 
 
 def _is_safe_for_dgl(array):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from aionet._session.handshake import SIZE, Kind, control_frame
-from aionet._session.reader import Reader
+from aionet._session.parser import FrameParser
 from tests.aionet.wire import encode
 from tests.fuzz.streams import BLOCK, as_input, fingerprint, read_two_ways, read_valid
 
@@ -11,8 +11,8 @@ _MESSAGE = 1
 
 
 def check(data):
-    messages = read_two_ways(data, Reader, _resume_at)
-    assert fingerprint(read_valid(Reader, encode(*messages))) == fingerprint(messages)
+    messages = read_two_ways(data, FrameParser, _resume_at)
+    assert fingerprint(read_valid(FrameParser, encode(*messages))) == fingerprint(messages)
 
 
 def _resume_at(reader, stream):

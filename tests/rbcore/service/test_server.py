@@ -213,7 +213,7 @@ async def test_rows_arrive_once_across_broken_connections():
         for n in range(20_000):
             await client.add("t", {"n": n})
             if n % 1000 == 999 and channel.connected:
-                channel._on_break("cut by the test")
+                channel.on_break("cut by the test")
         await client.flush()
         await cancel(learner)
         assert channel.stats().reconnects >= 10

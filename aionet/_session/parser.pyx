@@ -28,12 +28,12 @@ cdef enum:
     VALUE_COST = 128
     KEPT_REMAINDER_BYTES = 8192
 
-# Readers pass one buffer around, so that 500 connections do not each touch 256 KiB of their own.
+# Parsers pass one buffer around, so that 500 connections do not each touch 256 KiB of their own.
 cdef char* _spare = NULL
 
 
 @cython.final
-cdef class Reader:
+cdef class FrameParser:
     """Read into `space()`, call `advance`, then `parse`. Check `wanted` before reading on."""
 
     # Messages received whole; the end of the stream counts as one.
@@ -74,7 +74,7 @@ cdef class Reader:
         self._data = None
         self._decoder.bulk.clear()
 
-    def rest(self):
+    def release_buffer(self):
         """Give up the read buffer until the next `space`, unless much of it is in use."""
         global _spare
         cdef Py_ssize_t held = self._end - self._start
@@ -179,7 +179,7 @@ cdef class Reader:
         self._expect_large = bulk >= LARGE_MESSAGE_BYTES
         if bulk:
             self._data, self._frame_bytes = data, size
-            self._aim()
+            self._target_next_buffer()
         else:
             self._deliver(data, size)
         return True
@@ -190,7 +190,7 @@ cdef class Reader:
         self.received_bytes += SIZE_BYTES + size
         return 0
 
-    cdef int _aim(self) except -1:
+    cdef int _target_next_buffer(self) except -1:
         target = self._decoder.bulk[self._bulk_index]
         if type(target) is bytes:
             self._target, self._target_left = PyBytes_AS_STRING(target), len(target)
@@ -208,7 +208,7 @@ cdef class Reader:
             return 0
         self._bulk_index += 1
         if self._bulk_index < len(self._decoder.bulk):
-            return self._aim()
+            return self._target_next_buffer()
         self._decoder.bulk.clear()
         data, self._data, self._bulk_index = self._data, None, 0
         return self._deliver(data, self._frame_bytes)

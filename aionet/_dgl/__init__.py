@@ -1,1 +1,0 @@
-"""DGL's bare frames: no handshake, acknowledgements or resending."""
