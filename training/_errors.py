@@ -1,6 +1,6 @@
 """The errors of `training`, and the argument checks that its classes share."""
 
-import numbers
+import difflib
 from collections.abc import Iterable
 
 
@@ -24,6 +24,32 @@ class NonFiniteError(ArithmeticError):
     """A loss or a gradient is NaN or infinite."""
 
 
+class DataError(ValueError):
+    """A file of data is damaged or of another kind, or its converter failed. `path` is the file."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class InputError(ValueError):
+    """A setting, file or folder cannot be used. The command says why, and exits with 2."""
+
+
+class RunFailed(RuntimeError):
+    """A run that started well cannot go on. The command says why, and exits with 1."""
+
+
+class Abandoned(BaseException):
+    """Unwinds the thread of a run that has been cancelled."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that `word` is probably a misspelling of."""
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.5)
+    return matches[0] if matches else None
+
+
 def unknown(kind: str, name: object, known: Iterable[object]) -> SetupError:
     """Return the error for a name that does not exist, with those that do."""
     choices = ", ".join(map(repr, known))
@@ -31,14 +57,16 @@ def unknown(kind: str, name: object, known: Iterable[object]) -> SetupError:
     return SetupError(f"there is no {kind} called {name!r}. {advice}")
 
 
-def whole_number(name: str, value: object, *, least: int) -> int:
-    """Return the argument `name` as an int, or refuse it."""
-    message = f"{name} must be a whole number of at least {least}, not {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise SetupTypeError(message)
-    if int(value) < least:
-        raise SetupError(message)
-    return int(value)
+def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:
+    """Call `check_count`, and raise its refusals as this package's errors."""
+    from aionet._internal import check_count  # here, so that --help loads no NumPy
+
+    try:
+        return check_count(name, value, least=least, most=most)
+    except TypeError as error:
+        raise SetupTypeError(str(error)) from None
+    except ValueError as error:
+        raise SetupError(str(error)) from None
 
 
 def flag(name: str, value: object) -> bool:

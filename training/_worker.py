@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 
 import anyio
 
+from training._errors import Abandoned
+
 T = TypeVar("T")
-
-
-class Abandoned(BaseException):
-    """Unwinds the thread of a run that has been cancelled."""
 
 
 class Worker:

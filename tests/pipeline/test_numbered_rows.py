@@ -6,12 +6,12 @@ import sys
 import numpy as np
 
 import rbcore
+from aionet._internal import together
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from tests.training.cli.command import ROOT
 from training._recipes.dqn.pipeline import actor_processes
 from training._recipes.dqn.settings import TABLE, DQNSettings
 from training._recipes.job import Job
-from training._recipes.race import race
 from training._recipes.recipe import Run
 
 ROWS = 5000
@@ -72,7 +72,10 @@ async def test_the_recipes_actors_store_each_step_once_with_its_own_successors(m
     async with ReplayServer("tcp://127.0.0.1:0", {TABLE: table}) as server:
         run = Run("cartpole", settings, folder=None, resume=False, progress=None)
         with actor_processes(run, Job("cartpole", settings), server.address) as actors:
-            await race(draw_until_both_have_written_plenty(), actors.watch())
+            await together(
+                [draw_until_both_have_written_plenty(), actors.watch()],
+                until=asyncio.FIRST_COMPLETED,
+            )
 
     rows = in_order_added(buffer)
     assert len(buffer) == table.rows_inserted

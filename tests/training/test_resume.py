@@ -1,9 +1,9 @@
 import contextlib
 import errno
+import os
 import random
 import resource
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,14 +78,14 @@ async def test_raising_epochs_continues_bit_for_bit(tmp_path):
 
 
 async def test_a_crash_before_any_file_is_replaced_resumes_to_the_same_run(tmp_path, monkeypatch):
-    crashes, replace = [], Path.replace
+    crashes, replace = [], os.replace
 
     def copy_and_replace(partial, target):
         crashes.append(shutil.copytree(tmp_path / "a", tmp_path / str(len(crashes))))
         return replace(partial, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", copy_and_replace)
+        patch.setattr(os, "replace", copy_and_replace)
         await noisy_runner(tmp_path / "a", seed=0, epochs=3).run()
     assert len(crashes) >= 9
     for folder in crashes:

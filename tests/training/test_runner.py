@@ -253,7 +253,7 @@ async def test_an_epoch_that_a_step_stops_is_evaluated_and_saved(tmp_path, kind)
         ({"loaders": {"=1+1": [1]}}, "must start with a letter"),
         ({"loaders": {"a\nb": [1]}}, "control character"),
         ({"epochs": 2.5}, "epochs must be a whole number"),
-        ({"prefetch": -1}, "prefetch must be a whole number of at least 0"),
+        ({"prefetch": -1}, "prefetch must be at least 0"),
         ({"checkpoint_every": 0}, "checkpoint_every must be"),
         ({"resume": True}, "needs the run_dir"),
         ({"config": {"net": {"act": object()}}}, r"config\['net'\]\['act'\] is a object"),

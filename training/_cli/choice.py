@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from training._errors import InputError, nearest
 from training._recipes import RECIPES, load_recipe
-from training._recipes.errors import InputError, nearest
 from training._recipes.ranks import Place
 from training._recipes.recipe import Recipe
 from training._recipes.settings import (

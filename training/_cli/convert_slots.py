@@ -10,7 +10,7 @@ from collections.abc import Collection
 from functools import partial
 
 from training._cli.parsing import Commands
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training.sources.timesplit._ranges import expand_ranges
 
 _MAX_LINE_BYTES = 1 << 20

@@ -5,7 +5,7 @@ import os
 import ssl
 from pathlib import Path
 
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training._recipes.settings import read_text
 
 TOKEN_VARIABLE = "AIONET_TOKEN"

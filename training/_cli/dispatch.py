@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from training._cli import act, config, convert_slots, evaluate, report, serve, status, train
 from training._cli.output import print_error
 from training._cli.parsing import Parser
-from training._errors import NonFiniteError, SetupError
-from training._recipes.errors import InputError, RunFailed
+from training._errors import InputError, NonFiniteError, RunFailed, SetupError
 
 # Each has `add_parser(commands)`, which sets `execute` to a function from the arguments to the
 # exit status. They keep heavy imports inside that function, so that `--help` is instant.

@@ -6,7 +6,7 @@ from pathlib import Path
 from training._cli.choice import CONFIG_FILE, stored_choice
 from training._cli.output import print_result
 from training._cli.parsing import Commands
-from training._recipes.errors import InputError
+from training._errors import InputError, whole_number
 
 _DESCRIPTION = """\
 Score the best policy of a cartpole, atari or go run of `aionet train` on fresh
@@ -38,11 +38,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    run_dir, episodes, seed = arguments.run_dir, arguments.episodes, arguments.seed
-    if episodes < 1:
-        raise InputError(f"--episodes must be at least 1, not {episodes}.")
-    if seed is not None and seed < 0:
-        raise InputError(f"--seed must be at least 0, not {seed}.")
+    run_dir, episodes = arguments.run_dir, whole_number("--episodes", arguments.episodes, least=1)
+    seed = None if arguments.seed is None else whole_number("--seed", arguments.seed, least=0)
     if not (run_dir / CONFIG_FILE).exists():
         raise InputError(f"{str(run_dir)!r} holds no run. Give the run folder of `aionet train`.")
     choice = stored_choice(

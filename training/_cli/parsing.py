@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn, TypeAlias
 
-from training._recipes.errors import InputError
+from training._errors import InputError
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 

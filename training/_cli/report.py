@@ -6,7 +6,7 @@ from pathlib import Path
 
 from training._cli.output import print_result
 from training._cli.parsing import Commands
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training._text import one_line
 
 _DESCRIPTION = """\

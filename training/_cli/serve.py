@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from training._cli import credentials
 from training._cli.output import in_command_terms, print_result
 from training._cli.parsing import Commands
-from training._recipes.errors import InputError
+from training._errors import InputError
 
 if TYPE_CHECKING:
     from rbcore.service import ReplayServer, Table

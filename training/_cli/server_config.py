@@ -8,7 +8,7 @@ from typing import Any, Literal
 import rbcore
 from aionet._internal import LARGEST_LIMIT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
 from rbcore.service import MinSize, Queue, SamplesPerInsert, Table
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training._recipes.settings import apply, read_toml, setting
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from training._cli import credentials, interrupts
 from training._cli.output import print_result
 from training._cli.parsing import Commands, seconds
-from training._recipes.errors import InputError, RunFailed
+from training._errors import InputError, RunFailed
 from training._text import printable
 
 _GRACE_SECONDS = 0.5

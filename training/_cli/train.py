@@ -18,7 +18,7 @@ from training._cli.choice import (
 from training._cli.credentials import add_token_option, read_token, server_context
 from training._cli.output import print_result
 from training._cli.parsing import Commands
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, Run, Security
 

@@ -19,9 +19,9 @@ from abc import abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
-from training._errors import SetupError, SetupTypeError
+from training._errors import Abandoned, SetupError, SetupTypeError
 from training._metrics.base import Floats, Outputs, as_floats
-from training._worker import Abandoned, Worker
+from training._worker import Worker
 
 Loader = Iterable[Any] | AsyncIterable[Any]
 

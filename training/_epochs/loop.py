@@ -12,14 +12,14 @@ import torch
 from aionet._internal import get_logger
 from training._epochs.feeds import Feed, open_feed
 from training._epochs.journal import Journal, open_journal
-from training._errors import SetupError
+from training._errors import Abandoned, SetupError
 from training._events import EpochEvent, Figures, RunResult, StepEvent
 from training._metrics.base import Outputs
 from training._ranks import Failure, Ranks, join_ranks
 from training._state.run import Progress
 from training._steps.trainer import Outcome, Steps
 from training._watch import Observer
-from training._worker import Abandoned, Worker
+from training._worker import Worker
 
 if TYPE_CHECKING:
     from training._epochs.runner import EpochRunner

@@ -9,15 +9,14 @@ import hashlib
 import os
 import struct
 from collections.abc import Mapping
-from io import BufferedRandom, BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
+from aionet._internal import replacing
 from training._errors import CheckpointError, SetupError
-from training._folder.files import replacing
 
 FORMAT = 1
 
@@ -77,7 +76,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {key: _unpack(value) for key, value in packed.items()}
 
 
-def _comment(file: BufferedReader | BufferedRandom, size: int) -> bytes:
+def _comment(file: BinaryIO, size: int) -> bytes:
     """Return the comment that vouches for the first `size` bytes, and stand after them."""
     digest = hashlib.sha256()
     file.seek(0)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from training._folder.files import replacing
+from aionet._internal import replacing
 
 if TYPE_CHECKING:
     from training._metrics.recorder import ErrorRecorder

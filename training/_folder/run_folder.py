@@ -1,13 +1,12 @@
 """The files of one run, which has one writer at a time.
 
-`checkpoint_last.pth` is the record of how far the run has come. It is written first, and the
+`checkpoint_last.pth` is the record of how far the run has come. It reaches the disk first, and the
 other checkpoints and `lc.csv` follow from it, so a resume can mend whatever a crash cut short.
 Until an epoch is complete there is nothing to lose, and the next run starts afresh.
 """
 
 import contextlib
 import csv
-import fcntl
 import io
 import json
 import os
@@ -17,11 +16,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from aionet._internal import get_logger
+from aionet._internal import locked, replacing
 from training._errors import CheckpointError, RunFolderError
 from training._events import Row
 from training._folder.config import MARK
-from training._folder.files import replacing
 
 FIRST = "checkpoint_0.pth"
 LAST = "checkpoint_last.pth"
@@ -30,8 +28,6 @@ ERRORS_FORMAT = 1
 _RUN_FILE = re.compile(
     r"checkpoint_(\d+|best|last)\.pth|config\.toml|lc\.csv|errors\.jsonl|columns\.json|report\.html"
 )
-
-log = get_logger(__name__)
 
 
 def check_run_dir(path: str | os.PathLike[str], *, resume: bool) -> None:
@@ -45,34 +41,23 @@ def check_run_dir(path: str | os.PathLike[str], *, resume: bool) -> None:
 def open_run_folder(path: Path, *, resume: bool) -> Iterator["RunFolder"]:
     """Create the folder if need be, and keep other writers out until the block ends."""
     name = repr(str(path))
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise RunFolderError(f"cannot use run folder {name}: {cause}. Choose another.") from error
-    try:
+    with contextlib.ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(path, os.O_RDONLY | os.O_DIRECTORY))
+        except BlockingIOError:
+            raise RunFolderError(
+                f"run folder {name} is in use by a run that is still going. "
+                "Stop that run, or choose another folder."
+            ) from None
+        except OSError as error:
+            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise RunFolderError(
+                f"cannot use run folder {name}: {cause}. Choose another."
+            ) from error
         if not os.access(path, os.W_OK | os.X_OK):
             raise RunFolderError(f"run folder {name} is not writable. Choose another.")
-        _lock(descriptor, name)
-        yield RunFolder(path.absolute(), descriptor, resumes=_must_resume(path, resume))
-    finally:
-        # Closing alone would leave the lock with a DataLoader's forked workers.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _lock(descriptor: int, name: str) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise RunFolderError(
-            f"run folder {name} is in use by a run that is still going. "
-            "Stop that run, or choose another folder."
-        ) from None
-    except OSError as error:  # Some network file systems cannot lock a folder.
-        log.warning("run folder cannot be locked against a second writer", cause=error.strerror)
+        yield RunFolder(path.absolute(), resumes=_must_resume(path, resume))
 
 
 def holds_an_epoch(path: Path) -> bool:
@@ -136,11 +121,10 @@ def _must_resume(path: Path, resume: bool) -> bool:
 class RunFolder:
     """A folder that this run has locked."""
 
-    def __init__(self, path: Path, descriptor: int, *, resumes: bool) -> None:
+    def __init__(self, path: Path, *, resumes: bool) -> None:
         self.path = path
         self.resumes = resumes
         self.last = path / LAST
-        self._descriptor = descriptor
 
     def begin(self, config_toml: str, columns: list[str], history: list[Row]) -> None:
         """Bring the text files into line with the last checkpoint."""
@@ -154,9 +138,6 @@ class RunFolder:
 
     def copy_last(self, labels: Iterable[object]) -> None:
         """Keep the last checkpoint as `checkpoint_<label>.pth` too."""
-        # After a power cut, no copy may be newer than the checkpoint that a resume starts from.
-        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-            os.fsync(self._descriptor)
         for label in labels:
             copy = self.path / f"checkpoint_{label}.pth"
             with self.last.open("rb") as source, replacing(copy) as target:

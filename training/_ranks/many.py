@@ -14,11 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from training._errors import SetupError
+from training._errors import Abandoned, SetupError
 from training._ranks.alarm import Alarm
 from training._ranks.codec import decode, encode
 from training._ranks.one import Failure, RankError, Ranks, Turn
-from training._worker import Abandoned
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 from aionet._internal import get_logger
-from training._recipes.errors import RunFailed
+from training._errors import RunFailed
 
 _log = get_logger(__name__)
 

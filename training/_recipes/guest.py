@@ -1,5 +1,6 @@
 """An actor that joins a run from outside, knowing only its address."""
 
+import asyncio
 import functools
 import logging
 import os
@@ -9,11 +10,10 @@ from collections.abc import Collection
 from ssl import SSLContext
 
 import aionet
-from aionet._internal import Address, get_logger
+from aionet._internal import Address, get_logger, together
 from rbcore.service import ReplayClient, ServerFinished
-from training._recipes.errors import InputError, RunFailed
+from training._errors import InputError, RunFailed
 from training._recipes.job import JOB, Job
-from training._recipes.race import race
 from training._recipes.recipe import Actor
 
 _log = get_logger(__name__)
@@ -102,7 +102,8 @@ class Guest:
         """Act for as long as `message` is the job."""
         version, present = await self._ask(client)
         if present == message:
-            await race(client.latest(JOB, newer_than=version), actor.run(client))
+            next_job = client.latest(JOB, newer_than=version)
+            await together([next_job, actor.run(client)], until=asyncio.FIRST_COMPLETED)
 
     async def _ask(self, client: ReplayClient) -> tuple[int, object]:
         try:

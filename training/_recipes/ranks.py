@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from training._errors import SetupError
-from training._recipes.errors import InputError, RunFailed
+from training._errors import InputError, RunFailed, SetupError
 
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 1800

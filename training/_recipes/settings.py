@@ -1,28 +1,32 @@
-"""Settings are frozen dataclasses; this reads them from TOML and `--set`, and prints them."""
+"""Settings are frozen dataclasses; this reads them from TOML and `--set`, and prints them.
+
+msgspec checks each value against its field's type and limits. Only the wording is ours.
+"""
 
 import codecs
 import dataclasses
-import math
 import tomllib
 import types
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import tomli_w
 
-from training._recipes.errors import InputError, nearest
+from training._errors import InputError, nearest
 
 T = TypeVar("T")
 
 _MAX_FILE_BYTES = 1 << 20
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_LIMITS = {"at_least": float.__ge__, "above": float.__gt__, "at_most": float.__le__}
-
-
-class _WrongType(Exception):
-    pass
+# What msgspec calls each limit.
+_LIMITS = {"at_least": "ge", "above": "gt", "at_most": "le"}
+# The limits of every number. NaN and the infinities lie outside them.
+_RANGES: dict[type, dict[str, Any]] = {
+    int: {"gt": -(2**63), "le": 2**63 - 1},
+    float: {"ge": -1e308, "le": 1e308},
+}
 
 
 def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -> T:
@@ -135,15 +139,19 @@ def _checked(settings: object, key: str, value: object, source: str, prefix: str
     hint = typing.get_type_hints(type(settings))[key]
     if typing.get_origin(hint) is dict:
         return _sections(typing.get_args(hint)[1], value, source, name)
-    try:
-        converted = _convert(value, hint)
-    except _WrongType:
-        raise InputError(f"{source}: {name} must be {_describe(hint)}, not {value!r}.") from None
-    for item in converted if isinstance(converted, tuple) else (converted,):
-        for limit, bound in fields[key].metadata["limits"].items():
-            if isinstance(item, int | float) and not _LIMITS[limit](float(item), float(bound)):
-                wanted = f"{limit.replace('_', ' ')} {bound}"
-                raise InputError(f"{source}: {name} must be {wanted}, not {value!r}.")
+    import msgspec  # here, so that --help does not wait for it
+
+    # One demand at a time, so that the message can name the one that is not met.
+    demands = {_describe(hint): _RANGES}
+    for limit, bound in fields[key].metadata["limits"].items():
+        wanted = f"{limit.replace('_', ' ')} {bound}"
+        demands[wanted] = {kind: {_LIMITS[limit]: bound} for kind in _RANGES}
+    for wanted, limits in demands.items():
+        rules = {kind: Annotated[kind, msgspec.Meta(**limits[kind])] for kind in limits}
+        try:
+            converted = msgspec.convert(_whole_as_int(value), _substituted(hint, rules))
+        except (msgspec.ValidationError, UnicodeError):  # An argument may not be UTF-8.
+            raise InputError(f"{source}: {name} must be {wanted}, not {value!r}.") from None
     return converted
 
 
@@ -158,31 +166,20 @@ def _sections(kind: Any, sections: object, source: str, name: str) -> dict[str, 
     return {key: apply(defaults, item, source, f"{name}.{key}.") for key, item in sections.items()}
 
 
-def _convert(value: object, hint: Any) -> object:
-    origin, options = typing.get_origin(hint), typing.get_args(hint)
+def _whole_as_int(value: object) -> object:
+    """People write 1e6 for a count. msgspec's lax mode would take "5" for one too."""
+    if isinstance(value, list):
+        return list(map(_whole_as_int, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _substituted(hint: Any, rules: Mapping[type, Any]) -> Any:
+    """Return `hint` with `rules` in place of its types: msgspec takes no limits on a union."""
+    origin = typing.get_origin(hint)
+    parts = tuple(_substituted(part, rules) for part in typing.get_args(hint))
     if origin in (typing.Union, types.UnionType):
-        for option in options:
-            try:
-                return _convert(value, option)
-            except _WrongType:
-                continue
-    elif origin is tuple and isinstance(value, list):
-        return tuple(_convert(item, options[0]) for item in value)
-    elif hint in (int, float):
-        return _convert_number(value, hint)
-    elif (origin is Literal and value in options) or type(value) is hint:
-        return value
-    raise _WrongType
-
-
-def _convert_number(value: object, hint: type) -> object:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise _WrongType
-    if hint is int and not (abs(value) < 2**63 and value == math.floor(value)):
-        raise _WrongType
-    if not abs(value) < 1e308:  # also true of NaN
-        raise _WrongType
-    return hint(value)
+        return typing.Union[parts]  # noqa: UP007
+    return origin[parts] if origin is tuple else rules.get(hint, hint)
 
 
 def _describe(hint: Any) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from training._folder.files import replacing
+from aionet._internal import replacing
 from training._report.page import render
 from training._report.record import RunRecord, read_run
 

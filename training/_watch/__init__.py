@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aionet._internal import get_logger
-from training._errors import SetupError
+from training._errors import Abandoned, SetupError
 from training._events import Row
 from training._folder.layout import Layout
 from training._report import write_report
 from training._watch.board import Board, require_tensorboard
 from training._watch.display import Display, open_display
 from training._watch.observer import Observer, Observers
-from training._worker import Abandoned
 
 __all__ = ["Observer", "Watch"]
 

@@ -61,12 +61,6 @@ class Threads:
         job.exception()  # Only the first failure is raised, and asyncio would log the others.
 
 
-async def on_thread(function: Callable[[], _T]) -> _T:
-    """Call `function` on a thread of its own. A cancellation is raised once it has returned."""
-    async with Threads() as threads:
-        return await threads.run(function)
-
-
 async def outcome(job: asyncio.Future[_T]) -> _T:
     """Wait for `job`. Cancelling leaves it alone, so that `Threads.close` still waits for it."""
     await asyncio.wait([job])

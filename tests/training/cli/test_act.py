@@ -24,10 +24,10 @@ from tests.training.cli.command import (
     started,
 )
 from tests.waiting import PATIENCE, until, wait_until
+from training._errors import InputError
 from training._recipes import guest
 from training._recipes.dqn import hosting
 from training._recipes.dqn.settings import DQNSettings
-from training._recipes.errors import InputError
 from training._recipes.job import JOB, Job
 from training._recipes.recipe import Run, Security
 from training._recipes.release import release

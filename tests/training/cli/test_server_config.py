@@ -7,7 +7,7 @@ from rbcore.service import Queue
 from tests.training.cli.command import ROOT
 from training._cli.credentials import read_token
 from training._cli.server_config import build_tables, read_config
-from training._recipes.errors import InputError
+from training._errors import InputError
 
 EXAMPLE = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/service.md").read_text(), re.DOTALL)[0]
 TABLE = "[tables.t]\ncapacity = 8\n"

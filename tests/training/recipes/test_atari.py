@@ -15,11 +15,11 @@ from rbcore.service import ReplayClient, ReplayServer, Table
 from tests.training.cli.command import aionet, result_line, sets, started
 from tests.training.line import read_curve
 from tests.waiting import PATIENCE
+from training._errors import InputError
 from training._extras import missing
 from training._recipes.atari.model import AtariModel
 from training._recipes.atari.settings import AtariSettings
 from training._recipes.atari.variant import Atari
-from training._recipes.errors import InputError
 from training.sources._replay import ReplayBatch
 
 gymnasium.register_envs(ale_py)

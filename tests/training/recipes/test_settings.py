@@ -1,7 +1,7 @@
 import pytest
 
+from training._errors import InputError
 from training._recipes.dqn.settings import DQNSettings
-from training._recipes.errors import InputError
 from training._recipes.settings import apply, apply_assignments, read_toml
 
 
@@ -16,6 +16,8 @@ from training._recipes.settings import apply, apply_assignments, read_toml
         ("gamma=1", 1.0),
         ("max_env_steps=1e5", 100_000),
         ("max_env_steps=20_000", 20_000),
+        ("seed=1e18", 10**18),
+        ("hidden=[1e2, 8.0]", (100, 8)),
         ("seed=9007199254740993", 2**53 + 1),
         ("goal=-100", -100.0),
         ("goal=auto", "auto"),
@@ -38,6 +40,13 @@ def test_set_gives_a_value_of_the_settings_type(assignment, expected):
         ("actors=true", "actors must be a whole number"),
         ("actors=inf", "actors must be a whole number"),
         ("actors=2\nseed=3", "actors must be a whole number"),
+        ('actors="2"', "actors must be a whole number"),
+        ("actors=\udce9", "actors must be a whole number"),
+        ("seed=1e19", "seed must be a whole number"),
+        ("require_tls=1", "require_tls must be true or false"),
+        ("goal=-inf", "goal must be a number"),
+        ("goal=true", "goal must be a number"),
+        ("max_episode_steps=0", "max_episode_steps must be at least 1"),
         ("actors=-1", "actors must be at least 0"),
         ("gamma=nan", "gamma must be a number"),
         ("gamma=0,9", "gamma must be a number"),

@@ -8,11 +8,11 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
+from training._errors import InputError
 from training._extras import missing
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK, AtariSettings
 from training._recipes.dqn.environment import Env
 from training._recipes.dqn.variant import Policy
-from training._recipes.errors import InputError
 
 
 def make_game(settings: AtariSettings) -> Env:

@@ -2,9 +2,8 @@
 
 from typing import NoReturn
 
-from training._errors import CheckpointError
+from training._errors import CheckpointError, InputError
 from training._recipes.clicks.settings import ClickSettings
-from training._recipes.errors import InputError
 from training._recipes.recipe import Outcome, Recipe, Run
 
 

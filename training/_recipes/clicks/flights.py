@@ -5,6 +5,7 @@ import collections
 import contextlib
 import csv
 import dataclasses
+import functools
 import importlib.util
 import io
 import operator
@@ -16,10 +17,10 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from aionet._internal import to_the_end
+from aionet._internal import on_thread
+from training._errors import InputError
 from training._extras import missing
 from training._recipes.clicks.settings import DAY_MINUTES, ClickSettings
-from training._recipes.errors import InputError
 from training.sources.timesplit._times import parse_time
 
 _BEGIN, _END = datetime(2013, 1, 1), datetime(2014, 1, 1)
@@ -67,8 +68,8 @@ async def as_logs(settings: ClickSettings, parts: int) -> AsyncIterator[ClickSet
     flights = await asyncio.to_thread(_read, _archive(), days)
     with tempfile.TemporaryDirectory(prefix="aionet-flights-") as root:
         for day in days:
-            writing = asyncio.to_thread(_write_day, Path(root), day, flights.pop(day, []), parts)
-            await to_the_end(writing)  # or the folder could be removed under the thread
+            write = functools.partial(_write_day, Path(root), day, flights.pop(day, []), parts)
+            await on_thread(write)  # Cancelling waits, or the folder would go under the thread.
         data_path = root.replace("%", "%%") + "/%Y%m%d"
         yield dataclasses.replace(settings, data_path=data_path, slots=_SLOTS, label=_SLOTS[0])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from training._errors import InputError, RunFailed
 from training._events import EpochEvent
 from training._metrics.recorder import ErrorRecorder
 from training._ranks import RankError
@@ -15,7 +16,6 @@ from training._recipes.clicks import flights
 from training._recipes.clicks.model import ClickModel, step
 from training._recipes.clicks.predictions import Predictions, quality_metrics
 from training._recipes.clicks.settings import ClickSettings
-from training._recipes.errors import InputError, RunFailed
 from training._recipes.recipe import Outcome, Run
 from training._recipes.settings import read_toml
 from training._steps.trainer import Trainer

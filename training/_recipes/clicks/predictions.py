@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from training._folder.files import replacing
+from aionet._internal import replacing
+from training._errors import RunFailed
 from training._metrics.metrics import AUC, Floats, LogLoss, Metric, Outputs, as_floats
 from training._metrics.recorder import ErrorRecorder
-from training._recipes.errors import RunFailed
 
 FORMAT = 1
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training._recipes.settings import setting
 from training.sources.timesplit._ranges import expand_ranges
 

@@ -1,14 +1,15 @@
 """An actor: plays with the newest weights, and streams each step to the server."""
 
+import asyncio
 from contextlib import closing
 from typing import Any, NoReturn
 
 import numpy as np
 
+from aionet._internal import together
 from rbcore.service import ReplayClient
 from training._recipes.dqn.settings import TABLE, WEIGHTS, CommonSettings
 from training._recipes.dqn.variant import Policy, Variant
-from training._recipes.race import race
 
 
 class DQNActor:
@@ -27,7 +28,9 @@ class DQNActor:
         Raises:
             aionet.PeerLost: the server has gone.
         """
-        await race(self._play(client), self._follow_weights(client))
+        loops = [self._play(client), self._follow_weights(client)]
+        await together(loops, until=asyncio.FIRST_COMPLETED)
+        raise AssertionError("neither loop returns")
 
     async def _follow_weights(self, client: ReplayClient) -> NoReturn:
         version = 0

@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium
 from gymnasium.spaces import Box, Discrete
 
+from training._errors import InputError
 from training._recipes.dqn.settings import DQNSettings
-from training._recipes.errors import InputError
 
 Env = gymnasium.Env[Any, Any]
 

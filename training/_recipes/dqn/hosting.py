@@ -8,8 +8,8 @@ from typing import Any
 
 from aionet._internal import Address, get_logger
 from rbcore.service import ReplayServer, Table
+from training._errors import InputError
 from training._recipes.dqn.settings import TABLE
-from training._recipes.errors import InputError
 from training._recipes.job import JOB, Job
 from training._recipes.ranks import Place
 from training._recipes.recipe import Run
@@ -42,7 +42,7 @@ def with_guards_noted(run: Run[Any]) -> Run[Any]:
 @contextlib.asynccontextmanager
 async def serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
     def on_peer_lost(_: object) -> None:
-        if not run.settings.actors and not _has_clients(server) and not server._finished:
+        if not run.settings.actors and not _has_clients(server):
             _log.info("No actor is left. The run waits for another.")
 
     async with contextlib.AsyncExitStack() as stack:

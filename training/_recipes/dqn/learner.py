@@ -15,12 +15,12 @@ import torch
 import training
 from aionet._internal import get_logger
 from rbcore.service import ReplayServer, Table
+from training._errors import RunFailed
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
 from training._recipes.dqn.scoring import best_policy
 from training._recipes.dqn.settings import WEIGHTS
 from training._recipes.dqn.variant import Judge, Variant
-from training._recipes.errors import RunFailed
 from training._recipes.gauge import Gauge, Total
 from training._recipes.recipe import Outcome, Run
 

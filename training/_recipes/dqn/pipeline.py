@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aionet._internal import Address
+from aionet._internal import Address, together
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
+from training._errors import InputError
 from training._recipes.children import Children
 from training._recipes.dqn.hosting import LOOPBACK, dismiss_guests, serving, with_guards_noted
 from training._recipes.dqn.keeping import Keeper
 from training._recipes.dqn.settings import CommonSettings
 from training._recipes.dqn.variant import Variant
-from training._recipes.errors import InputError
 from training._recipes.job import Job
-from training._recipes.race import race
 from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, Run
 
@@ -44,7 +43,9 @@ async def train(run: Run[Any], variant: Variant) -> Outcome:
     async with serving(run, table, job) as server:
         with actor_processes(run, job, server.address) as actors:
             learning = _learn(run, variant, table, server, restored_rows)
-            outcome = await race(learning, actors.watch(), keeper.keep())
+            (outcome,) = await together(
+                [learning, actors.watch(), keeper.keep()], until=asyncio.FIRST_COMPLETED
+            )
         await dismiss_guests(server)
     return outcome
 

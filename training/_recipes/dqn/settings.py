@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from training._recipes.errors import InputError
+from training._errors import InputError
 from training._recipes.settings import setting
 
 # What the replay server calls the table and the published weights.

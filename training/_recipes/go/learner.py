@@ -9,9 +9,9 @@ import torch
 
 import training
 from aionet._internal import get_logger
+from training._errors import RunFailed
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
-from training._recipes.errors import RunFailed
 from training._recipes.gauge import Gauge
 from training._recipes.go.judge import Judge
 from training._recipes.go.model import step, untrained_network

@@ -5,11 +5,10 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aionet._internal import get_logger
+from aionet._internal import get_logger, together
+from training._errors import InputError
 from training._recipes.children import Children
-from training._recipes.errors import InputError
 from training._recipes.go.settings import GoSettings
-from training._recipes.race import race
 from training._recipes.recipe import Outcome, Run
 from training._recipes.settings import as_mapping
 from training.sources.selfplay import DataError, Game, SelfPlayLoader
@@ -78,7 +77,8 @@ async def _learn_from_self_play(run: Run[GoSettings], deadline: float) -> "Learn
         jobs = {f"worker-{node}": {**job, "node": node} for node in range(settings.workers)}
         _log.info(f"Playing {settings.size}x{settings.size} Go in {run.folder}.")
         with Children("training._recipes.go.worker", jobs) as workers:
-            await race(learner.train(loader, deadline), workers.watch())
+            learning = learner.train(loader, deadline)
+            await together([learning, workers.watch()], until=asyncio.FIRST_COMPLETED)
     return learner
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from aionet._internal import get_logger
-from training.sources._errors import DataError
+from training._errors import DataError
 from training.sources.selfplay._sgf import Game, scan_games
 from training.sources.selfplay._sgf.reader import MAX_FILE_BYTES, scan_bytes
 

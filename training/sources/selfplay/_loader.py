@@ -11,8 +11,7 @@ from ssl import SSLContext
 from typing import Any, Protocol, Self
 
 from aionet._internal import PEER_TIMEOUT, ChannelSettings, check_timeout, get_logger
-from training._errors import SetupError, SetupTypeError, whole_number
-from training.sources._errors import DataError
+from training._errors import DataError, SetupError, SetupTypeError, whole_number
 from training.sources._threads import Threads
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._coordinator import Tally, WorkerPort
@@ -68,15 +67,13 @@ class SelfPlayLoader:
         ssl: SSLContext | None = None,
     ) -> None:
         self._folder = Path(folder)
-        self._board_size = whole_number("board_size", board_size, least=MIN_SIZE)
+        self._board_size = whole_number("board_size", board_size, least=MIN_SIZE, most=MAX_SIZE)
         self._batch_size = whole_number("batch_size", batch_size, least=1)
         self._seed = whole_number("seed", seed, least=0)
         self._moves_per_iter = whole_number("moves_per_iter", moves_per_iter, least=1)
         self._max_iters = whole_number("max_iters", max_iters, least=1)
         self._batches = None if batches is None else whole_number("batches", batches, least=1)
         self._threads = whole_number("threads", threads, least=1)
-        if board_size > MAX_SIZE:
-            raise SetupError(f"board_size must be at most {MAX_SIZE}, not {board_size}.")
         if weights is not None and not callable(weights):
             raise SetupTypeError("weights must be a function that returns the current weights.")
         self._weights, self._timeout = weights, check_timeout(timeout)

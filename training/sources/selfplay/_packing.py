@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from aionet._internal import get_logger
-from training._errors import SetupError
-from training.sources._errors import DataError
+from training._errors import DataError, SetupError
 from training.sources._threads import Stop
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import Game

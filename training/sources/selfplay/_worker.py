@@ -13,10 +13,16 @@ from ssl import SSLContext
 from typing import Any, Self
 
 from aionet import Error
-from aionet._internal import CONNECT_TIMEOUT, PEER_TIMEOUT, ChannelSettings, Dialer, Signal, Tasks
-from training._errors import SetupError, whole_number
-from training.sources._errors import DataError
-from training.sources._threads import on_thread
+from aionet._internal import (
+    CONNECT_TIMEOUT,
+    PEER_TIMEOUT,
+    ChannelSettings,
+    Dialer,
+    Signal,
+    Tasks,
+    on_thread,
+)
+from training._errors import DataError, SetupError, whole_number
 from training.sources.selfplay._coordinator import SERVICE
 from training.sources.selfplay._folder import file_name, scan_whole_games
 from training.sources.selfplay._sgf import Game

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from aionet._internal import check_timeout, get_logger, time_limit, to_the_end
+from aionet._internal import check_timeout, get_logger, time_limit, to_the_end, together
 from training.sources._threads import Stop, Threads
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import Request, read_settings
@@ -139,8 +139,8 @@ class TimeSplitDataset:
         self._loads.clear()
         for task in self._running:
             task.cancel()
-        closing = [stream.close() for stream in self._streams]
-        await to_the_end(asyncio.gather(*self._running, *closing, return_exceptions=True))
+        endings = [asyncio.wait([task]) for task in self._running]
+        await to_the_end(together([*endings, *(stream.close() for stream in self._streams)]))
 
     async def _is_ready(self, request: Request) -> bool:
         def look(stop: Stop) -> bool:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
-from training.sources._errors import DataError
+from training._errors import DataError
 from training.sources._threads import Stop
 from training.sources.timesplit._piping import ConverterFailed, piped
 from training.sources.timesplit._settings import Settings

@@ -247,7 +247,7 @@ async def test_fs_name_and_fs_ugi_become_the_hdfs_settings(monkeypatch, path):
     ("changes", "message"),
     [
         ({"batchsize": 1}, "'batchsize'.*'batch_size'"),
-        ({"batch_size": 0}, "batch_size must be a whole number"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"load_thread": "2"}, "load_thread must be a whole number"),
         ({"split_interval": 2.5}, "split_interval must be a whole number"),
         ({"split_interval": 2880}, "at most 1440"),

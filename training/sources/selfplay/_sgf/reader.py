@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from training.sources._errors import DataError
+from training._errors import DataError
 from training.sources.selfplay._sgf import header
 from training.sources.selfplay._sgf.encoding import with_ascii_syntax
 from training.sources.selfplay._sgf.errors import RecordError
