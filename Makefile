@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CYTHON_SOURCES := $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: build demo test test-checked test-installs lint bench interop
+.PHONY: build demo test test-checked test-installs test-released lint bench interop
 
 build: .venv/compiled
 
@@ -27,6 +27,11 @@ test-checked: .venv/installed
 # The sdist, a wheel and a git URL of the last commit, each in a clean environment.
 test-installs: build
 	$(BIN)/python -m tests.installs
+
+# The working tree against the released code. tests/released/README.md explains it.
+test-released: build
+	$(BIN)/python -m tools.releases
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/released
 
 lint: build
 	$(BIN)/ruff check .

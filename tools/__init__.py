@@ -1,0 +1,1 @@
+"""What the Makefile runs besides the tests and the benchmarks. None of it is installed."""
