@@ -1,14 +1,13 @@
 """Replay buffers: store experience, and draw batches of it."""
 
 from rbcore._batch import Batch
+from rbcore._buffer import ReplayBuffer, TransitionBuffer
 from rbcore._deque_buffer import DequeBuffer
 from rbcore._errors import NotEnoughData, SchemaError, SnapshotError
-from rbcore._replay import ReplayBuffer
 from rbcore._samplers.ordered import Fifo, Lifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._snapshot import load
-from rbcore._transitions import TransitionBuffer
 from rbcore._vector_recorder import VectorRecorder
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
 

@@ -1,16 +1,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any, Never, SupportsFloat, SupportsIndex, TypeVar
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from rbcore._batch import Batch
+from rbcore._core import Core
 from rbcore._rows.schema import Rows
 from rbcore._samplers.base import Sampler
 
 _T = TypeVar("_T")
 
-class Buffer:
+class ArrayBuffer:
+    @property
+    def _core(self) -> Core: ...
     def __len__(self) -> int: ...
     @property
     def capacity(self) -> int: ...
@@ -65,3 +69,57 @@ class Buffer:
     def _skip_ids(self, count: int) -> None: ...
     def _with_state(self, visit: Callable[[dict[str, Any]], _T]) -> _T: ...
     def _load(self, fill: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None: ...
+
+class ReplayBuffer(ArrayBuffer):
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        sampler: Sampler | None = None,
+        schema: Mapping[str, Any] | None = None,
+        max_uses: int | None = None,
+        seed: int | None = None,
+    ) -> None: ...
+    def add(self, row: Mapping[str, Any], *, priority: SupportsFloat | None = None) -> int: ...
+    def extend(
+        self, columns: Mapping[str, Any], *, priorities: ArrayLike | None = None
+    ) -> NDArray[np.int64]: ...
+    def _requeue(self) -> bool: ...
+
+class TransitionBuffer(ArrayBuffer):
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        sampler: Sampler | None = None,
+        schema: Mapping[str, Any] | None = None,
+        max_uses: int | None = None,
+        seed: int | None = None,
+    ) -> None: ...
+    @property
+    def n_step(self) -> int: ...
+    @property
+    def gamma(self) -> float: ...
+    @property
+    def frame_stack(self) -> int: ...
+    def add(
+        self,
+        row: Mapping[str, Any],
+        *,
+        priority: SupportsFloat | None = None,
+        stream: SupportsIndex = 0,
+    ) -> int: ...
+    def extend(
+        self,
+        columns: Mapping[str, Any],
+        *,
+        priorities: ArrayLike | None = None,
+        stream: ArrayLike = 0,
+    ) -> NDArray[np.int64]: ...
+
+    # These only raise TypeError, so no call passes a type checker.
+    def sample_windows(self, batch_size: Never) -> Never: ...  # type: ignore[override]
+    def sample_groups(self, count: Never) -> Never: ...  # type: ignore[override]

@@ -1,123 +1,54 @@
-"""What all buffers of arrays share.
-
-Each call checks its input first, and then holds the lock for the change alone. So no code of the
-caller's runs under the lock, and a call that fails has changed nothing.
-"""
+"""The public buffers of arrays. Each call checks its input, and then asks the core."""
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
 
-from rbcore._primitives.kernels cimport LARGE_COPY
-from rbcore._primitives.slotset cimport size_of
-from rbcore._rows.chunks cimport read_chunk
-from rbcore._rows.schema cimport read_integers, read_priorities
-from rbcore._store.ledger cimport HIDDEN
-
-import logging
+from rbcore._core cimport Core, as_size, empty, integers, weights_of
+from rbcore._rows.schema cimport Rows
+from rbcore._store.groups cimport WHOLE
+from rbcore._store.storage cimport BufferStorage, RowStorage
 
 import numpy as np
 
+from aionet._internal import check_count
 from rbcore._batch import Batch
-from rbcore._errors import NotEnoughData, SchemaError
-from rbcore._rows.casting import as_count
-from rbcore._rows.fields import infer_schema
-from rbcore._samplers.base import Sampler
-from rbcore._samplers.uniform import Uniform
+from rbcore._core import NO_GROUPS
+from rbcore._store.episodes import StepStorage
 
 cnp.import_array()
 
-LARGEST_COUNT = 2**31 - 1
-LARGEST_ID = 2**62
-NO_GROUPS = (
-    "a TransitionBuffer draws single transitions. For windows or groups, store the steps in a "
-    "ReplayBuffer, with an integer field such as 'episode'."
-)
-BROKEN_EPISODES = (
-    "most steps added to a TransitionBuffer do not follow on: their obs is not their stream's "
-    "previous next_obs. Each such step starts an episode, which cuts n-step returns and frame "
-    "stacks short. Give each environment its own stream=, and copy an observation before the "
-    "environment overwrites it."
-)
-
-_log = logging.getLogger("rbcore")
-
 
 @cython.auto_pickle(False)
-cdef class Buffer:
-    cdef int start(self, str kind, capacity, sampler, schema, max_uses, seed) except -1:
-        if self.ledger is not None:
-            raise TypeError("a buffer cannot be initialised twice. Make a new one.")
-        capacity = as_count("capacity", capacity, LARGEST_COUNT)
-        max_uses = 0 if max_uses is None else as_count("max_uses", max_uses, LARGEST_COUNT)
-        self.kind = kind
-        self.sampler = Uniform() if sampler is None else sampler
-        if not isinstance(self.sampler, Sampler):
-            raise TypeError(f"sampler must be one such as rbcore.Prioritized(), not {sampler!r}.")
-        self.ledger = Ledger(capacity, self.sampler._selector(capacity), max_uses, seed)
-        if schema is not None:
-            self.adopt(Schema(kind, schema, False))
-        return 0
+cdef class ArrayBuffer:
+    """What `ReplayBuffer` and `TransitionBuffer` share."""
 
-    cdef Storage new_storage(self, Schema schema):
-        raise NotImplementedError
+    cdef object __weakref__
+    cdef readonly Core _core  # all that the service and the snapshots use
 
-    cdef int adopt(self, Schema schema) except -1:
-        cdef Storage storage = self.new_storage(schema)
-        with self.lock:
-            # Another thread's first row may have come first.
-            if self.storage is None:
-                self.storage = storage
-        return 0
-
-    cdef Rows read(self, data, priorities, streams, bint single):
-        cdef double limit = self.ledger.selector.priority_limit
-        cdef Schema schema
-        cdef Rows rows
-        if self.storage is None:
-            schema = Schema(self.kind, infer_schema(self.kind, data, columns=not single), True)
-            rows = schema.read(data, priorities, streams, single, limit)
-            if rows.count == 0:
-                return rows
-            self.adopt(schema)
-        return self.storage.schema.read(data, priorities, streams, single, limit)
-
-    cdef int64_t insert(
-        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    cdef int start(
+        self, BufferStorage storage, capacity, sampler, schema, max_uses, seed
     ) except -1:
-        cdef int64_t first_id
-        cdef bint broken = False
-        with self.lock:
-            first_id = self.ledger.next_id
-            if (stop - start) * rows.schema.row_bytes >= LARGE_COPY:
-                with nogil:
-                    broken = self.storage.store(rows, owner, start, stop)
-            elif start < stop:
-                broken = self.storage.store(rows, owner, start, stop)
-            if self.indexes is not None:
-                self.indexes.follow_insert(stop - start)
-        if broken:
-            _log.warning(BROKEN_EPISODES)
-        return first_id
+        if self._core is not None:
+            raise TypeError("a buffer cannot be initialised twice. Make a new one.")
+        self._core = Core(storage, capacity, sampler, schema, max_uses, seed)
+        return 0
 
-    cdef object insert_all(self, Rows rows):
+    cdef int64_t add_one(self, row, priority, stream) except -1:
+        return self._core.insert(self._core.read(row, priority, stream, True), 0, 0, 1)
+
+    cdef object add_many(self, columns, priorities, stream):
+        cdef Rows rows = self._core.read(columns, priorities, stream, False)
         cdef cnp.ndarray ids = empty(rows.count, cnp.NPY_INT64)
         cdef int64_t* values = integers(ids)
-        cdef int64_t index, count = rows.count, first_id = self.insert(rows, 0, 0, count)
+        cdef int64_t index, count = rows.count, first_id = self._core.insert(rows, 0, 0, count)
         for index in range(count):
             values[index] = first_id + index
         return ids
 
-    cdef int fetch(self, const int64_t* slots, Rows batch) except -1:
-        if batch.count * self.storage.outputs.row_bytes >= LARGE_COPY:
-            with nogil:
-                self.storage.fetch(slots, batch)
-        else:
-            self.storage.fetch(slots, batch)
-        return 0
-
     def __len__(self):
-        with self.lock:
-            return self.ledger.held
+        return self._core.count_held()
 
     def __repr__(self):
         return f"<{type(self).__name__}: {len(self):,} of {self.capacity:,} rows, {self.sampler!r}>"
@@ -127,21 +58,25 @@ cdef class Buffer:
 
     @property
     def capacity(self):
-        return self.ledger.ring.capacity
+        return self._core.ledger.ring.capacity
 
     @property
     def max_uses(self):
-        return self.ledger.max_uses or None
+        return self._core.ledger.max_uses or None
+
+    @property
+    def sampler(self):
+        return self._core.sampler
 
     @property
     def stale_updates(self):
         """How many updates and deletions named a row that had gone."""
-        return self.ledger.stale_updates
+        return self._core.ledger.stale_updates
 
     @property
     def schema(self):
         """The fields, in the form that `schema=` takes; None until they are known."""
-        return None if self.storage is None else self.storage.schema.export()
+        return self._core.description()["schema"]
 
     def sample(self, batch_size, *, double beta=0.4, bint replace=True):
         """Draw a batch. Its weights are `(N * P) ** -beta`, divided by the largest.
@@ -151,37 +86,10 @@ cdef class Buffer:
         Raises:
             NotEnoughData: too few rows can be drawn.
         """
-        cdef Py_ssize_t count = as_count("batch_size", batch_size, LARGEST_COUNT)
-        cdef bint possible
+        cdef Py_ssize_t count = as_size("batch_size", batch_size)
         check_beta(beta)
-        if self.storage is None:
-            raise self.shortage(count, replace)
-        cdef Rows batch = self.storage.allocate(count)
-        cdef cnp.ndarray ids = empty(count, cnp.NPY_INT64)
-        cdef cnp.ndarray masses = empty(count, cnp.NPY_DOUBLE)
-        cdef cnp.ndarray weights = empty(count, cnp.NPY_FLOAT)
-        with self.lock:
-            possible = self.ledger.can_draw(count, replace)
-            if possible:
-                self.ledger.draw(integers(ids), doubles(masses), count, replace)
-                self.fetch(integers(ids), batch)
-                if self.indexes is not None and self.ledger.max_uses:
-                    self.indexes.follow_removals(integers(ids), count)
-                self.ledger.to_ids(integers(ids), count)
-        if not possible:
-            raise self.shortage(count, replace)
-        self.ledger.weigh(doubles(masses), <float*>cnp.PyArray_DATA(weights), count, beta)
-        return Batch(self.storage.arrange(batch), ids, weights)
-
-    cdef object shortage(self, Py_ssize_t count, bint replace):
-        held, drawable = len(self), self._drawable
-        message = f"cannot draw {count} rows{'' if replace else ' without replacement'}: "
-        message += f"the buffer holds {held}"
-        if drawable < held:
-            message += f", of which {held - drawable} have a priority of zero or a lost frame"
-        if replace and drawable and self.max_uses:
-            message += f", and each can be drawn only max_uses={self.max_uses} times"
-        return NotEnoughData(f"{message}. Add more rows first.")
+        columns, ids, masses, _ = self._core.draw_rows(count, replace, True)
+        return Batch(columns, ids, weights_of(masses, count, beta))
 
     def sample_windows(self, batch_size, **options):
         """Raise `TypeError`: only a `ReplayBuffer` has windows."""
@@ -197,14 +105,7 @@ cdef class Buffer:
         Raises:
             ValueError: a priority is negative, NaN or infinite. Nothing is changed.
         """
-        cdef cnp.ndarray rows = read_integers("ids", ids)
-        cdef Py_ssize_t count = cnp.PyArray_SIZE(rows)
-        cdef double limit = self.ledger.selector.priority_limit
-        cdef cnp.ndarray values = read_priorities(priorities, count, limit)
-        with self.lock:
-            count = self.ledger.prioritize(integers(rows), doubles(values), count)
-            if self.indexes is not None and self.ledger.selector.weighted:
-                self.indexes.follow_priorities(integers(rows), doubles(values), count)
+        self._core.set_priorities(ids, priorities)
 
     def get(self, ids):
         """Return these rows as `sample` would, with weights of 1. This does not count as a use.
@@ -212,25 +113,8 @@ cdef class Buffer:
         Raises:
             KeyError: a row has gone, or a frame of its stack has.
         """
-        cdef cnp.ndarray wanted = read_integers("ids", ids).reshape(-1)
-        cdef Py_ssize_t index, count = len(wanted)
-        cdef cnp.ndarray slots = empty(count, cnp.NPY_INT64)
-        cdef int64_t slot
-        weights = np.ones(count, np.float32)
-        if self.storage is None:
-            if count:
-                raise KeyError(f"row {wanted[0]} is not in the buffer")
-            return Batch({}, wanted, weights)
-        cdef Rows batch = self.storage.allocate(count)
-        with self.lock:
-            for index in range(count):
-                integers(slots)[index] = slot = self.ledger.slot_of(integers(wanted)[index])
-                if slot < 0:
-                    raise KeyError(f"row {wanted[index]} is not in the buffer")
-                if self.ledger.status[slot] == HIDDEN:
-                    raise KeyError(f"row {wanted[index]} needs a frame that has been overwritten")
-            self.fetch(integers(slots), batch)
-        return Batch(self.storage.arrange(batch), wanted, weights)
+        ids = self._core.checker.ids(ids)
+        return Batch(self._core.get(ids), ids, weights_of(None, len(ids), 0))
 
     def update(self, ids, columns):
         """Overwrite some or all fields of these rows. Ids that have gone count as stale.
@@ -238,41 +122,15 @@ cdef class Buffer:
         Raises:
             SchemaError: a column does not fit. Nothing is changed.
         """
-        cdef cnp.ndarray targets = read_integers("ids", ids)
-        cdef Py_ssize_t count = cnp.PyArray_SIZE(targets)
-        cdef Storage storage = self.storage
-        cdef Rows rows
-        if storage is None:
-            with self.lock:
-                self.ledger.stale_updates += count
-            return
-        rows = storage.schema.read_some(columns, count)
-        storage.check_patch(rows)
-        with self.lock:
-            if count * storage.schema.row_bytes >= LARGE_COPY:
-                with nogil:
-                    patch(storage, integers(targets), rows)
-            else:
-                patch(storage, integers(targets), rows)
-            if self.indexes is not None:
-                self.indexes.follow_update(integers(targets), rows)
+        self._core.update(ids, columns)
 
     def delete(self, ids):
         """Remove these rows. Ids that have gone are counted in `stale_updates`."""
-        cdef cnp.ndarray targets = read_integers("ids", ids)
-        cdef Py_ssize_t count
-        with self.lock:
-            count = self.ledger.delete(integers(targets), cnp.PyArray_SIZE(targets))
-            if self.indexes is not None:
-                self.indexes.follow_removals(integers(targets), count)
+        self._core.delete(ids)
 
     def clear(self):
         """Forget all rows, priorities and open episodes. The schema stays, and ids go on rising."""
-        with self.lock:
-            self.indexes = None
-            self.ledger.clear()
-            if self.storage is not None:
-                self.storage.clear()
+        self._core.clear()
 
     def save(self, path):
         """Write a snapshot for `rbcore.load`, into a folder that exists.
@@ -284,98 +142,194 @@ cdef class Buffer:
 
         save(self, path)
 
-    # The rest is for the service and for snapshots.
+    # The service's former way in.
 
     @property
     def _drawable(self):
-        with self.lock:
-            return size_of(self.ledger.selector.drawable)
+        return self._core.drawable
 
     @property
     def _next_id(self):
-        with self.lock:
-            return self.ledger.next_id
+        return self._core.next_id
 
-    def _can_sample(self, int64_t batch_size, bint replace):
-        with self.lock:
-            return self.ledger.can_draw(batch_size, replace)
-
-    def _can_sample_windows(self, batch_size, length, by, pad, replace):
-        raise TypeError(NO_GROUPS)
-
-    def _can_sample_groups(self, count, by, replace):
-        raise TypeError(NO_GROUPS)
-
-    def _layout(self):
-        """Return, as plain data, what a `ChunkBuilder` needs in order to write to this buffer."""
-        cdef Storage storage = self.storage
-        return {
-            "kind": self.kind,
-            "schema": None if storage is None else storage.schema.export(),
-            "inferred": storage is None or storage.schema.inferred,
-            "priority_limit": self.ledger.selector.priority_limit,
+    def __getattr__(self, name):
+        core = self._core
+        if name == "_adopt":
+            return lambda schema: core.set_schema(schema) or core.description()
+        if name == "_prepare":
+            return lambda columns, priorities=None, stream=None: (<Core>core).read(
+                columns, priorities, stream, False
+            )
+        if name == "_read_chunk":
+            return core.checker.chunk
+        if name == "_requeue":
+            return lambda: core.can_requeue() and not core.requeue()
+        former = {
+            "_can_sample": "can_sample",
+            "_can_sample_windows": "can_sample_windows",
+            "_can_sample_groups": "can_sample_groups",
+            "_layout": "description",
+            "_insert": "insert",
+            "_close_owner": "end_streams",
+            "_skip_ids": "skip_ids",
+            "_with_state": "with_state",
+            "_load": "load",
         }
+        if name in former:
+            return getattr(core, former[name])
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _adopt(self, schema):
-        """Take the schema that a writer inferred, unless there is one, and return the layout."""
-        if self.storage is None:
-            self.adopt(Schema(self.kind, schema, True))
-        return self._layout()
 
-    def _prepare(self, columns, priorities=None, stream=None):
-        return self.read(columns, priorities, stream, False)
+@cython.auto_pickle(False)
+cdef class ReplayBuffer(ArrayBuffer):
+    # A compiled class has no signature for help(), unless its docstring starts in this form.
+    """ReplayBuffer(capacity, *, sampler=None, schema=None, max_uses=None, seed=None)\n--\n
+    Holds the newest `capacity` rows, less those deleted. Threads may share it.
 
-    def _read_chunk(self, chunk):
-        if self.storage is None:
-            raise SchemaError("the buffer has no schema yet, so it cannot read packed rows.")
-        return read_chunk(self.storage.layout, chunk, self.ledger.selector.priority_limit)
+    A row is a dict of numbers, arrays and more such dicts.
 
-    def _insert(self, Rows rows not None, int64_t owner, Py_ssize_t start, Py_ssize_t stop):
-        """Add some checked rows for a writer, and return the first id. Local calls are writer 0."""
-        rows.check_range(None if self.storage is None else self.storage.schema, start, stop)
-        return self.insert(rows, owner, start, stop)
+    Args:
+        capacity: the most rows that it holds.
+        sampler: how rows are drawn; `Uniform()` by default.
+        schema: each field's dtype, or its dtype and shape, as in
+            `{"obs": ("float32", (4,)), "done": "bool"}`. By default the first row sets it.
+        max_uses: remove a row once it has been drawn this often.
+        seed: the same seed and calls give the same batches.
+    """
 
-    def _close_owner(self, int64_t owner):
-        """End a writer's open episodes as truncated."""
-        with self.lock:
-            if self.storage is not None:
-                self.storage.close_owner(owner)
+    def __init__(self, capacity, *, sampler=None, schema=None, max_uses=None, seed=None):
+        self.start(RowStorage(), capacity, sampler, schema, max_uses, seed)
 
-    def _skip_ids(self, count):
-        """Raise the id of every row, held or still to come, so that earlier ids go stale."""
-        with self.lock:
-            if not 0 <= count <= LARGEST_ID - self.ledger.next_id:
-                raise ValueError(f"cannot skip {count} ids: they must rise, and stay below 2**62.")
-            self.ledger.next_id += count
+    def add(self, row, *, priority=None):
+        """Copy one row in, and return its id.
 
-    def _with_state(self, visit):
-        """Call `visit` with the whole state, as numbers and live arrays, while nothing changes."""
-        with self.lock:
-            stored = {} if self.storage is None else self.storage.state()
-            return visit(self.ledger.state() | stored)
-
-    def _load(self, fill):
-        """Let `fill` write into an empty buffer's arrays, and take on the state that it returns.
-
-        The state is trusted. If `fill` raises, the buffer stays empty.
+        Raises:
+            SchemaError: the row does not fit the schema.
+            ValueError: the priority is negative, NaN or infinite.
         """
-        with self.lock:
-            if self.ledger.held:
-                raise ValueError("a snapshot loads only into an empty buffer. Clear it first.")
-            self.indexes = None
-            if self.ledger.ring.filled:
-                self.ledger.clear()
-                self.storage.clear()
-            state = fill({} if self.storage is None else self.storage.room())
-            self.ledger.restore(state)
-            if self.storage is not None:
-                self.storage.restore(state)  # NumPy skips copying an array onto itself
+        return self.add_one(row, priority, None)
+
+    def extend(self, columns, *, priorities=None):
+        """Copy in a batch, whose fields have a leading axis of rows, and return its ids.
+
+        It goes in whole or not at all, and raises what `add` does.
+        """
+        return self.add_many(columns, priorities, None)
+
+    def sample_windows(
+        self, batch_size, *, length, by, bint pad=False, double beta=0.4, bint replace=True
+    ):
+        """Draw runs of consecutive rows of one group, as arrays of `[batch_size, length, ...]`.
+
+        A window never spans a deleted row, and the sampler draws it as it would its first row.
+        `ids` and `mask` are `[batch_size, length]`, and `weights` is `[batch_size]`. Under
+        `max_uses`, each of its rows counts as used. The first call builds an index.
+
+        Args:
+            batch_size: how many windows.
+            length: the rows in each.
+            by: the integer field whose value a group shares; a tuple of keys if it is nested.
+            pad: let a window start at any row. If it runs out, it ends in zeros, where `mask` is
+                false and `ids` are -1.
+            beta: as for `sample`.
+            replace: if false, no two windows start at the same row. They may still overlap.
+
+        Raises:
+            NotEnoughData: too few windows can be drawn. Nothing is changed.
+            SchemaError: `by` is not an integer field.
+        """
+        cdef Py_ssize_t count = as_size("batch_size", batch_size)
+        cdef Py_ssize_t rows = as_size("length", length)
+        check_beta(beta)
+        columns, ids, masses, mask = self._core.draw_runs(count, rows, by, pad, replace, True)
+        return Batch(columns, ids, weights_of(masses, count, beta), mask)
+
+    def sample_groups(self, count, *, by, double beta=0.4, bint replace=True):
+        """Draw a list of batches, each with the rows that one group holds now, in the order added.
+
+        The sampler draws a group as it would the oldest of those rows, whatever the group's size.
+        The arguments and errors are those of `sample_windows`.
+        """
+        cdef Py_ssize_t size = as_size("count", count)
+        check_beta(beta)
+        groups, masses = self._core.draw_runs(size, WHOLE, by, False, replace, True)
+        return [
+            Batch(columns, ids, np.full(len(ids), weight, np.float32))
+            for (columns, ids), weight in zip(groups, weights_of(masses, size, beta))
+        ]
 
 
-cdef void patch(Storage storage, const int64_t* ids, Rows rows) noexcept nogil:
-    cdef Py_ssize_t row
-    cdef int64_t slot
-    for row in range(rows.count):
-        slot = storage.ledger.slot_to_change(ids[row])
-        if slot >= 0:
-            storage.patch(slot, rows, row)
+@cython.auto_pickle(False)
+cdef class TransitionBuffer(ArrayBuffer):
+    """TransitionBuffer(capacity, *, n_step=1, gamma=0.99, frame_stack=1, sampler=None, \
+schema=None, max_uses=None, seed=None)\n--\n
+    Takes single steps, stores each frame once, and gives n-step transitions of frame stacks.
+
+    A step has `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any extra
+    fields. In a batch, `reward` is the discounted sum over up to `n_step` steps, `next_obs` is the
+    observation after them, and `discount` replaces the flags, so that the target is
+    `reward + discount * value(next_obs)`.
+
+    A deleted step is never drawn, but its reward and frame still serve its neighbours. `update`
+    can change a step's own reward, its action and its extra fields.
+
+    Args:
+        capacity: the most steps that it holds. Final observations use none of it.
+        n_step: how many rewards to sum. An episode's end, or its newest step, stops the sum early.
+        gamma: the discount for each step.
+        frame_stack: if above 1, observations get a new leading axis, with the oldest frame first.
+        sampler, schema, max_uses, seed: as for `ReplayBuffer`. A schema need not name `next_obs`,
+            `reward` or the flags.
+    """
+
+    cdef readonly object n_step, gamma, frame_stack
+
+    def __init__(
+        self,
+        capacity,
+        *,
+        n_step=1,
+        gamma=0.99,
+        frame_stack=1,
+        sampler=None,
+        schema=None,
+        max_uses=None,
+        seed=None,
+    ):
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, not {gamma}.")
+        self.gamma = float(gamma)
+        self.n_step = as_size("n_step", n_step)
+        self.frame_stack = check_count("frame_stack", frame_stack, most=2**16)
+        if as_size("capacity", capacity) < self.frame_stack:
+            raise ValueError(
+                f"a capacity of {capacity} steps cannot hold one stack of {frame_stack} frames. "
+                "Raise capacity, or lower frame_stack."
+            )
+        storage = StepStorage(self.n_step, self.gamma, self.frame_stack)
+        self.start(storage, capacity, sampler, schema, max_uses, seed)
+
+    def add(self, row, *, priority=None, stream=0):
+        """Copy one step in, and return its id. Give each environment its own `stream`.
+
+        If `obs` is not the stream's previous `next_obs`, a new episode has begun, and the old one
+        counts as truncated.
+
+        Raises:
+            SchemaError: the step does not fit the schema.
+            ValueError: the priority is negative, NaN or infinite.
+        """
+        return self.add_one(row, priority, stream)
+
+    def extend(self, columns, *, priorities=None, stream=0):
+        """Add steps in order, and return their ids. `stream` is one value, or one for each step.
+
+        They go in whole or not at all, and it raises what `add` does.
+        """
+        return self.add_many(columns, priorities, stream)
+
+
+cdef inline int check_beta(double beta) except -1:
+    if not 0 <= beta < INFINITY:
+        raise ValueError(f"beta must be finite and not negative, not {beta}.")
+    return 0

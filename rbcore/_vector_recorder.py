@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rbcore._buffer import TransitionBuffer
 from rbcore._errors import SchemaError
-from rbcore._transitions import TransitionBuffer
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
 _OWN_FIELDS = {"obs", "action", "reward", "next_obs", "terminated", "truncated"}

@@ -16,12 +16,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from rbcore._primitives.keymap cimport KeyMap
+from rbcore._rows.checker cimport Checker
 from rbcore._rows.outputs cimport Recycler
-from rbcore._rows.schema cimport Schema, check_priority, next_obs_index, obs_index
+from rbcore._rows.packing cimport RowFormat
+from rbcore._rows.schema cimport Rows, next_obs_index, obs_index
 
 import numpy as np
-
-from rbcore._errors import SchemaError
 
 cnp.import_array()
 
@@ -80,24 +80,30 @@ cdef class Pile:
 
 @cython.final
 cdef class ChunkBuilder:
-    """Checks rows as the buffer with this layout would, and packs them. Not thread-safe."""
+    """Checks rows as the buffer of this description would, and packs them. Not thread-safe."""
 
-    cdef Layout layout
-    cdef double priority_limit
+    cdef Checker checker
+    cdef RowFormat format
     cdef Pile priorities, rows, links, frames
     cdef KeyMap last_frames
 
-    def __init__(self, layout):
-        self.layout = Layout(Schema(layout["kind"], layout["schema"], layout["inferred"]))
-        self.priority_limit = layout["priority_limit"]
+    def __init__(self, description):
+        self.checker = Checker(description)
+        if self.checker.schema is None:
+            raise ValueError("rows can be packed only once their buffer has a schema.")
+        self.format = self.checker.format
         self.priorities = Pile(sizeof(double))
-        self.rows = Pile(self.layout.rest.width)
+        self.rows = Pile(self.format.rest.width)
         self.links = Pile(3 * sizeof(int64_t))
-        self.frames = Pile(self.layout.obs.width if self.layout.has_frames else 0)
+        self.frames = Pile(self.format.obs.width if self.format.has_frames else 0)
         self.last_frames = KeyMap()
 
     def __len__(self):
         return self.rows.count
+
+    @property
+    def row_bytes(self):
+        return self.format.schema.row_bytes
 
     @property
     def nbytes(self):
@@ -109,26 +115,25 @@ cdef class ChunkBuilder:
 
     def add(self, row, priority=None, stream=None):
         """Check and copy one row, and return how many are waiting."""
-        cdef Rows rows = self.layout.schema.read(row, priority, stream, True, self.priority_limit)
-        return self.append(rows, 0, 1)
+        return self.append(self.checker.read(row, priority, stream, True), 0, 1)
 
     def prepare(self, columns, priorities=None, stream=None):
         """Check a whole batch, for `extend` to take in parts."""
-        return self.layout.schema.read(columns, priorities, stream, False, self.priority_limit)
+        return self.checker.read(columns, priorities, stream, False)
 
     def extend(self, Rows rows not None, Py_ssize_t start, Py_ssize_t stop):
         """Copy some prepared rows, and return how many are waiting."""
-        rows.check_range(self.layout.schema, start, stop)
+        rows.check_range(self.format.schema, start, stop)
         return self.append(rows, start, stop)
 
     def take(self):
         """Return the waiting rows as a chunk, and start the next."""
         chunk = [
-            np.array([self.layout.schema.fingerprint], np.int64),
+            np.array([self.format.schema.fingerprint], np.int64),
             self.priorities.take().view(np.float64).ravel(),
             self.rows.take(),
         ]
-        if self.layout.has_frames:
+        if self.format.has_frames:
             chunk += [self.links.take().view(np.int64), self.frames.take()]
             self.last_frames.reset(())
         return chunk
@@ -138,7 +143,7 @@ cdef class ChunkBuilder:
         cdef double* priorities
         self.priorities.reserve(count)
         self.rows.reserve(count)
-        if self.layout.has_frames:
+        if self.format.has_frames:
             self.links.reserve(count)
             self.frames.reserve(2 * count)
             for row in range(start, stop):
@@ -146,7 +151,7 @@ cdef class ChunkBuilder:
         priorities = <double*>self.priorities.push(count)
         for row in range(start, stop):
             priorities[row - start] = rows.priorities[row] if rows.priorities else -INFINITY
-        self.layout.rest.pack(rows.cells, start, count, self.rows.push(count))
+        self.format.rest.pack(rows.cells, start, count, self.rows.push(count))
         return self.rows.count
 
     cdef int append_frames(self, Rows rows, Py_ssize_t row) except -1:
@@ -154,71 +159,9 @@ cdef class ChunkBuilder:
         cdef int64_t stream = rows.streams[row * rows.stream_step]
         cdef int64_t frame = self.last_frames.get(0, stream)
         cdef Py_ssize_t obs = obs_index(rows, row)
-        if frame < 0 or not self.layout.obs.matches(rows.cells, obs, self.frames.at(frame)):
+        if frame < 0 or not self.format.obs.matches(rows.cells, obs, self.frames.at(frame)):
             frame = self.frames.count
-            self.layout.obs.pack(rows.cells, obs, 1, self.frames.push(1))
+            self.format.obs.pack(rows.cells, obs, 1, self.frames.push(1))
         link[0], link[1], link[2] = stream, frame, self.frames.count
-        self.layout.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.frames.push(1))
+        self.format.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.frames.push(1))
         return self.last_frames.put(0, stream, link[2])
-
-
-cdef Rows read_chunk(Layout layout, chunk, double priority_limit):
-    """Return the rows of a chunk, trusting nothing about it."""
-    cdef Rows rows = layout.schema.new_rows(-1)
-    cdef cnp.ndarray array
-    cdef Py_ssize_t row
-    if not isinstance(chunk, (list, tuple)) or not chunk:
-        raise ValueError("the chunk is malformed: it must be a list of arrays.")
-    if part(rows, chunk, 0, cnp.NPY_INT64, 1, -1)[0] != layout.schema.fingerprint:
-        raise SchemaError(
-            f"these rows were packed for another schema than the buffer's, which is "
-            f"{layout.schema.export()}. Nothing was changed."
-        )
-    if len(chunk) != (5 if layout.has_frames else 3):
-        raise ValueError(f"the chunk is malformed: it has {len(chunk)} arrays.")
-    array = part(rows, chunk, 1, cnp.NPY_DOUBLE, -1, -1)
-    rows.count = len(array)
-    rows.priorities = <double*>cnp.PyArray_DATA(array)
-    for row in range(rows.count):
-        if not 0 <= rows.priorities[row] <= priority_limit and rows.priorities[row] != -INFINITY:
-            check_priority(rows.priorities[row], row, priority_limit)
-    array = part(rows, chunk, 2, cnp.NPY_UINT8, rows.count, layout.rest.width)
-    layout.rest.point(rows.cells, cnp.PyArray_BYTES(array))
-    if layout.has_frames:
-        read_frames(layout, chunk, rows)
-    return rows
-
-
-cdef int read_frames(Layout layout, chunk, Rows rows) except -1:
-    cdef cnp.ndarray frames = part(rows, chunk, 4, cnp.NPY_UINT8, -1, layout.obs.width)
-    cdef Py_ssize_t row, count = len(frames)
-    rows.links = <int64_t*>cnp.PyArray_DATA(part(rows, chunk, 3, cnp.NPY_INT64, rows.count, 3))
-    rows.streams = rows.links
-    rows.stream_step = 3
-    for row in range(rows.count):
-        if not (0 <= obs_index(rows, row) < count and 0 <= next_obs_index(rows, row) < count):
-            raise ValueError(f"the chunk is malformed: row {row} names a frame that it lacks.")
-    layout.obs.point(rows.cells, cnp.PyArray_BYTES(frames))
-    layout.next_obs.point(rows.cells, cnp.PyArray_BYTES(frames))
-    return 0
-
-
-cdef cnp.ndarray part(
-    Rows rows, chunk, Py_ssize_t index, int type_number, Py_ssize_t length, Py_ssize_t width
-):
-    """Return an array of the chunk, which `rows` keeps. -1 means any length, or no second axis."""
-    cdef cnp.ndarray array
-    if cnp.PyArray_CheckExact(chunk[index]):
-        array = chunk[index]
-        if (
-            cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(array), type_number)
-            and cnp.PyArray_ISNOTSWAPPED(array)
-            and cnp.PyArray_NDIM(array) == (1 if width < 0 else 2)
-            and (length < 0 or cnp.PyArray_DIM(array, 0) == length)
-            and (width < 0 or cnp.PyArray_DIM(array, 1) == width)
-        ):
-            if not cnp.PyArray_ISCARRAY_RO(array):
-                array = array.copy()
-            rows.arrays.append(array)
-            return array
-    raise ValueError(f"the chunk is malformed: array {index} has the wrong dtype or shape.")

@@ -20,7 +20,7 @@ cdef class Packing:
     ) noexcept nogil
 
 
-cdef class Layout:
+cdef class RowFormat:
     cdef Schema schema
     cdef bint has_frames
     cdef Packing obs, next_obs

@@ -109,7 +109,7 @@ cdef inline void prefetch_row(const char* row, Py_ssize_t width) noexcept nogil:
 
 
 @cython.final
-cdef class Layout:
+cdef class RowFormat:
     """How a schema's rows are split for storing and sending: frames lie apart from the rest."""
 
     def __init__(self, Schema schema):

@@ -208,7 +208,7 @@ cdef class Schema:
         cdef Node child
         cdef dict result = {}
         for child in node.children:
-            value = self.nest(child, arrays) if child.field < 0 else arrays[child.field]
+            value = (self.nest(child, arrays) or None) if child.field < 0 else arrays[child.field]
             if value is not None:
                 result[child.key] = value
         return result

@@ -10,7 +10,7 @@ cdef struct Ring:
 
 cdef class Selector:
     cdef SlotSet drawable
-    cdef bint weighted
+    cdef bint weighted, in_order, oldest_first
     cdef double priority_limit
     cdef int64_t cursor  # for samplers that go in order; each batch starts it at the ring's head
 

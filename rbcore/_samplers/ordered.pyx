@@ -30,17 +30,16 @@ class Lifo(Sampler):
 
 
 cdef class OrderedSelector(Selector):
-    cdef bint newest_first
-
     def __init__(self, int64_t capacity, bint newest_first):
         Selector.__init__(self, capacity)
-        self.newest_first = newest_first
+        self.in_order = True
+        self.oldest_first = not newest_first
 
     cdef void draw(
         self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil:
         cdef Py_ssize_t index
-        if self.newest_first:
+        if not self.oldest_first:
             for index in range(count):
                 self.cursor = self.drawable.last_before(self.cursor)
                 slots[index] = self.cursor

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore._errors import SnapshotError
 from rbcore._snapshot import sections
 from rbcore._snapshot.atomic import replacing
@@ -13,12 +13,12 @@ from rbcore._snapshot.header import Header, describe
 
 
 class Snapshot(NamedTuple):
-    buffer: Buffer
+    buffer: ArrayBuffer
     metadata: dict[str, Any]
 
 
 def save(
-    buffer: Buffer, path: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None
+    buffer: ArrayBuffer, path: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None
 ) -> None:
     """Write a snapshot. If that fails, or the process dies, `path` keeps what it had."""
     with replacing(path) as file:
@@ -38,13 +38,15 @@ def load(path: str | os.PathLike[str]) -> Any:
     return restore(path).buffer
 
 
-def restore(path: str | os.PathLike[str], *, into: Buffer | None = None) -> Snapshot:
+def restore(path: str | os.PathLike[str], *, into: ArrayBuffer | None = None) -> Snapshot:
     """Like `read`, for a file that holds a snapshot and nothing else."""
     with open(os.fsdecode(path), "rb") as file:
         return read(file, into=into, alone=True)
 
 
-def write(buffer: Buffer, file: BinaryIO, *, metadata: Mapping[str, Any] | None = None) -> None:
+def write(
+    buffer: ArrayBuffer, file: BinaryIO, *, metadata: Mapping[str, Any] | None = None
+) -> None:
     """Write a snapshot at the file's position. `metadata` is a small dict that JSON can hold.
 
     Other threads run meanwhile, but their calls on this buffer wait.
@@ -61,7 +63,7 @@ def write(buffer: Buffer, file: BinaryIO, *, metadata: Mapping[str, Any] | None 
     buffer._with_state(visit)
 
 
-def read(file: BinaryIO, *, into: Buffer | None = None, alone: bool = False) -> Snapshot:
+def read(file: BinaryIO, *, into: ArrayBuffer | None = None, alone: bool = False) -> Snapshot:
     """Read the snapshot at a seekable file's position, and stop at its end. Raises as `load` does.
 
     `into` is an empty buffer with the same settings, to fill instead of a new one. It stays empty
@@ -77,7 +79,7 @@ def read(file: BinaryIO, *, into: Buffer | None = None, alone: bool = False) -> 
         raise MemoryError(f"cannot load {what}: {error}") from None
 
 
-def _read(file: BinaryIO, into: Buffer | None, alone: bool) -> Snapshot:
+def _read(file: BinaryIO, into: ArrayBuffer | None, alone: bool) -> Snapshot:
     if into is not None:
         # A buffer cannot give a schema back, so find any damage before it takes one.
         start = file.tell()
@@ -95,7 +97,7 @@ def _read(file: BinaryIO, into: Buffer | None, alone: bool) -> Snapshot:
     return Snapshot(buffer, header.metadata)
 
 
-def close_writers(buffer: Buffer) -> int:
+def close_writers(buffer: ArrayBuffer) -> int:
     """End the open episodes of all writers but the buffer's own calls, as a restart must.
 
     Returns the highest writer's number in the buffer, or 0. Number new writers from above it, so

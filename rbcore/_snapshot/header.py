@@ -9,18 +9,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer, ReplayBuffer, TransitionBuffer
 from rbcore._errors import SnapshotError
-from rbcore._replay import ReplayBuffer
 from rbcore._rows.fields import Field, parse_schema
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.ordered import Fifo, Lifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
 from rbcore._snapshot.container import Reader, invalid, require
-from rbcore._transitions import TransitionBuffer
 
-_CLASSES: dict[str, type[Buffer]] = {"rows": ReplayBuffer, "steps": TransitionBuffer}
+_CLASSES: dict[str, type[ArrayBuffer]] = {"rows": ReplayBuffer, "steps": TransitionBuffer}
 _SAMPLERS: dict[str, type[Sampler]] = {
     "Uniform": Uniform,
     "Prioritized": Prioritized,
@@ -36,7 +34,7 @@ _LARGEST_COUNTER = 2**62 + 2**61  # leaves int64 room to count on
 
 
 def describe(
-    buffer: Buffer, state: Mapping[str, Any], metadata: Mapping[str, Any]
+    buffer: ArrayBuffer, state: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the header's entries, but for those that count the sections' items."""
     layout = buffer._layout()
@@ -124,7 +122,7 @@ class Header:
         text = json.dumps(self._entries, allow_nan=False, separators=(",", ":")).encode()
         return np.frombuffer(len(text).to_bytes(4, "little") + text, np.uint8)
 
-    def new_buffer(self) -> Buffer:
+    def new_buffer(self) -> ArrayBuffer:
         schema = None if self._inferred else self._schema
         settings = self._settings | {"sampler": self._sampler, "schema": schema}
         try:
@@ -134,7 +132,7 @@ class Header:
         except (TypeError, ValueError) as error:
             raise invalid(f"no buffer can have its settings ({error})") from None
 
-    def prepare(self, buffer: Buffer) -> Buffer:
+    def prepare(self, buffer: ArrayBuffer) -> ArrayBuffer:
         """Check that a buffer is like the saved one, and give it the schema if it has none."""
         layout = buffer._layout()
         if layout["kind"] != self.kind:
@@ -159,7 +157,7 @@ def _mismatch(name: str, saved: object, given: object) -> SnapshotError:
     )
 
 
-def _settings(buffer: Buffer) -> dict[str, Any]:
+def _settings(buffer: ArrayBuffer) -> dict[str, Any]:
     settings = {name: getattr(buffer, name) for name in sorted(_SETTINGS[buffer._layout()["kind"]])}
     sampler = buffer.sampler
     name = next(name for name, cls in _SAMPLERS.items() if isinstance(sampler, cls))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore._snapshot.container import CHUNK, Reader, Writer, require
 from rbcore._snapshot.header import Header
 
@@ -31,7 +31,7 @@ _FIRST, _LOST = -1, -2
 _TAIL_KEY_BYTES = 16
 
 
-def count(buffer: Buffer, state: State) -> dict[str, int]:
+def count(buffer: ArrayBuffer, state: State) -> dict[str, int]:
     """Return the header's entries that say how long the sections are."""
     filled = state["filled"]
     if buffer._layout()["kind"] == "steps":

@@ -12,17 +12,23 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.kernels cimport mix, prefetch
 from rbcore._primitives.keymap cimport ABSENT, KeyMap
-from rbcore._rows.packing cimport Packing
+from rbcore._rows.outputs cimport Outputs
+from rbcore._rows.packing cimport Packing, RowFormat
 from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
-from rbcore._store.ledger cimport Ledger
-from rbcore._store.storage cimport Storage
+from rbcore._store.storage cimport BufferStorage
 
 import numpy as np
 
-from rbcore._errors import SchemaError
 from rbcore._primitives.memory import allocate
 
 cnp.import_array()
+
+BROKEN_EPISODES = (
+    "most steps added to a TransitionBuffer do not follow on: their obs is not their stream's "
+    "previous next_obs. Each such step starts an episode, which cuts n-step returns and frame "
+    "stacks short. Give each environment its own stream=, and copy an observation before the "
+    "environment overwrites it."
+)
 
 cdef enum:
     FIRST = -1  # no step came before
@@ -44,7 +50,7 @@ cdef struct Tail:  # its frame follows
 
 
 @cython.final
-cdef class StepStorage(Storage):
+cdef class StepStorage(BufferStorage):
     cdef Py_ssize_t n_step, stack, width, tail_width, block
     cdef double gamma
     cdef cnp.ndarray row_array, link_array, tail_array
@@ -58,23 +64,47 @@ cdef class StepStorage(Storage):
     cdef int64_t breaks
     cdef bint reports_breaks
 
-    def __init__(self, Schema schema, Ledger ledger, n_step, gamma, stack):
-        frames = {"obs": stack, "next_obs": stack, "terminated": None, "truncated": None}
-        Storage.__init__(self, schema, ledger, [frames.get(f.path[0], 1) for f in schema.fields])
+    def __init__(self, n_step, gamma, stack):
+        self.kind = "steps"
+        self.settings = {"n_step": n_step, "gamma": gamma, "frame_stack": stack}
         self.n_step, self.gamma, self.stack = n_step, gamma, stack
         self.reports_breaks = n_step > 1 or stack > 1
-        self.width = self.layout.obs.width + self.layout.extras.width
-        self.tail_width = sizeof(Tail) + (self.layout.obs.width + 7) // 8 * 8
+        self.clear()
+
+    cdef int check_queue(self) except -1:
+        if self.stack > 1:
+            raise ValueError(
+                "a Queue reuses the room of drawn rows, whose frames later stacks would need. "
+                "Pass frame_stack=1, and stack the frames before adding them."
+            )
+        return 0
+
+    cdef int open(self, Schema schema) except -1:
+        cdef Py_ssize_t stack = self.stack
+        frames = {"obs": stack, "next_obs": stack, "terminated": None, "truncated": None}
+        self.schema, self.format = schema, RowFormat(schema)
+        self.outputs = Outputs(schema, [frames.get(field.path[0], 1) for field in schema.fields])
+        self.width = self.format.obs.width + self.format.extras.width
+        self.tail_width = sizeof(Tail) + (self.format.obs.width + 7) // 8 * 8
         # Few enough rows that frames which `obs` and `next_obs` share are still in the cache.
-        self.block = max(1, min(BLOCK, BLOCK_BYTES // (1 + stack * self.layout.obs.width)))
-        capacity = ledger.ring.capacity
+        self.block = max(1, min(BLOCK, BLOCK_BYTES // (1 + stack * self.format.obs.width)))
+        capacity = self.ledger.ring.capacity
         self.row_array = allocate((capacity, self.width), np.uint8)
         self.link_array = allocate((capacity, sizeof(Link)), np.uint8)
         self.tail_array = allocate((capacity, self.tail_width), np.uint8, sparse=True)
         self.rows = cnp.PyArray_BYTES(self.row_array)
         self.links = <Link*>cnp.PyArray_DATA(self.link_array)
         self.tails = cnp.PyArray_BYTES(self.tail_array)
-        self.clear()
+        self.stored_row_bytes = schema.row_bytes - self.format.obs.width
+        self.batch_row_bytes = schema.row_bytes + 2 * (stack - 1) * self.format.obs.width + 4
+        for name in "done", "dones":
+            if self.n_step > 1 and name in schema.export():
+                self.warning = (
+                    f"field {name!r} describes only the first of n_step={self.n_step} steps, so a "
+                    "target that uses it passes an episode's end. The target is reward + discount "
+                    "* value(next_obs). Drop the field, or give it another name."
+                )
+        return 0
 
     cdef inline char* row(self, int64_t slot) noexcept nogil:
         return self.rows + slot * self.width
@@ -100,14 +130,15 @@ cdef class StepStorage(Storage):
             self.link(slot, rows, row, owner)
         if self.breaks >= MOST_BREAKS and self.reports_breaks:
             self.reports_breaks = False
-            return 1
+            with gil:
+                self.warning = BROKEN_EPISODES
         return 0
 
     cdef inline void write(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
-        self.layout.obs.pack(rows.cells, obs_index(rows, row), 1, self.row(slot))
-        self.layout.extras.pack(rows.cells, row, 1, self.row(slot) + self.layout.obs.width)
-        memcpy(&self.links[slot].reward, value(rows, self.layout.reward, row), sizeof(float))
-        self.links[slot].terminated = value(rows, self.layout.terminated, row)[0] != 0
+        self.format.obs.pack(rows.cells, obs_index(rows, row), 1, self.row(slot))
+        self.format.extras.pack(rows.cells, row, 1, self.row(slot) + self.format.obs.width)
+        memcpy(&self.links[slot].reward, value(rows, self.format.reward, row), sizeof(float))
+        self.links[slot].terminated = value(rows, self.format.terminated, row)[0] != 0
 
     cdef inline int link(
         self, int64_t slot, Rows rows, Py_ssize_t row, int64_t owner
@@ -118,7 +149,7 @@ cdef class StepStorage(Storage):
         cdef Link* link = &self.links[slot]
         cdef Py_ssize_t obs = obs_index(rows, row)
         cdef bint resumed
-        if last >= 0 and self.layout.obs.matches(rows.cells, obs, self.next_frame(last)):
+        if last >= 0 and self.format.obs.matches(rows.cells, obs, self.next_frame(last)):
             link.previous = <int32_t>last
             link.next = self.links[last].next
             self.links[last].next = <int32_t>slot
@@ -128,10 +159,10 @@ cdef class StepStorage(Storage):
             resumed = ABSENT < last < 0 and last == self.digest(self.row(slot))
             link.previous = LOST if resumed else FIRST
             link.next = ~self.new_tail(owner, stream)
-        self.layout.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.next_frame(slot))
+        self.format.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.next_frame(slot))
         if not self.has_whole_stack(slot):
             self.ledger.hide(slot)
-        if link.terminated or value(rows, self.layout.truncated, row)[0]:
+        if link.terminated or value(rows, self.format.truncated, row)[0]:
             self.streams.remove(owner, stream)
             return 0
         return self.streams.put(owner, stream, slot)
@@ -183,24 +214,24 @@ cdef class StepStorage(Storage):
 
     cdef int64_t digest(self, const char* frame) noexcept nogil:
         cdef uint64_t word, result = 1
-        cdef Py_ssize_t done, size = self.layout.obs.width
+        cdef Py_ssize_t done, size = self.format.obs.width
         for done in range(0, size, 8):
             word = 0
             memcpy(&word, frame + done, min(8, size - done))
             result = mix(result + word) + 1
         return ~<int64_t>(result >> 2)
 
-    cdef Rows allocate(self, Py_ssize_t count):
+    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length):
         cdef Rows batch = self.outputs.allocate(count, 0)
         cdef cnp.npy_intp size = count
         cdef cnp.ndarray discount = cnp.PyArray_EMPTY(1, &size, cnp.NPY_FLOAT, 0)
         batch.arrays.append(discount)
         # A batch has no flags, and the discount takes their place.
-        batch.cells[self.layout.terminated].data = cnp.PyArray_BYTES(discount)
+        batch.cells[self.format.terminated].data = cnp.PyArray_BYTES(discount)
         return batch
 
     cdef dict arrange(self, Rows batch):
-        cdef dict columns = Storage.arrange(self, batch)
+        cdef dict columns = BufferStorage.arrange(self, batch)
         columns["discount"] = batch.arrays[len(batch.arrays) - 1]
         return columns
 
@@ -219,21 +250,21 @@ cdef class StepStorage(Storage):
         cdef Py_ssize_t index, newest = self.stack - 1
         for index in range(count):
             cursors[index] = slots[index]
-            sources[index] = self.row(slots[index]) + self.layout.obs.width
+            sources[index] = self.row(slots[index]) + self.format.obs.width
             prefetch(&self.links[slots[index]])
-        self.fetch_frames(self.layout.obs, cursors, count, cells, first, self.stack)
-        self.layout.extras.gather(sources, count, cells, first, 1)
+        self.fetch_frames(self.format.obs, cursors, count, cells, first, self.stack)
+        self.format.extras.gather(sources, count, cells, first, 1)
         memcpy(cursors, slots, count * sizeof(int64_t))
         self.sum_rewards(
             cursors,
             count,
-            <float*>cells[self.layout.reward].data + first,
-            <float*>cells[self.layout.terminated].data + first,
+            <float*>cells[self.format.reward].data + first,
+            <float*>cells[self.format.terminated].data + first,
         )
         for index in range(count):
             sources[index] = self.next_frame(cursors[index])
-        self.fetch_frames(self.layout.next_obs, cursors, count, cells, first, newest)
-        self.layout.next_obs.gather(sources, count, cells, first * self.stack + newest, self.stack)
+        self.fetch_frames(self.format.next_obs, cursors, count, cells, first, newest)
+        self.format.next_obs.gather(sources, count, cells, first * self.stack + newest, self.stack)
 
     cdef void fetch_frames(
         self,
@@ -299,21 +330,10 @@ cdef class StepStorage(Storage):
             count = going
             scale *= self.gamma
 
-    cdef int check_patch(self, Rows rows) except -1:
-        cdef Py_ssize_t index
-        for index, field in enumerate(self.schema.fields):
-            name = field.path[0]
-            if rows.cells[index].data and name in ("obs", "next_obs", "terminated", "truncated"):
-                raise SchemaError(
-                    f"field {name!r} links steps into episodes, so it cannot be updated. "
-                    "Add the steps again instead. Nothing was changed."
-                )
-        return 0
-
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
-        self.layout.extras.patch(rows.cells, row, self.row(slot) + self.layout.obs.width)
-        if rows.cells[self.layout.reward].data:
-            memcpy(&self.links[slot].reward, value(rows, self.layout.reward, row), sizeof(float))
+        self.format.extras.patch(rows.cells, row, self.row(slot) + self.format.obs.width)
+        if rows.cells[self.format.reward].data:
+            memcpy(&self.links[slot].reward, value(rows, self.format.reward, row), sizeof(float))
 
     cdef int close_owner(self, int64_t owner) except -1:
         return self.streams.remove_owner(owner)

@@ -25,7 +25,7 @@ cdef class Starts:
     cdef Selector selector
 
 
-cdef class Groups:
+cdef class GroupIndex:
     cdef RowStorage storage
     cdef Ledger ledger
     cdef object sampler

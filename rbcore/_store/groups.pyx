@@ -33,14 +33,14 @@ cdef class Starts:
 
 
 @cython.final
-cdef class Groups:
+cdef class GroupIndex:
     """Callers hold the buffer's lock, and report each change after they have made it."""
 
     def __init__(self, RowStorage storage, sampler, Py_ssize_t field):
         self.storage, self.ledger, self.sampler = storage, storage.ledger, sampler
         self.field = field
-        self.key_offset = storage.layout.rest.spans[field].offset
-        self.key_bytes = storage.layout.rest.spans[field].nbytes
+        self.key_offset = storage.format.rest.spans[field].offset
+        self.key_bytes = storage.format.rest.spans[field].nbytes
         capacity = self.ledger.ring.capacity
         self.member_array = allocate((capacity, sizeof(Member)), np.uint8)
         self.group_array = allocate((capacity, sizeof(Group)), np.uint8, sparse=True)
@@ -167,7 +167,7 @@ cdef class Groups:
         return self.run_from(slot, starts.length) == starts.length
 
     cdef int64_t key_of(self, int64_t slot) noexcept:
-        cdef const char* row = self.storage.rows + slot * self.storage.layout.rest.width
+        cdef const char* row = self.storage.rows + slot * self.storage.format.rest.width
         cdef int64_t key = 0
         memcpy(&key, row + self.key_offset, self.key_bytes)
         return key

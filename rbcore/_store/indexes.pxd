@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from rbcore._rows.schema cimport Rows
-from rbcore._store.groups cimport Groups
+from rbcore._store.groups cimport GroupIndex
 from rbcore._store.storage cimport RowStorage
 
 
@@ -11,7 +11,7 @@ cdef class Indexes:
     cdef dict fields
     cdef list kept  # the one used last comes first
 
-    cdef Groups groups_by(self, by)
+    cdef GroupIndex groups_by(self, by)
     cdef Py_ssize_t find_field(self, by) except -1
     cdef int follow_insert(self, int64_t count) except -1
     cdef int follow_update(self, const int64_t* ids, Rows rows) except -1

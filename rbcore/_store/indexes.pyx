@@ -21,16 +21,16 @@ cdef class Indexes:
         self.fields = {}
         self.kept = []
 
-    cdef Groups groups_by(self, by):
+    cdef GroupIndex groups_by(self, by):
         cdef Py_ssize_t index, field = self.find_field(by)
-        cdef Groups groups
+        cdef GroupIndex groups
         for index in range(len(self.kept)):
             groups = self.kept[index]
             if groups.field == field:
                 if index:
                     self.kept.insert(0, self.kept.pop(index))
                 return groups
-        groups = Groups(self.storage, self.sampler, field)
+        groups = GroupIndex(self.storage, self.sampler, field)
         self.kept = [groups, *self.kept[: MOST_FIELDS - 1]]
         return groups
 
@@ -53,7 +53,7 @@ cdef class Indexes:
         return usable[path]
 
     cdef int follow_insert(self, int64_t count) except -1:
-        cdef Groups groups
+        cdef GroupIndex groups
         if count >= self.storage.ledger.ring.capacity:
             self.kept = []
         try:
@@ -64,7 +64,7 @@ cdef class Indexes:
         return 0
 
     cdef int follow_update(self, const int64_t* ids, Rows rows) except -1:
-        cdef Groups groups
+        cdef GroupIndex groups
         cdef int64_t row, slot
         try:
             for groups in self.kept:
@@ -78,7 +78,7 @@ cdef class Indexes:
 
     cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept:
         """Take note of those among these rows that have gone."""
-        cdef Groups groups
+        cdef GroupIndex groups
         cdef Py_ssize_t index, size
         cdef int64_t gone[BLOCK]
         for groups in self.kept:
@@ -94,6 +94,6 @@ cdef class Indexes:
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept:
-        cdef Groups groups
+        cdef GroupIndex groups
         for groups in self.kept:
             groups.follow_priorities(slots, priorities, count)

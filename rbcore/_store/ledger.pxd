@@ -32,11 +32,9 @@ cdef class Ledger:
     ) noexcept nogil
     cdef bint can_draw(self, int64_t count, bint replace) noexcept nogil
     cdef void draw(
-        self, int64_t* slots, double* masses, Py_ssize_t count, bint replace
+        self, int64_t* slots, double* masses, Py_ssize_t count, bint replace, bint spend
     ) noexcept nogil
-    cdef void weigh(
-        self, const double* masses, float* weights, Py_ssize_t count, double beta
-    ) noexcept nogil
+    cdef void use(self, const int64_t* slots, Py_ssize_t count) noexcept nogil
     cdef int clear(self) except -1
     cdef dict state(self)
     cdef int restore(self, state) except -1

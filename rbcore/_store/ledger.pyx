@@ -5,10 +5,9 @@ Rows take the slots of a ring in turn, so an id follows from a slot and the posi
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport pow
 from libc.string cimport memset
 
-from rbcore._primitives.slotset cimport size_of
+from rbcore._primitives.slotset cimport contains, size_of
 
 import numpy as np
 
@@ -141,44 +140,44 @@ cdef class Ledger:
         return draws >= count
 
     cdef void draw(
-        self, int64_t* slots, double* masses, Py_ssize_t count, bint replace
+        self, int64_t* slots, double* masses, Py_ssize_t count, bint replace, bint spend
     ) noexcept nogil:
-        """Choose a batch that `can_draw` allows. A row that this uses up keeps its data for now."""
         cdef Py_ssize_t index
         cdef int64_t slot
+        cdef bint never_repeats = self.selector.in_order and count <= size_of(self.selector.drawable)
         self.selector.cursor = self.ring.head
-        if replace and not self.max_uses:
+        if never_repeats or (replace and not self.max_uses):
             self.selector.draw(&self.ring, self.random, slots, masses, count)
+            if spend and self.max_uses:
+                self.use(slots, count)
             return
+        # Each choice narrows the next, so uses are counted even if they are then taken back.
         for index in range(count):
             self.selector.draw(&self.ring, self.random, slots + index, masses + index, 1)
             slot = slots[index]
             if self.max_uses:
                 self.uses[slot] += 1
-            if self.max_uses and self.uses[slot] == self.max_uses:
-                self.remove(slot)
-            elif not replace:
+            if not replace or not is_present(self, slot):
                 self.selector.withdraw(slot)
-        if not replace:
-            for index in range(count):
-                if self.status[slots[index]] == OPEN:
-                    self.selector.restore(slots[index], masses[index])
+        for index in range(count):
+            slot = slots[index]
+            if self.max_uses and not spend:
+                self.uses[slot] -= 1
+            if not is_present(self, slot):
+                self.held -= self.status[slot] != GONE
+                self.status[slot] = GONE
+            elif not contains(self.selector.drawable, slot):
+                self.selector.restore(slot, masses[index])
 
-    cdef void weigh(
-        self, const double* masses, float* weights, Py_ssize_t count, double beta
-    ) noexcept nogil:
+    cdef void use(self, const int64_t* slots, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t index
-        cdef double least
-        if not self.selector.weighted:
-            for index in range(count):
-                weights[index] = 1
-            return
-        # Dividing (N * P) ** -beta by the batch's largest cancels N and the total mass.
-        least = masses[0]
+        cdef int64_t slot
         for index in range(count):
-            least = min(least, masses[index])
-        for index in range(count):
-            weights[index] = <float>pow(least / masses[index], beta)
+            slot = slots[index]
+            if slot >= 0 and self.status[slot] != GONE:
+                self.uses[slot] += 1
+                if self.uses[slot] == self.max_uses:
+                    self.remove(slot)
 
     cdef int clear(self) except -1:
         for array in self.selector.arrays().values():

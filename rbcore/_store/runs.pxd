@@ -2,12 +2,12 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._samplers.base cimport Selector
-from rbcore._store.groups cimport Groups
+from rbcore._store.groups cimport GroupIndex
 from rbcore._store.ledger cimport Ledger
 
 
-cdef class Runs:
-    cdef Groups groups
+cdef class RunDraw:
+    cdef GroupIndex groups
     cdef Ledger ledger
     cdef Selector selector
     cdef Py_ssize_t count, length, start_length, drawn, size, spent

@@ -17,13 +17,13 @@ cnp.import_array()
 
 
 @cython.final
-cdef class Runs:
+cdef class RunDraw:
     """Callers hold the buffer's lock, and follow `choose` with `keep` or `undo`."""
 
     def __dealloc__(self):
         PyMem_Free(self.starts)
 
-    def __init__(self, Groups groups, Py_ssize_t count, Py_ssize_t length, bint pad, bint replace):
+    def __init__(self, GroupIndex groups, Py_ssize_t count, Py_ssize_t length, bint pad, bint replace):
         self.groups, self.ledger = groups, groups.ledger
         self.count, self.length, self.replace = count, length, replace
         self.start_length = 1 if pad else length
@@ -131,7 +131,6 @@ cdef class Runs:
 
     cdef void keep(self) noexcept:
         cdef int64_t index, slot
-        memcpy(self.ledger.random, self.random, sizeof(self.random))
         for index in range(self.spent):
             slot = self.slots[index]
             if slot != NONE and self.ledger.status[slot] == OPEN:

@@ -12,14 +12,17 @@ cdef enum:
     BLOCK = 512
 
 
-cdef class Storage:
+cdef class BufferStorage:
     """The data of the rows that a ledger keeps track of. Callers hold the buffer's lock."""
 
-    def __init__(self, Schema schema, Ledger ledger, list stacks):
-        self.schema = schema
-        self.layout = Layout(schema)
-        self.ledger = ledger
-        self.outputs = Outputs(schema, stacks)
+    cdef int open(self, Schema schema) except -1:
+        return 0
+
+    cdef int check_queue(self) except -1:
+        return 0
+
+    cdef int move_to_front(self, slots) except -1:
+        raise NotImplementedError
 
     cdef int store(
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
@@ -30,9 +33,9 @@ cdef class Storage:
         """
         return 0
 
-    cdef Rows allocate(self, Py_ssize_t count):
+    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length):
         """Return room for `fetch` to fill. Needs no lock."""
-        return self.outputs.allocate(count, 0)
+        return self.outputs.allocate(count, length)
 
     cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil:
         pass
@@ -40,10 +43,6 @@ cdef class Storage:
     cdef dict arrange(self, Rows batch):
         """Return what `fetch` filled, as a batch's fields. Needs no lock."""
         return self.schema.nest(self.schema.root, batch.arrays)
-
-    cdef int check_patch(self, Rows rows) except -1:
-        """Refuse fields that `patch` cannot change."""
-        return 0
 
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
         pass
@@ -67,25 +66,37 @@ cdef class Storage:
         return 0
 
 
-cdef class RowStorage(Storage):
-    def __init__(self, Schema schema, Ledger ledger):
-        Storage.__init__(self, schema, ledger, [1] * len(schema.fields))
+cdef class RowStorage(BufferStorage):
+    def __init__(self):
+        self.kind, self.settings, self.rows_stand_alone = "rows", {}, True
+
+    cdef int move_to_front(self, slots) except -1:
+        for array in self.row_array, self.owner_array:
+            array[: len(slots)] = array[slots]
+        return 0
+
+    cdef int open(self, Schema schema) except -1:
+        cdef Ledger ledger = self.ledger
+        self.schema, self.format = schema, RowFormat(schema)
+        self.outputs = Outputs(schema, [1] * len(schema.fields))
         self.row_array = allocate((ledger.ring.capacity, schema.row_bytes), np.uint8)
         # Who wrote each row, to tell writers' groups apart. Untouched while there is only one.
         self.owner_array = allocate((ledger.ring.capacity,), np.int64, sparse=True)
         self.blank_row = allocate((schema.row_bytes,), np.uint8, sparse=True)
         self.rows = cnp.PyArray_BYTES(self.row_array)
         self.owners = <int64_t*>cnp.PyArray_DATA(self.owner_array)
+        self.stored_row_bytes = self.batch_row_bytes = schema.row_bytes
+        return 0
 
     cdef int store(
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
     ) except -1 nogil:
-        cdef int64_t slot, count, index, width = self.layout.rest.width
+        cdef int64_t slot, count, index, width = self.format.rest.width
         self.has_owners |= owner != 0
         while start < stop:
             slot = self.ledger.ring.head
             count = min(stop - start, self.ledger.ring.capacity - slot)
-            self.layout.rest.pack(rows.cells, start, count, self.rows + slot * width)
+            self.format.rest.pack(rows.cells, start, count, self.rows + slot * width)
             if self.has_owners:
                 for index in range(slot, slot + count):
                     self.owners[index] = owner
@@ -98,17 +109,17 @@ cdef class RowStorage(Storage):
         cdef const char* sources[BLOCK]
         cdef const char* blank = cnp.PyArray_BYTES(self.blank_row)
         cdef int64_t slot
-        cdef Py_ssize_t index, count, done = 0, width = self.layout.rest.width
+        cdef Py_ssize_t index, count, done = 0, width = self.format.rest.width
         while done < batch.count:
             count = min(batch.count - done, <Py_ssize_t>BLOCK)
             for index in range(count):
                 slot = slots[done + index]
                 sources[index] = blank if slot < 0 else self.rows + slot * width
-            self.layout.rest.gather(sources, count, batch.cells, done, 1)
+            self.format.rest.gather(sources, count, batch.cells, done, 1)
             done += count
 
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
-        self.layout.rest.patch(rows.cells, row, self.rows + slot * self.layout.rest.width)
+        self.format.rest.patch(rows.cells, row, self.rows + slot * self.format.rest.width)
 
     cdef dict state(self):
         filled = self.ledger.ring.filled

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from rbcore import _snapshot
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore._snapshot.container import Reader
 from rbcore._snapshot.header import Header
 
@@ -16,7 +16,7 @@ from rbcore._snapshot.header import Header
 class BufferState:
     """Saves a buffer, and restores it in place, so that its loaders go on drawing from it."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: ArrayBuffer) -> None:
         self._buffer = buffer
 
     def state_dict(self) -> dict[str, torch.Tensor]:

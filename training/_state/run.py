@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from training._errors import CheckpointError, SetupTypeError
 from training._events import Row, RunResult
 from training._ranks.codec import encode
@@ -65,11 +65,11 @@ class Progress:
         return value > self.best_value if self.maximize else value < self.best_value
 
 
-Registered = Stateful | Buffer | Generator
+Registered = Stateful | ArrayBuffer | Generator
 
 
 def _as_stateful(part: Registered) -> Stateful:
-    if isinstance(part, Buffer):
+    if isinstance(part, ArrayBuffer):
         return BufferState(part)
     if isinstance(part, torch.Generator | np.random.Generator | random.Random):
         return GeneratorState(part)

@@ -9,7 +9,7 @@ import numpy as np
 
 from aionet._internal import ChannelSettings
 from rbcore import Batch, Prioritized, Uniform
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore.service._checks import check_count
 from rbcore.service._outbox import Outbox
 from rbcore.service._protocol import MAX_BATCH_ROWS, MAX_GROUPS
@@ -164,7 +164,7 @@ class Operations:
         return None if groups is None else [_pack(table, group) for group in groups]
 
     def _check_groups(
-        self, buffer: Buffer, count: int, by: Key, replace: bool, max_bytes: int
+        self, buffer: ArrayBuffer, count: int, by: Key, replace: bool, max_bytes: int
     ) -> None:
         """A group's size is known only once it is drawn, so judge by the worst case first."""
         most = len(buffer) * (min(count, buffer.max_uses or count) if replace else 1)
@@ -235,7 +235,7 @@ class Operations:
         await self._outbox.wait_until_idle()
         return self._weights.describe() if name is None else self.table(name)._describe()
 
-    def _check_size(self, buffer: Buffer, rows: int, max_bytes: int, batches: int = 1) -> None:
+    def _check_size(self, buffer: ArrayBuffer, rows: int, max_bytes: int, batches: int = 1) -> None:
         if rows > MAX_BATCH_ROWS:
             raise ValueError(
                 f"a batch of {rows} rows is over the limit of {MAX_BATCH_ROWS} for one call. "
@@ -259,7 +259,7 @@ def _own_ids(table: Table, ids: Any) -> Any:
     return ids if table._tag is None else table._tag.remove(ids)
 
 
-def _batch_row_bytes(buffer: Buffer) -> int:
+def _batch_row_bytes(buffer: ArrayBuffer) -> int:
     schema = buffer.schema or {}
     size = schema_bytes(schema) + _ID_AND_WEIGHT_BYTES
     stack: int | None = getattr(buffer, "frame_stack", None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from aionet._internal import Signal
 from rbcore import Batch, ReplayBuffer
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore.service._checks import check_amount, check_count
 from rbcore.service._table.feed import LOCAL_NAME
 
@@ -36,7 +36,7 @@ class Draw(Generic[_T]):
             return True  # `take` then raises it in the sampler, and not in some writer
 
 
-def plan_rows(buffer: Buffer, batch_size: int, beta: float, replace: bool) -> Draw[Batch]:
+def plan_rows(buffer: ArrayBuffer, batch_size: int, beta: float, replace: bool) -> Draw[Batch]:
     rows = check_count("batch_size", batch_size)
     beta = check_amount("beta", beta)
     _check_capacity(buffer, f"a batch of {rows} rows", rows, 1 if replace else rows)
@@ -51,7 +51,13 @@ def plan_rows(buffer: Buffer, batch_size: int, beta: float, replace: bool) -> Dr
 
 
 def plan_windows(
-    buffer: Buffer, batch_size: int, length: int, by: Key, pad: bool, beta: float, replace: bool
+    buffer: ArrayBuffer,
+    batch_size: int,
+    length: int,
+    by: Key,
+    pad: bool,
+    beta: float,
+    replace: bool,
 ) -> Draw[Batch]:
     _check_groups(buffer, by)
     count = check_count("batch_size", batch_size)
@@ -73,7 +79,7 @@ def plan_windows(
 
 
 def plan_groups(
-    buffer: Buffer, count: int, by: Key, beta: float, replace: bool
+    buffer: ArrayBuffer, count: int, by: Key, beta: float, replace: bool
 ) -> Draw[list[Batch]]:
     _check_groups(buffer, by)
     count = check_count("count", count)
@@ -90,7 +96,7 @@ def plan_groups(
     )
 
 
-def _check_groups(buffer: Buffer, by: Any) -> None:
+def _check_groups(buffer: ArrayBuffer, by: Any) -> None:
     if not isinstance(buffer, ReplayBuffer):
         buffer._can_sample_groups(1, by, True)  # raises its TypeError, and takes no lock
     keys = by if isinstance(by, tuple | list) else [by]
@@ -100,7 +106,7 @@ def _check_groups(buffer: Buffer, by: Any) -> None:
         )
 
 
-def _check_capacity(buffer: Buffer, what: str, uses: int, distinct: int) -> None:
+def _check_capacity(buffer: ArrayBuffer, what: str, uses: int, distinct: int) -> None:
     if distinct > buffer.capacity:
         cause = f"that takes {distinct} different rows, given its length or replace=False"
     elif buffer.max_uses is not None and uses > buffer.max_uses * buffer.capacity:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore._rows.schema import Rows
 
 LOCAL_OWNER = 0  # the owner of what goes through the buffer's own add and extend
@@ -36,7 +36,7 @@ class Feed:
         self._chunks.clear()
         self._on_insert = lambda first_id, count, finished: None
 
-    def insert(self, buffer: Buffer, room: int) -> int:
+    def insert(self, buffer: ArrayBuffer, room: int) -> int:
         """Insert up to `room` rows of the oldest chunk, and return how many."""
         rows = self._chunks[0]
         count = min(room, len(rows) - self._start)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 
 _FIRST_SERVED = 1 << 60  # the clock has passed this, so no server hands out a lower id
 FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
 _GONE = -1
 
 
-def renumber(buffer: Buffer) -> None:
+def renumber(buffer: ArrayBuffer) -> None:
     """Move the ids up to the clock, which outruns any writer. All earlier ones go stale."""
     count = time.time_ns() - buffer._next_id
     if count <= len(buffer):  # the clock has been set back
@@ -25,7 +25,7 @@ def renumber(buffer: Buffer) -> None:
 class Tag:
     """Gives clients other ids than the buffer's, whose user may hold those of its rows."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: ArrayBuffer) -> None:
         self._first_new = max(buffer._next_id, _FIRST_SERVED)
         self._offset = FIRST_TAGGED + buffer.capacity + secrets.randbits(61) - buffer._next_id
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from rbcore import Fifo, ReplayBuffer
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore.service._checks import check_amount, check_count
 
 _SCANNED_SLOTS = 4096
@@ -29,7 +29,7 @@ class Limiter(ABC):
         """How many rows the table must hold before anything is drawn."""
         return self._min_size
 
-    def _check(self, buffer: Buffer) -> None:
+    def _check(self, buffer: ArrayBuffer) -> None:
         """Raise `ValueError` if it cannot work with this buffer."""
         if self._min_size > buffer.capacity:
             raise ValueError(
@@ -37,7 +37,7 @@ class Limiter(ABC):
                 f"{buffer.capacity}. Lower min_size, or use a larger buffer."
             )
 
-    def _free(self, buffer: Buffer) -> int:
+    def _free(self, buffer: ArrayBuffer) -> int:
         """How many rows the buffer itself can take next."""
         return sys.maxsize
 
@@ -45,7 +45,7 @@ class Limiter(ABC):
     def _room(self, counts: Counts, starved: bool) -> int:
         """How many rows may go in now. `starved`: samplers wait, and none can be served."""
 
-    def _make_room(self, buffer: Buffer) -> bool:
+    def _make_room(self, buffer: ArrayBuffer) -> bool:
         """Writers and samplers both wait. Free some slots if possible, and say whether it did."""
         return False
 
@@ -164,7 +164,7 @@ class Queue(Limiter):
     def __repr__(self) -> str:
         return f"Queue({self._size or ''})"
 
-    def _check(self, buffer: Buffer) -> None:
+    def _check(self, buffer: ArrayBuffer) -> None:
         if not isinstance(buffer.sampler, Fifo) or buffer.max_uses != 1:
             raise ValueError(
                 f"a Queue gives each row once and in order, but this buffer has {buffer.sampler!r} "
@@ -181,7 +181,7 @@ class Queue(Limiter):
                 "Lower its size, or use a larger buffer."
             )
 
-    def _free(self, buffer: Buffer) -> int:
+    def _free(self, buffer: ArrayBuffer) -> int:
         # Slots are reused in a ring, and windows, groups and deletions free them out of turn.
         def count(state: dict[str, Any]) -> int:
             if unused := buffer.capacity - int(state["filled"]):
@@ -191,7 +191,7 @@ class Queue(Limiter):
 
         return buffer._with_state(count)
 
-    def _make_room(self, buffer: Buffer) -> bool:
+    def _make_room(self, buffer: ArrayBuffer) -> bool:
         # A slow writer's unfinished window may lie at the head, and bar the rows that finish it.
         return isinstance(buffer, ReplayBuffer) and not self._free(buffer) and buffer._requeue()
 

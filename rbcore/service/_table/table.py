@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from aionet._internal import check_timeout
 from rbcore import Batch, _snapshot
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore.service._table.draws import plan_groups, plan_rows, plan_windows
 from rbcore.service._table.ids import Tag, renumber
@@ -28,8 +28,8 @@ class Table(Turns):
     calls of the same name raise.
     """
 
-    def __init__(self, buffer: Buffer, *, limiter: Limiter | None = None) -> None:
-        if not isinstance(buffer, Buffer):
+    def __init__(self, buffer: ArrayBuffer, *, limiter: Limiter | None = None) -> None:
+        if not isinstance(buffer, ArrayBuffer):
             raise TypeError(
                 f"a table needs a ReplayBuffer or a TransitionBuffer, not {type(buffer).__name__}."
             )
@@ -45,7 +45,7 @@ class Table(Turns):
         self._tag: Tag | None = None
 
     @property
-    def buffer(self) -> Buffer:
+    def buffer(self) -> ArrayBuffer:
         """The buffer that it was given."""
         return self._buffer
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aionet._internal import Pacer, Signal, check_timeout, time_limit
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 from rbcore._rows.schema import Rows
 from rbcore.service._table.draws import Draw
 from rbcore.service._table.feed import LOCAL_NAME, LOCAL_OWNER, Feed
@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 class Turns:
     """The inside of a `Table`, which its own calls and a server's clients both go through."""
 
-    def __init__(self, buffer: Buffer, limiter: Limiter) -> None:
+    def __init__(self, buffer: ArrayBuffer, limiter: Limiter) -> None:
         self._buffer = buffer
         self._limiter = limiter
         self._inserted = 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._buffer import Buffer
+from rbcore._buffer import ArrayBuffer
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +35,7 @@ class Variant(ABC):
     actions: range
 
     @abstractmethod
-    def make_buffer(self, seed: int) -> Buffer: ...
+    def make_buffer(self, seed: int) -> ArrayBuffer: ...
 
     @abstractmethod
     def play(self, choose: Policy, rng: np.random.Generator) -> Generator[Mapping[str, Any]]:

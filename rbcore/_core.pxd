@@ -1,0 +1,58 @@
+# The core's compiled side, for the public buffers. Python uses what _core.pyi lists.
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from rbcore._rows.checker cimport Checker
+from rbcore._rows.schema cimport Rows, Schema
+from rbcore._store.indexes cimport Indexes
+from rbcore._store.ledger cimport Ledger
+from rbcore._store.runs cimport RunDraw
+from rbcore._store.storage cimport BufferStorage
+
+
+@cython.final
+cdef class Core:
+    cdef cython.pymutex lock
+    cdef readonly Checker checker  # its schema is set last, so the storage is open once it has one
+    cdef object sampler
+    cdef Ledger ledger
+    cdef BufferStorage storage
+    cdef Indexes indexes  # None until windows or groups are drawn
+
+    cdef int adopt(self, Schema schema) except -1
+    cdef Rows read(self, data, priorities, streams, bint single)
+    cpdef int64_t insert(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1
+    cpdef set_priorities(self, ids, priorities)
+    cpdef update(self, ids, columns)
+    cpdef delete(self, ids)
+    cpdef get(self, ids)
+    cdef int64_t count_held(self) except -1
+    cdef int warn(self) except -1
+    cdef int fetch(self, const int64_t* slots, Rows batch) except -1
+
+    # With `spend`, these two also do what `use_up` does, under the same hold of the lock.
+    cdef tuple draw_rows(self, Py_ssize_t count, bint replace, bint spend)
+    cdef tuple draw_runs(
+        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, bint spend
+    )
+    cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace)
+    cdef tuple fetch_runs(self, RunDraw runs)
+
+
+cdef Py_ssize_t as_size(str what, value) except -1
+cdef cnp.ndarray weights_of(cnp.ndarray masses, Py_ssize_t count, double beta)
+
+
+cdef inline cnp.ndarray empty(cnp.npy_intp count, int type_number):
+    return cnp.PyArray_EMPTY(1, &count, type_number, 0)
+
+
+cdef inline int64_t* integers(cnp.ndarray array) noexcept nogil:
+    return <int64_t*>cnp.PyArray_DATA(array)
+
+
+cdef inline double* doubles(cnp.ndarray array) noexcept nogil:
+    return <double*>cnp.PyArray_DATA(array)

@@ -1,0 +1,499 @@
+"""The inside of a buffer of arrays: a ledger, a storage and indexes, under one lock.
+
+The public calls, the service and the snapshots all go through it. A call holds the lock for the
+change alone. So no code of the caller's runs under the lock, and a call that fails has changed
+nothing. No call alters an array that it is given.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY, pow
+from libc.stdint cimport INT32_MAX, uint8_t
+from libc.string cimport memcpy
+
+from rbcore._primitives.kernels cimport LARGE_COPY
+from rbcore._primitives.slotset cimport size_of
+from rbcore._rows.schema cimport read_integers, read_priorities
+from rbcore._store.groups cimport NONE, WHOLE
+from rbcore._store.ledger cimport GONE, HIDDEN
+
+import logging
+
+import numpy as np
+
+from aionet._internal import check_count
+from rbcore._errors import NotEnoughData
+from rbcore._samplers.base import Sampler
+from rbcore._samplers.uniform import Uniform
+
+cnp.import_array()
+
+cdef enum:
+    MOST_SCANNED = 4096
+
+LARGEST_ID = 2**62
+NO_GROUPS = (
+    "a TransitionBuffer draws single transitions. For windows or groups, store the steps in a "
+    "ReplayBuffer, with an integer field such as 'episode'."
+)
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Core:
+    """Questions, draws and changes. `checker` makes the values that the changes take."""
+
+    def __init__(self, BufferStorage storage, capacity, sampler, schema, max_uses, seed):
+        capacity = as_size("capacity", capacity)
+        max_uses = 0 if max_uses is None else as_size("max_uses", max_uses)
+        self.sampler = Uniform() if sampler is None else sampler
+        if not isinstance(self.sampler, Sampler):
+            raise TypeError(f"sampler must be one such as rbcore.Prioritized(), not {sampler!r}.")
+        self.storage = storage
+        self.ledger = Ledger(capacity, self.sampler._selector(capacity), max_uses, seed)
+        storage.ledger = self.ledger
+        limit = self.ledger.selector.priority_limit
+        self.checker = Checker({"kind": storage.kind, "schema": None, "priority_limit": limit})
+        if schema is not None:
+            self.adopt(Schema(storage.kind, schema, False))
+
+    # Questions. Only those about the rows that are held take the lock.
+
+    def description(self):
+        """Return, as plain data, what a `Checker` needs in order to stand in for this buffer."""
+        cdef Schema schema = self.checker.schema
+        return {
+            "kind": self.checker.kind,
+            "schema": None if schema is None else schema.export(),
+            "inferred": schema is None or schema.inferred,
+            "priority_limit": self.checker.priority_limit,
+        }
+
+    @property
+    def stored_row_bytes(self):
+        """About how much memory a row takes; 0 until there is a schema."""
+        return self.storage.stored_row_bytes
+
+    @property
+    def batch_row_bytes(self):
+        """At most how much a row adds to a batch's columns; 0 until there is a schema."""
+        return self.storage.batch_row_bytes
+
+    @property
+    def draws_at_random(self):
+        """Whether a batch that is drawn ahead of time is as good as one drawn when it is needed."""
+        return not self.ledger.selector.in_order
+
+    def check_queue(self):
+        """Raise `ValueError` unless the buffer gives each row once, in order."""
+        if not self.ledger.selector.oldest_first or self.ledger.max_uses != 1:
+            raise ValueError(
+                f"a Queue gives each row once and in order, but this buffer has {self.sampler!r} "
+                f"and max_uses={self.ledger.max_uses or None}. "
+                "Make it with sampler=rbcore.Fifo(), max_uses=1."
+            )
+        self.storage.check_queue()
+
+    def check_groups(self, by):
+        """Return a field's name or path as plain strings, whose hashing runs no caller's code."""
+        if not self.storage.rows_stand_alone:
+            raise TypeError(NO_GROUPS)
+        if isinstance(by, str):
+            return by if type(by) is str else str.__str__(by)
+        if isinstance(by, (tuple, list)) and by and all([isinstance(key, str) for key in by]):
+            return tuple([str.__str__(key) for key in by])
+        raise TypeError(
+            f"by must be a field's name, or a tuple of keys for a nested one, not {by!r:.100}."
+        )
+
+    cdef int64_t count_held(self) except -1:
+        with self.lock:
+            return self.ledger.held
+
+    @property
+    def drawable(self):
+        """How many rows the sampler can choose from."""
+        with self.lock:
+            return size_of(self.ledger.selector.drawable)
+
+    @property
+    def next_id(self):
+        """The id that the next row will get."""
+        with self.lock:
+            return self.ledger.next_id
+
+    def free_slots(self):
+        """Return how many rows can go in next, and overwrite none that is held. More may fit."""
+        cdef Ledger ledger = self.ledger
+        cdef int64_t count = 0, most
+        with self.lock:
+            if ledger.ring.filled < ledger.ring.capacity:
+                return ledger.ring.capacity - ledger.ring.filled
+            most = min(ledger.ring.capacity - ledger.ring.head, <int64_t>MOST_SCANNED)
+            while count < most and ledger.status[ledger.ring.head + count] == GONE:
+                count += 1
+        return count
+
+    def can_requeue(self):
+        """Whether `requeue` would free any slot."""
+        with self.lock:
+            return self.storage.rows_stand_alone and bool(self.ledger.state()["uses"].any())
+
+    def can_sample(self, int64_t count, bint replace):
+        with self.lock:
+            return self.ledger.can_draw(count, replace)
+
+    def can_sample_windows(self, count, length, by, bint pad, bint replace):
+        count, length = as_size("batch_size", count), as_size("length", length)
+        by = self.check_groups(by)
+        with self.lock:
+            runs = self.plan(count, length, by, pad, replace)
+            return runs is not None and runs.is_possible()
+
+    def can_sample_groups(self, count, by, bint replace):
+        count, by = as_size("count", count), self.check_groups(by)
+        with self.lock:
+            runs = self.plan(count, WHOLE, by, False, replace)
+            return runs is not None and runs.is_possible()
+
+    # Draws. They move the generator on, but count no use: `use_up` does. Each gives a `Drawn`.
+
+    def sample(self, count, bint replace):
+        return self.draw_rows(as_size("batch_size", count), replace, False)
+
+    def sample_windows(self, count, length, by, bint pad, bint replace):
+        count, length = as_size("batch_size", count), as_size("length", length)
+        return self.draw_runs(count, length, by, pad, replace, False)
+
+    def sample_groups(self, count, by, bint replace):
+        groups, masses = self.draw_runs(as_size("count", count), WHOLE, by, False, replace, False)
+        return [
+            (columns, ids, None if masses is None else masses[index : index + 1], None)
+            for index, (columns, ids) in enumerate(groups)
+        ]
+
+    cpdef get(self, ids):
+        """Return these rows' columns, or raise `KeyError`."""
+        cdef cnp.ndarray slots = read_integers("ids", ids)
+        cdef Py_ssize_t index, count = cnp.PyArray_SIZE(slots)
+        cdef int64_t row_id, slot
+        if self.checker.schema is None:
+            if count:
+                raise KeyError(f"row {integers(slots)[0]} is not in the buffer")
+            return {}
+        cdef Rows batch = self.storage.allocate(count, 0)
+        with self.lock:
+            for index in range(count):
+                row_id = integers(slots)[index]
+                integers(slots)[index] = slot = self.ledger.slot_of(row_id)
+                if slot < 0:
+                    raise KeyError(f"row {row_id} is not in the buffer")
+                if self.ledger.status[slot] == HIDDEN:
+                    raise KeyError(f"row {row_id} needs a frame that has been overwritten")
+            self.fetch(integers(slots), batch)
+        return self.storage.arrange(batch)
+
+    cdef tuple draw_rows(self, Py_ssize_t count, bint replace, bint spend):
+        cdef Ledger ledger = self.ledger
+        cdef cnp.ndarray ids, masses
+        cdef Rows batch
+        cdef bint possible = False
+        if self.checker.schema is not None:
+            batch = self.storage.allocate(count, 0)
+            ids, masses = empty(count, cnp.NPY_INT64), empty(count, cnp.NPY_DOUBLE)
+            with self.lock:
+                possible = ledger.can_draw(count, replace)
+                if possible:
+                    ledger.draw(integers(ids), doubles(masses), count, replace, spend)
+                    self.fetch(integers(ids), batch)
+                    if self.indexes is not None and spend and ledger.max_uses:
+                        self.indexes.follow_removals(integers(ids), count)
+                    ledger.to_ids(integers(ids), count)
+        if possible:
+            return self.storage.arrange(batch), ids, masses if ledger.selector.weighted else None, None
+        held, drawable = self.count_held(), self.drawable
+        message = f"cannot draw {count} rows{'' if replace else ' without replacement'}: "
+        message += f"the buffer holds {held}"
+        if drawable < held:
+            message += f", of which {held - drawable} have a priority of zero or a lost frame"
+        if replace and drawable and ledger.max_uses:
+            message += f", and each can be drawn only max_uses={ledger.max_uses} times"
+        raise NotEnoughData(f"{message}. Add more rows first.")
+
+    cdef tuple draw_runs(
+        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, bint spend
+    ):
+        """Return windows as a `Drawn`, or else each group's columns and ids, and all the masses."""
+        cdef int64_t available = 0
+        by = self.check_groups(by)
+        drawn = None
+        with self.lock:
+            runs = self.plan(count, length, by, pad, replace)
+            if runs is not None:
+                available = size_of(runs.selector.drawable)
+                try:
+                    if runs.choose():
+                        drawn = self.fetch_runs(runs)
+                        memcpy(self.ledger.random, runs.random, sizeof(runs.random))
+                finally:
+                    if spend and drawn is not None:
+                        runs.keep()
+                        self.indexes.follow_removals(runs.slots, runs.spent)
+                    else:
+                        runs.undo()
+        if drawn is not None:
+            return drawn
+        what = "groups" if length == WHOLE else f"windows of {length}"
+        message = f"cannot draw {count} {what} by {by!r}{'' if replace else ' without replacement'}"
+        message += f": the buffer holds {self.count_held()} rows, in which {available} can be drawn"
+        if available and self.ledger.max_uses:
+            message += f", and each row can be drawn only max_uses={self.ledger.max_uses} times"
+        hint = "" if pad or length == WHOLE else ", or pass pad=True"
+        raise NotEnoughData(f"{message}. Add more rows first{hint}.")
+
+    cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace):
+        if self.checker.schema is None:
+            return None
+        if self.indexes is None:
+            self.indexes = Indexes(self.storage, self.sampler)
+        return RunDraw(self.indexes.groups_by(by), count, length, pad, replace)
+
+    cdef tuple fetch_runs(self, RunDraw runs):
+        cdef cnp.npy_intp[2] shape = [runs.count, runs.length]
+        cdef Py_ssize_t index, size, start = 0
+        cdef cnp.ndarray ids, mask, masses = None
+        cdef Rows batch
+        if self.ledger.selector.weighted:
+            masses = empty(runs.count, cnp.NPY_DOUBLE)
+            memcpy(doubles(masses), runs.masses, runs.count * sizeof(double))
+        if runs.length == WHOLE:
+            groups = []
+            for index in range(runs.count):
+                size = runs.ends[index] - start
+                batch, ids = self.storage.allocate(size, 0), empty(size, cnp.NPY_INT64)
+                self.fetch(runs.slots + start, batch)
+                memcpy(integers(ids), runs.slots + start, size * sizeof(int64_t))
+                self.ledger.to_ids(integers(ids), size)
+                groups.append((self.storage.arrange(batch), ids))
+                start += size
+            return groups, masses
+        batch = self.storage.allocate(runs.count, runs.length)
+        ids = cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
+        mask = cnp.PyArray_EMPTY(2, shape, cnp.NPY_BOOL, 0)
+        cdef uint8_t* is_row = <uint8_t*>cnp.PyArray_DATA(mask)
+        cdef int64_t* values = integers(ids)
+        self.fetch(runs.slots, batch)
+        memcpy(values, runs.slots, runs.size * sizeof(int64_t))
+        self.ledger.to_ids(values, runs.size)
+        for index in range(runs.size):
+            is_row[index] = runs.slots[index] != NONE
+            if not is_row[index]:
+                values[index] = -1
+        return self.storage.arrange(batch), ids, masses, mask
+
+    cdef int fetch(self, const int64_t* slots, Rows batch) except -1:
+        if batch.count * self.storage.batch_row_bytes >= LARGE_COPY:
+            with nogil:
+                self.storage.fetch(slots, batch)
+        else:
+            self.storage.fetch(slots, batch)
+        return 0
+
+    # Changes. The same changes in the same order give the same state.
+
+    def set_schema(self, schema):
+        """Take the schema that a writer inferred, unless there is one."""
+        if self.checker.schema is None:
+            self.adopt(Schema(self.checker.kind, schema, True))
+
+    cdef int adopt(self, Schema schema) except -1:
+        with self.lock:
+            # Another thread's first row may have come first.
+            if self.checker.schema is None:
+                self.storage.open(schema)
+                self.checker.adopt(schema)
+        return self.warn()
+
+    cdef Rows read(self, data, priorities, streams, bint single):
+        """Check a write. The first that has rows sets the schema."""
+        cdef Rows rows = self.checker.read(data, priorities, streams, single)
+        if rows.schema is self.checker.schema or not rows.count:
+            return rows
+        self.adopt(rows.schema)
+        return self.checker.read(data, priorities, streams, single)
+
+    cpdef int64_t insert(
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+    ) except -1:
+        """Add some of the rows for a writer, and return the first id. Local calls are writer 0."""
+        cdef int64_t first_id
+        if rows is None:
+            raise TypeError("only rows from a Checker can be inserted.")
+        rows.check_range(self.checker.schema, start, stop)
+        with self.lock:
+            first_id = self.ledger.next_id
+            if start < stop and (stop - start) * rows.schema.row_bytes >= LARGE_COPY:
+                with nogil:
+                    self.storage.store(rows, owner, start, stop)
+            elif start < stop:
+                self.storage.store(rows, owner, start, stop)
+            if self.indexes is not None:
+                self.indexes.follow_insert(stop - start)
+        self.warn()
+        return first_id
+
+    cdef int warn(self) except -1:
+        if self.storage.warning is not None:
+            warning, self.storage.warning = self.storage.warning, None
+            logging.getLogger("rbcore").warning(warning)
+        return 0
+
+    cpdef update(self, ids, columns):
+        """Overwrite some fields of the rows that are still held."""
+        cdef cnp.ndarray targets = read_integers("ids", ids)
+        cdef Py_ssize_t count = cnp.PyArray_SIZE(targets)
+        if self.checker.schema is None:
+            with self.lock:
+                self.ledger.stale_updates += count
+            return
+        cdef Rows rows = self.checker.read_patch(columns, count)
+        with self.lock:
+            if count * rows.schema.row_bytes >= LARGE_COPY:
+                with nogil:
+                    patch(self.storage, integers(targets), rows)
+            else:
+                patch(self.storage, integers(targets), rows)
+            if self.indexes is not None:
+                self.indexes.follow_update(integers(targets), rows)
+
+    cpdef set_priorities(self, ids, priorities):
+        """Give new priorities to the rows that are still held."""
+        cdef cnp.ndarray slots = read_integers("ids", ids)
+        cdef Py_ssize_t count = cnp.PyArray_SIZE(slots)
+        cdef cnp.ndarray values = read_priorities(priorities, count, self.checker.priority_limit)
+        with self.lock:
+            count = self.ledger.prioritize(integers(slots), doubles(values), count)
+            if self.indexes is not None and self.ledger.selector.weighted:
+                self.indexes.follow_priorities(integers(slots), doubles(values), count)
+
+    cpdef delete(self, ids):
+        """Remove the rows that are still held."""
+        cdef cnp.ndarray slots = read_integers("ids", ids)
+        cdef Py_ssize_t count
+        with self.lock:
+            count = self.ledger.delete(integers(slots), cnp.PyArray_SIZE(slots))
+            if self.indexes is not None:
+                self.indexes.follow_removals(integers(slots), count)
+
+    def use_up(self, cnp.ndarray ids not None):
+        """Count one use for each entry that names a held row, and remove those at `max_uses`."""
+        if not self.ledger.max_uses:
+            return
+        cdef cnp.ndarray slots = read_integers("ids", ids.reshape(-1))
+        cdef Py_ssize_t index, count = len(slots)
+        with self.lock:
+            for index in range(count):
+                integers(slots)[index] = self.ledger.slot_of(integers(slots)[index])
+            self.ledger.use(integers(slots), count)
+            if self.indexes is not None:
+                self.indexes.follow_removals(integers(slots), count)
+
+    def requeue(self):
+        """Add a queue's undrawn rows again, under new ids, to free the drawn rows' slots."""
+        cdef Ledger ledger = self.ledger
+        if not self.can_requeue():
+            return
+        with self.lock:
+            state = ledger.state()
+            slots = np.roll(np.arange(ledger.ring.filled), -ledger.ring.head)
+            # Deleted rows come along, so that no window closes over their gap.
+            slots = slots[state["uses"][slots] == 0]
+            deleted = np.flatnonzero(state["status"][slots] == GONE)
+            self.storage.move_to_front(slots)
+            self.indexes = None
+            ledger.clear()
+            if len(slots):
+                ledger.append(len(slots), NULL)
+            for slot in deleted:
+                ledger.remove(slot)
+
+    def clear(self):
+        """Forget all rows, priorities and open episodes."""
+        with self.lock:
+            self.indexes = None
+            self.ledger.clear()
+            self.storage.clear()
+
+    def end_streams(self, int64_t owner):
+        """End a writer's open episodes as truncated."""
+        with self.lock:
+            self.storage.close_owner(owner)
+
+    def skip_ids(self, count):
+        """Raise the id of every row, held or still to come, so that earlier ids go stale."""
+        with self.lock:
+            if not 0 <= count <= LARGEST_ID - self.ledger.next_id:
+                raise ValueError(f"cannot skip {count} ids: they must rise, and stay below 2**62.")
+            self.ledger.next_id += count
+
+    # Snapshots.
+
+    def with_state(self, visit):
+        """Call `visit` with the whole state, as numbers and live arrays, while nothing changes."""
+        with self.lock:
+            stored = {} if self.checker.schema is None else self.storage.state()
+            return visit(self.ledger.state() | stored)
+
+    def load(self, fill):
+        """Let `fill` write into an empty buffer's arrays, and take on the state that it returns."""
+        with self.lock:
+            if self.ledger.held:
+                raise ValueError("a snapshot loads only into an empty buffer. Clear it first.")
+            self.indexes = None
+            if self.ledger.ring.filled:
+                self.ledger.clear()
+                self.storage.clear()
+            state = fill({} if self.checker.schema is None else self.storage.room())
+            self.ledger.restore(state)
+            if self.checker.schema is not None:
+                self.storage.restore(state)  # NumPy skips copying an array onto itself
+
+
+def weigh(masses, double beta):
+    """Return the importance weights of a batch whose rows were drawn with these masses."""
+    cdef cnp.ndarray values = np.ascontiguousarray(masses, np.float64)
+    return weights_of(values, values.size, beta).reshape(np.shape(masses))
+
+
+cdef cnp.ndarray weights_of(cnp.ndarray masses, Py_ssize_t count, double beta):
+    cdef cnp.ndarray result = empty(count, cnp.NPY_FLOAT)
+    cdef float* weights = <float*>cnp.PyArray_DATA(result)
+    cdef double least = INFINITY
+    cdef Py_ssize_t index
+    if masses is None:
+        for index in range(count):
+            weights[index] = 1
+        return result
+    cdef const double* values = doubles(masses)
+    # Dividing (N * P) ** -beta by the batch's largest cancels N and the total mass.
+    for index in range(count):
+        least = min(least, values[index])
+    for index in range(count):
+        weights[index] = 0 if values[index] == INFINITY else <float>pow(least / values[index], beta)
+    return result
+
+
+cdef Py_ssize_t as_size(str what, value) except -1:
+    """`check_count` for a number of rows, without the call when it is plainly fine."""
+    if type(value) is int and 1 <= value <= INT32_MAX:
+        return value
+    return check_count(what, value, most=INT32_MAX)
+
+
+cdef void patch(BufferStorage storage, const int64_t* ids, Rows rows) noexcept nogil:
+    cdef Py_ssize_t row
+    cdef int64_t slot
+    for row in range(rows.count):
+        slot = storage.ledger.slot_to_change(ids[row])
+        if slot >= 0:
+            storage.patch(slot, rows, row)

@@ -1,0 +1,174 @@
+"""Checks what a buffer's calls are given, apart from any buffer."""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from rbcore._rows.schema cimport (
+    check_priority,
+    next_obs_index,
+    obs_index,
+    read_integers,
+    read_priorities,
+)
+
+import numpy as np
+
+from rbcore._errors import SchemaError
+from rbcore._rows.fields import infer_schema
+
+cnp.import_array()
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Checker:
+    """Refuses what the buffer of this `Core.description()` would, and in the same words.
+
+    It takes no lock and changes nothing. `Rows` may borrow the caller's arrays, and every other
+    result is a copy.
+    """
+
+    def __init__(self, description):
+        self.kind = description["kind"]
+        self.priority_limit = description["priority_limit"]
+        if description["schema"] is not None:
+            self.adopt(Schema(self.kind, description["schema"], description["inferred"]))
+
+    cdef int adopt(self, Schema schema) except -1:
+        self.format = RowFormat(schema)
+        self.schema = schema
+        return 0
+
+    cdef Schema propose(self, data, priorities, streams, bint single):
+        cdef Schema schema = Schema(
+            self.kind, infer_schema(self.kind, data, columns=not single), True
+        )
+        rows = schema.read(data, priorities, streams, single, self.priority_limit)
+        return schema if rows.count else None
+
+    cdef Rows read(self, data, priorities, streams, bint single):
+        cdef Schema schema = self.schema
+        if schema is None:
+            schema = Schema(self.kind, infer_schema(self.kind, data, columns=not single), True)
+        return schema.read(data, priorities, streams, single, self.priority_limit)
+
+    cdef Rows read_patch(self, columns, Py_ssize_t count):
+        cdef Rows rows = self.schema.read_some(columns, count)
+        cdef Py_ssize_t index
+        for index, field in enumerate(self.schema.fields if self.format.has_frames else ()):
+            name = field.path[0]
+            if rows.cells[index].data and name in ("obs", "next_obs", "terminated", "truncated"):
+                raise SchemaError(
+                    f"field {name!r} links steps into episodes, so it cannot be updated. "
+                    "Add the steps again instead. Nothing was changed."
+                )
+        return rows
+
+    @property
+    def has_schema(self):
+        return self.schema is not None
+
+    def infer(self, data, priorities, stream, bint single):
+        """Check a first write, and return the schema that it would set: None if it has no rows."""
+        schema = self.propose(data, priorities, stream, single)
+        return None if schema is None else schema.export()
+
+    def row(self, row, priority=None, stream=None):
+        """Check one row. While there is no schema, it is checked against the one it would set."""
+        return self.read(row, priority, stream, True)
+
+    def rows(self, columns, priorities=None, stream=None):
+        """As `row`, for a batch of columns."""
+        return self.read(columns, priorities, stream, False)
+
+    def chunk(self, arrays):
+        """Return the rows that a `ChunkBuilder` packed, trusting nothing about the arrays."""
+        if self.schema is None:
+            raise SchemaError("the buffer has no schema yet, so it cannot read packed rows.")
+        return read_chunk(self.format, arrays, self.priority_limit)
+
+    def ids(self, ids):
+        """Return int64 ids along one axis."""
+        return read_integers("ids", ids).reshape(-1)
+
+    def priorities(self, priorities, Py_ssize_t count):
+        """Return one float64 priority for each of `count` rows."""
+        return read_priorities(priorities, count, self.priority_limit)
+
+    def columns(self, columns, Py_ssize_t count):
+        """Return new values for some fields of `count` rows, in the fields' own dtypes."""
+        cdef Py_ssize_t index
+        cdef cnp.ndarray array
+        if self.schema is None:
+            return {}
+        cdef Rows rows = self.read_patch(columns, count)
+        arrays = [None] * len(self.schema.fields)
+        for index, field in enumerate(self.schema.fields):
+            if rows.cells[index].data:
+                arrays[index] = array = np.empty((count, *field.shape), field.dtype)
+                memcpy(cnp.PyArray_DATA(array), rows.cells[index].data, cnp.PyArray_NBYTES(array))
+        return self.schema.nest(self.schema.root, arrays)
+
+
+cdef Rows read_chunk(RowFormat format, chunk, double priority_limit):
+    cdef Rows rows = format.schema.new_rows(-1)
+    cdef cnp.ndarray array
+    cdef Py_ssize_t row
+    if not isinstance(chunk, (list, tuple)) or not chunk:
+        raise ValueError("the chunk is malformed: it must be a list of arrays.")
+    if part(rows, chunk, 0, cnp.NPY_INT64, 1, -1)[0] != format.schema.fingerprint:
+        raise SchemaError(
+            f"these rows were packed for another schema than the buffer's, which is "
+            f"{format.schema.export()}. Nothing was changed."
+        )
+    if len(chunk) != (5 if format.has_frames else 3):
+        raise ValueError(f"the chunk is malformed: it has {len(chunk)} arrays.")
+    array = part(rows, chunk, 1, cnp.NPY_DOUBLE, -1, -1)
+    rows.count = len(array)
+    rows.priorities = <double*>cnp.PyArray_DATA(array)
+    for row in range(rows.count):
+        if not 0 <= rows.priorities[row] <= priority_limit and rows.priorities[row] != -INFINITY:
+            check_priority(rows.priorities[row], row, priority_limit)
+    array = part(rows, chunk, 2, cnp.NPY_UINT8, rows.count, format.rest.width)
+    format.rest.point(rows.cells, cnp.PyArray_BYTES(array))
+    if format.has_frames:
+        read_frames(format, chunk, rows)
+    return rows
+
+
+cdef int read_frames(RowFormat format, chunk, Rows rows) except -1:
+    cdef cnp.ndarray frames = part(rows, chunk, 4, cnp.NPY_UINT8, -1, format.obs.width)
+    cdef Py_ssize_t row, count = len(frames)
+    rows.links = <int64_t*>cnp.PyArray_DATA(part(rows, chunk, 3, cnp.NPY_INT64, rows.count, 3))
+    rows.streams = rows.links
+    rows.stream_step = 3
+    for row in range(rows.count):
+        if not (0 <= obs_index(rows, row) < count and 0 <= next_obs_index(rows, row) < count):
+            raise ValueError(f"the chunk is malformed: row {row} names a frame that it lacks.")
+    format.obs.point(rows.cells, cnp.PyArray_BYTES(frames))
+    format.next_obs.point(rows.cells, cnp.PyArray_BYTES(frames))
+    return 0
+
+
+cdef cnp.ndarray part(
+    Rows rows, chunk, Py_ssize_t index, int type_number, Py_ssize_t length, Py_ssize_t width
+):
+    """Return an array of the chunk, which `rows` keeps. -1 means any length, or no second axis."""
+    cdef cnp.ndarray array
+    if cnp.PyArray_CheckExact(chunk[index]):
+        array = chunk[index]
+        if (
+            cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(array), type_number)
+            and cnp.PyArray_ISNOTSWAPPED(array)
+            and cnp.PyArray_NDIM(array) == (1 if width < 0 else 2)
+            and (length < 0 or cnp.PyArray_DIM(array, 0) == length)
+            and (width < 0 or cnp.PyArray_DIM(array, 1) == width)
+        ):
+            if not cnp.PyArray_ISCARRAY_RO(array):
+                array = array.copy()
+            rows.arrays.append(array)
+            return array
+    raise ValueError(f"the chunk is malformed: array {index} has the wrong dtype or shape.")
