@@ -97,6 +97,19 @@ def _read(file: BinaryIO, into: ArrayBuffer | None, alone: bool) -> Snapshot:
     return Snapshot(buffer, header.metadata)
 
 
+def overwrite(buffer: ArrayBuffer, file: BinaryIO) -> None:
+    """Replace a buffer's contents from a file that holds a snapshot and nothing else.
+
+    If the snapshot has other settings, it is refused, and the buffer keeps its rows.
+    """
+    start = file.tell()
+    Header.read(Reader(file, True)).prepare(buffer)
+    file.seek(start)
+    buffer.clear()
+    read(file, into=buffer, alone=True)
+    close_writers(buffer)
+
+
 def close_writers(buffer: ArrayBuffer) -> int:
     """End the open episodes of all writers but the buffer's own calls, as a restart must.
 

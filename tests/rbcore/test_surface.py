@@ -12,7 +12,8 @@ from rbcore import middleware
 
 def stubbed_parameters(cls):
     stub = Path(rbcore.__file__).with_name(cls.__module__.removeprefix("rbcore.") + ".pyi")
-    functions = (n for n in ast.walk(ast.parse(stub.read_text())) if isinstance(n, ast.FunctionDef))
+    classes = (node for node in ast.parse(stub.read_text()).body if isinstance(node, ast.ClassDef))
+    functions = next(node for node in classes if node.name == cls.__name__).body
     arguments = next(function for function in functions if function.name == "__init__").args
     for argument in *arguments.args, *arguments.kwonlyargs:
         argument.annotation = None

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import rbcore
 from aionet._internal import LARGEST_LIMIT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
+from rbcore._internal import SAMPLERS, settings_of
 from rbcore.service import MinSize, Queue, SamplesPerInsert, Table
 from training._errors import InputError
 from training._recipes.settings import apply, read_toml, setting
@@ -21,7 +22,7 @@ class TableConfig:
     n_step: int | None = setting(None, "Steps summed into a return", at_least=1)
     gamma: float | None = setting(None, "The discount for each step", at_least=0, at_most=1)
     frame_stack: int | None = setting(None, "Frames in an observation", at_least=1)
-    sampler: Literal["uniform", "prioritized", "fifo", "lifo"] | None = setting(None, "The draw")
+    sampler: Literal[*SAMPLERS] | None = setting(None, "The draw")  # type: ignore[valid-type]
     alpha: float | None = setting(None, "The exponent of priorities", at_least=0)
     max_uses: int | None = setting(None, "Draws after which a row is removed", at_least=1)
     seed: int | None = setting(None, "Seeds the sampler", at_least=0)
@@ -49,18 +50,12 @@ class ServerConfig:
     tables: dict[str, TableConfig] = setting({}, "The tables, by name")  # noqa: RUF009
 
 
-_SAMPLERS: dict[str, Any] = {
-    "uniform": rbcore.Uniform,
-    "prioritized": rbcore.Prioritized,
-    "fifo": rbcore.Fifo,
-    "lifo": rbcore.Lifo,
-}
 # Settings that would be ignored, unless another has one of these values.
 _CONDITIONS = {
     "n_step": ("buffer", ["transitions"]),
     "gamma": ("buffer", ["transitions"]),
     "frame_stack": ("buffer", ["transitions"]),
-    "alpha": ("sampler", ["prioritized"]),
+    "alpha": ("sampler", [name for name in SAMPLERS if "alpha" in settings_of(SAMPLERS[name])]),
     "ratio": ("limiter", ["samples_per_insert"]),
     "tolerance": ("limiter", ["samples_per_insert"]),
     "min_size": ("limiter", ["min_size", "samples_per_insert"]),
@@ -145,7 +140,7 @@ def _given(table: TableConfig, *keys: str) -> dict[str, Any]:
 def _buffer(table: TableConfig) -> rbcore.ReplayBuffer | rbcore.TransitionBuffer:
     kind = rbcore.ReplayBuffer if table.buffer == "rows" else rbcore.TransitionBuffer
     return kind(
-        sampler=_SAMPLERS[table.sampler or "uniform"](**_given(table, "alpha")),
+        sampler=SAMPLERS[table.sampler or "uniform"](**_given(table, "alpha")),
         schema=table.schema or None,
         **_given(table, "capacity", "max_uses", "seed", "n_step", "gamma", "frame_stack"),
     )

@@ -7,10 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rbcore import _snapshot
-from rbcore._buffer import ArrayBuffer
-from rbcore._snapshot.container import Reader
-from rbcore._snapshot.header import Header
+from rbcore._internal import ArrayBuffer, overwrite_from_snapshot, write_snapshot
 
 
 class BufferState:
@@ -21,19 +18,16 @@ class BufferState:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         file = io.BytesIO()
-        _snapshot.write(self._buffer, file)
+        write_snapshot(self._buffer, file)
         return {"snapshot": torch.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))}
 
     def load_state_dict(self, state: Any, /) -> None:
         """Replace the buffer's contents. One with other settings is refused, and keeps its rows."""
         if not isinstance(state, dict) or "snapshot" not in state:
             raise ValueError("what was saved under this name is not a buffer")
+        # A script that fills its buffer before the run has just done so again.
         file = io.BufferedReader(_ArrayFile(state["snapshot"].numpy()))
-        Header.read(Reader(file, True)).prepare(self._buffer)
-        file.seek(0)
-        self._buffer.clear()  # A script that fills its buffer before the run does so again.
-        _snapshot.read(file, into=self._buffer, alone=True)
-        _snapshot.close_writers(self._buffer)
+        overwrite_from_snapshot(self._buffer, file)
 
 
 class _ArrayFile(io.RawIOBase):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from rbcore._buffer import ArrayBuffer
+from rbcore._internal import ArrayBuffer
 from training._errors import CheckpointError, SetupTypeError
 from training._events import Row, RunResult
 from training._ranks.codec import encode

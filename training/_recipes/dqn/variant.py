@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._buffer import ArrayBuffer
+from rbcore._internal import ArrayBuffer
 
 if TYPE_CHECKING:
     import torch

@@ -8,7 +8,7 @@ from libc.math cimport isfinite
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint64_t
 from libc.string cimport memset
 
-from rbcore._primitives.kernels cimport lowest_bit, mix, random_below
+from rbcore._internal cimport lowest_bit, mix, random_below
 from training.sources.selfplay._board cimport (
     HISTORY, PLANES, SYMMETRIES, Position, clear, play_recorded, remove_surrounded, stones,
 )

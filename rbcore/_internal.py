@@ -1,0 +1,19 @@
+"""The one door through which `training` reaches what `rbcore` does not export.
+
+Nothing here is promised to users. Compiled code has `_internal.pxd`.
+"""
+
+from rbcore._buffer import ArrayBuffer
+from rbcore._samplers import SAMPLERS, settings_of
+from rbcore._snapshot import overwrite as overwrite_from_snapshot
+from rbcore._snapshot import write as write_snapshot
+
+__all__ = [  # noqa: RUF022
+    # A `ReplayBuffer` or a `TransitionBuffer`, and its way into and out of a checkpoint.
+    "ArrayBuffer",
+    "overwrite_from_snapshot",
+    "write_snapshot",
+    # Every sampler by its name, and the settings that it takes.
+    "SAMPLERS",
+    "settings_of",
+]
