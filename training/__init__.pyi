@@ -6,7 +6,7 @@ from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, 
 from ._metrics.recorder import ErrorRecorder
 from ._ranks import RankError
 from ._recipes.policy import load_policy
-from ._steps.trainer import Trainer
+from ._trainer import Trainer
 from .sources._replay import ReplayLoader
 
 __all__ = [

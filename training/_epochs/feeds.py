@@ -19,9 +19,9 @@ from abc import abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
+from training._epochs.thread import RunThread
 from training._errors import Abandoned, SetupError, SetupTypeError
 from training._metrics.base import Floats, Outputs, as_floats
-from training._worker import Worker
 
 Loader = Iterable[Any] | AsyncIterable[Any]
 
@@ -48,7 +48,7 @@ def _may_rewind(iterator: object) -> bool:
     return inspect.ismethod(start) and bool(start.__func__.__code__.co_names)
 
 
-def open_feed(loader: Any, *, epoch: int, prefetch: int, worker: Worker) -> "Feed":
+def open_feed(loader: Any, *, epoch: int, prefetch: int, thread: RunThread) -> "Feed":
     """Start one pass over `loader`. The caller must close it."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = (getattr(owner, "sampler", None) for owner in (loader, batch_sampler))
@@ -58,7 +58,7 @@ def open_feed(loader: Any, *, epoch: int, prefetch: int, worker: Worker) -> "Fee
     if type(loader) in (list, tuple) or getattr(loader, "_in_memory", False):
         return Feed(loader)
     if isinstance(loader, AsyncIterable):
-        return _TaskFeed(loader, prefetch, worker)
+        return _TaskFeed(loader, prefetch, thread)
     return _ThreadFeed(loader, prefetch) if prefetch else Feed(loader)
 
 
@@ -174,13 +174,13 @@ class _ThreadFeed(_PrefetchingFeed):
 class _TaskFeed(_PrefetchingFeed):
     """Iterates an async loader in one task on the event loop."""
 
-    def __init__(self, loader: Any, prefetch: int, worker: Worker) -> None:
+    def __init__(self, loader: Any, prefetch: int, thread: RunThread) -> None:
         super().__init__(loader, prefetch)
-        self._loop = worker.loop
+        self._loop = thread.loop
         self._woken = asyncio.Event()
         self._priorities: collections.deque[tuple[Any, Floats]] = collections.deque()
         self._fetch: asyncio.Timeout | None = None
-        self._task = worker.start(self._produce())
+        self._task = thread.start(self._produce())
         self._task.add_done_callback(self._ended)
 
     def close(self) -> None:

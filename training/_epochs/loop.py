@@ -5,24 +5,24 @@ import inspect
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from aionet._internal import get_logger
-from training._epochs.feeds import Feed, open_feed
-from training._epochs.journal import Journal, open_journal
+from training._epochs.feeds import Feed, Loader, open_feed
+from training._epochs.saving import RunSaver, open_saver
+from training._epochs.thread import RunThread
 from training._errors import Abandoned, SetupError
 from training._events import EpochEvent, Figures, RunResult, StepEvent
 from training._metrics.base import Outputs
+from training._metrics.recorder import ErrorRecorder
 from training._ranks import Failure, Ranks, join_ranks
-from training._state.run import Progress
-from training._steps.trainer import Outcome, Steps
-from training._watch import Observer
-from training._worker import Worker
-
-if TYPE_CHECKING:
-    from training._epochs.runner import EpochRunner
+from training._state.run import Progress, RunState
+from training._trainer import StepOutcome, Stepper, Steps
+from training._watch import Observer, Watch
 
 Event = TypeVar("Event")
 
@@ -31,19 +31,59 @@ _NO_BATCH = object()
 log = get_logger(__name__)
 
 
-class Run:
-    """One call of `EpochRunner.run`."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunPlan:
+    """What to run: the arguments of `EpochRunner`, which explains them, once they are checked."""
 
-    def __init__(self, runner: "EpochRunner") -> None:
-        self.worker = Worker(on_cancel=self._on_cancel)
-        self._runner = runner
+    stepper: Stepper
+    loaders: dict[str, Loader]
+    train_loader: str
+    recorder: ErrorRecorder
+    columns: list[str]
+    best_column: str | None
+    maximize: bool
+    start_epoch: int
+    epochs: int
+    prefetch: int
+    max_failures: int
+    run_dir: Path | None
+    resume: bool
+    checkpoint_every: int | None
+    state: RunState
+    after_step: list[Callable[[StepEvent], object]]
+    after_epoch: list[Callable[[EpochEvent], object]]
+    watch: Watch
+
+    def common_to_ranks(self) -> dict[str, Any]:
+        """Return what has to be the same on all ranks."""
+        return {
+            "loaders": list(self.loaders),
+            "metrics": self.recorder.names,
+            "train_loader": self.train_loader,
+            "best": (self.best_column, self.maximize),
+            "epochs": (self.start_epoch, self.epochs),
+            "max_failures": self.max_failures,
+            "state": self.state.names,
+        }
+
+
+class EpochLoop:
+    """Carries a plan out, once, and holds all that changes meanwhile.
+
+    Callbacks are handed `stop_run` as their event's `stop`.
+    """
+
+    def __init__(self, plan: RunPlan, stop_run: Callable[[], None]) -> None:
+        self._plan = plan
+        self._stop_run = stop_run
+        self._thread = RunThread()
         self._ranks = Ranks()
+        self._stop_asked = False
         self._cancelled = False
-        self._abandoning = False
-        self._journal = Journal()
+        self._saver = RunSaver()
         self._observer = Observer()
         self._progress = Progress(
-            runner._columns, runner._best_column, runner._maximize, epoch=runner._start_epoch - 1
+            plan.columns, plan.best_column, plan.maximize, epoch=plan.start_epoch - 1
         )
         self._feeds: dict[str, Feed] = {}
         # Where the run is, for errors.jsonl.
@@ -51,15 +91,40 @@ class Run:
         self._loader: str | None = None
         self._batch: int | None = None
 
-    def main(self) -> RunResult:
-        runner = self._runner
+    async def run(self) -> RunResult:
+        """Run the epochs that remain. It raises and cancels as `EpochRunner.run` says."""
+        return await self._thread.run(self._main, on_cancel=self._cancel)
+
+    def stop(self) -> None:
+        """From any thread: end the training pass, here and on the other ranks."""
+        self._stop_asked = True
+        self._ranks.announce_stop()
+        if (feed := self._feeds.get(self._plan.train_loader)) is not None:
+            feed.interrupt()
+
+    def abandon(self) -> None:
+        """From any thread: unwind as if cancelled, because another rank is ending the run."""
+        self._thread.loop.call_soon_threadsafe(self._unwind)
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        self._ranks.announce_cancel()
+        self._unwind()
+
+    def _unwind(self) -> None:
+        self._thread.abandon()
+        for feed in list(self._feeds.values()):
+            feed.interrupt()
+
+    def _main(self) -> RunResult:
+        plan = self._plan
         torch.init_num_threads()  # A new thread does not start with the user's set_num_threads.
-        if (gpu := runner._trainer._gpu) is not None:
+        if (gpu := plan.stepper.gpu) is not None:
             torch.cuda.set_device(gpu)  # Nor with the user's device.
         with join_ranks(self, cuda=gpu is not None) as self._ranks, contextlib.ExitStack() as stack:
             try:
                 self._begin(stack)
-                while not (stopped := self._stopping()) and self._progress.epoch < runner._epochs:
+                while not (stopped := self._stopping()) and self._progress.epoch < plan.epochs:
                     self._epoch = self._progress.epoch + 1
                     self._run_epoch()
             except BaseException as error:
@@ -68,60 +133,31 @@ class Run:
                 raise
         return self._progress.result(stopped=stopped)
 
-    def stop(self) -> None:
-        """From any thread: end the training pass, here and on the other ranks."""
-        self._runner._stopping = True
-        self._ranks.announce_stop()
-        if (feed := self._feeds.get(self._runner._train_loader)) is not None:
-            feed.interrupt()
-
-    def abandon(self) -> None:
-        """From any thread: unwind as if cancelled, because another rank is ending the run."""
-
-        def cancel() -> None:
-            self._abandoning = True
-            self.worker._cancel()
-            self._abandoning = False
-
-        self.worker.loop.call_soon_threadsafe(cancel)
-
-    def _on_cancel(self) -> None:
-        if not self._abandoning:
-            self._cancelled = True
-            self._ranks.announce_cancel()
-        for feed in list(self._feeds.values()):
-            feed.interrupt()
-
     def _stopping(self) -> bool:
-        return self._ranks.any(self._runner._stopping)
+        return self._ranks.any(self._stop_asked)
 
     def _begin(self, stack: contextlib.ExitStack) -> None:
-        runner, ranks = self._runner, self._ranks
+        plan, ranks = self._plan, self._ranks
         if self._cancelled:
             ranks.announce_cancel()  # It came before the ranks had met.
         if ranks.size > 1:
-            runner._trainer._check_for_many_ranks()
-            ranks.start_alike(runner._trainer._module, runner._shared_settings())
-        journal = stack.enter_context(
-            open_journal(
-                runner._run_dir,
-                runner._state,
-                ranks,
-                resume=runner._resume,
-                every=runner._checkpoint_every,
-            )
+            plan.stepper.check_for_many_ranks()
+            ranks.start_alike(plan.stepper.module, plan.common_to_ranks())
+        saving = open_saver(
+            plan.run_dir, plan.state, ranks, resume=plan.resume, every=plan.checkpoint_every
         )
-        self._progress = journal.begin(self._progress)
-        self._journal = journal  # Only now, so that a refusal changes no file.
+        saver = stack.enter_context(saving)
+        self._progress = saver.begin(self._progress)
+        self._saver = saver  # Only now, so that a refusal changes no file.
         if ranks.rank == 0:
-            watching = runner._watch.open(self._progress.history, journal.changes)
+            watching = plan.watch.open(self._progress.history, saver.changes)
             self._observer = stack.enter_context(watching)
 
     def _run_epoch(self) -> None:
-        runner, progress, trainer = self._runner, self._progress, self._runner._trainer
-        started, steps_before, rate = time.monotonic(), progress.steps, trainer._learning_rate
+        plan, progress, stepper = self._plan, self._progress, self._plan.stepper
+        started, steps_before, rate = time.monotonic(), progress.steps, stepper.learning_rate
         metrics: dict[str, Figures] = {}
-        for name in runner._loaders:
+        for name in plan.loaders:
             metrics[name] = self._run_loader(name)
             if progress.steps == steps_before and self._stopping():
                 return
@@ -131,23 +167,23 @@ class Run:
         row = dict(zip(progress.columns, [self._epoch, rate, *figures], strict=True))
         watched = progress.add(row)
         if progress.steps > steps_before:
-            trainer._end_epoch(watched)
+            stepper.end_epoch(watched)
         is_best, seconds = progress.best_epoch == self._epoch, time.monotonic() - started
         event = EpochEvent(
-            self._epoch, progress.steps, dict(row), metrics, is_best, seconds, runner.stop
+            self._epoch, progress.steps, dict(row), metrics, is_best, seconds, self._stop_run
         )
         event.rank = self._ranks.rank
-        self._notify(runner._after_epoch, event)
-        self._journal.add_epoch(progress)
+        self._notify(plan.after_epoch, event)
+        self._saver.add_epoch(progress)
         self._observer.epoch_ended(event)
         log.info("epoch completed", row=row, is_best=is_best, seconds=round(seconds, 3))
 
     def _run_loader(self, name: str) -> Figures:
-        runner, progress, ranks = self._runner, self._progress, self._ranks
-        train = name == runner._train_loader
-        tally = runner._recorder._tally()
-        with runner._trainer._steps(ranks, train=train) as steps, self._open_feed(name) as feed:
-            self._observer.pass_began(self._epoch, name, runner._loaders[name])
+        plan, progress, ranks = self._plan, self._progress, self._ranks
+        train = name == plan.train_loader
+        tally = plan.recorder._tally()
+        with plan.stepper.steps(ranks, train=train) as steps, self._open_feed(name) as feed:
+            self._observer.pass_began(self._epoch, name, plan.loaders[name])
             for batch, outputs in self._good_steps(feed, steps, train=train):
                 if outputs is not None:
                     tally.update(batch, outputs)
@@ -155,9 +191,14 @@ class Run:
                 if train:
                     progress.steps += 1
                     event = StepEvent(
-                        self._epoch, progress.steps, batch, outputs or {}, runner.stop, ranks.rank
+                        self._epoch,
+                        progress.steps,
+                        batch,
+                        outputs or {},
+                        self._stop_run,
+                        ranks.rank,
                     )
-                    self._notify(runner._after_step, event)
+                    self._notify(plan.after_step, event)
         own = tally.pack()
         # Schedulers and `best` act on the figures, so all ranks go by the same ones.
         return ranks.share(tally.figures([own, *ranks.collect(own)]))
@@ -174,12 +215,12 @@ class Run:
             batch = next(batches, _NO_BATCH)
             active = batch is not _NO_BATCH
             batch = steps.place(batch) if active else None
-            outcome: Outcome | None = steps.attempt(batch) if active else None
+            outcome: StepOutcome | None = steps.attempt(batch) if active else None
             error = outcome if isinstance(outcome, Exception) else None
             try:
                 turn = self._ranks.vote(
                     active=active,
-                    cut=train and not active and self._runner._stopping,
+                    cut=train and not active and self._stop_asked,
                     failure=None if error is None else self._failure(error),
                 )
             except BaseException:
@@ -203,8 +244,8 @@ class Run:
         """Give this rank's batches, until they end or the run is stopped or cancelled."""
 
         def stopped() -> bool:
-            self.worker.check()
-            return stoppable and self._runner._stopping
+            self._thread.check()
+            return stoppable and self._stop_asked
 
         if stopped():
             return
@@ -214,7 +255,7 @@ class Run:
             yield batch
             if stopped():
                 return
-        self.worker.check()
+        self._thread.check()
 
     def _check_may_be_empty(self, feed: Feed) -> None:
         if not self._ranks.any(feed.may_be_empty):
@@ -226,10 +267,10 @@ class Run:
 
     @contextlib.contextmanager
     def _open_feed(self, name: str) -> Iterator[Feed]:
-        self.worker.check()
+        self._thread.check()
         self._loader, self._batch = name, None
-        loader, prefetch = self._runner._loaders[name], self._runner._prefetch
-        feed = open_feed(loader, epoch=self._epoch, prefetch=prefetch, worker=self.worker)
+        loader, prefetch = self._plan.loaders[name], self._plan.prefetch
+        feed = open_feed(loader, epoch=self._epoch, prefetch=prefetch, thread=self._thread)
         self._feeds[name] = feed
         try:
             yield feed
@@ -245,10 +286,10 @@ class Run:
         for callback in callbacks:
             pending = callback(event)
             if pending is not None and inspect.isawaitable(pending):
-                self.worker.start(pending).result()
+                self._thread.start(pending).result()
 
     def _skip_or_raise(self, own: Exception | None, failures: Sequence[Failure]) -> None:
-        budget = self._runner._max_failures
+        budget = self._plan.max_failures
         if self._progress.failures >= budget:
             if own is None:
                 raise Abandoned  # The rank that failed gives the cause.
@@ -256,7 +297,7 @@ class Run:
                 own.add_note(f"The run has already skipped max_failures={budget} steps.")
             raise own
         self._progress.failures += 1
-        self._journal.add_failures(failures, skipped=True)
+        self._saver.add_failures(failures, skipped=True)
         self._observer.step_skipped(own or failures[0].as_error())
         if own is not None:
             log.warning("step skipped", **self._place(), error=own)
@@ -266,7 +307,7 @@ class Run:
         own = None if isinstance(error, Abandoned) else self._failure(error)
         failures, cause = self._ranks.fail(own)
         try:
-            self._journal.add_failures(failures, skipped=False)
+            self._saver.add_failures(failures, skipped=False)
         except OSError as trouble:
             (cause or error).add_note(f"This could not be written to errors.jsonl: {trouble}")
         return cause

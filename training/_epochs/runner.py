@@ -1,4 +1,4 @@
-"""The epoch runner and its arguments. The loop itself is in `loop`."""
+"""The public runner. It checks its arguments into a `RunPlan`, for an `EpochLoop` to carry out."""
 
 import os
 import warnings
@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from training._epochs.feeds import Loader, check_loader
-from training._epochs.loop import Run
+from training._epochs.loop import EpochLoop, RunPlan
 from training._errors import SetupError, SetupTypeError, flag, unknown, whole_number
 from training._events import EpochEvent, RunResult, StepEvent
 from training._folder.config import plain_config
 from training._folder.layout import Layout
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
-from training._steps.trainer import Trainer
+from training._trainer import Stepper, Trainer
 from training._watch import Watch
 
 Event = TypeVar("Event")
@@ -88,45 +88,54 @@ class EpochRunner:
             raise SetupTypeError(
                 f"recorder is a {type(recorder).__name__}. Pass ErrorRecorder([metric, ...])."
             )
-        self._trainer = trainer
-        self._recorder = recorder
-        self._loaders = _checked_loaders(loaders)
-        self._train_loader = next(iter(loaders)) if train_loader is None else train_loader
-        if self._train_loader not in loaders:
+        stepper, loaders = Stepper(trainer), _checked_loaders(loaders)
+        trained = next(iter(loaders)) if train_loader is None else train_loader
+        if trained not in loaders:
             raise unknown("loader", train_loader, loaders)
-        self._columns = _columns(loaders, recorder)
-        self._best_column = _best_column(best, loaders, recorder)
-        self._maximize = _direction(maximize, best, recorder)
-        if trainer._follows_metric:
-            _check_plateau(trainer, best, self._maximize)
+        columns, best_column = _columns(loaders, recorder), _best_column(best, loaders, recorder)
+        maximize = _direction(maximize, best, recorder)
+        if isinstance(trainer.scheduler, ReduceLROnPlateau):
+            _check_plateau(trainer.scheduler, best, maximize)
         if flag("resume", resume) and run_dir is None:
             raise SetupError("resume=True needs the run_dir to resume from.")
         if checkpoint_every is not None:
             checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
-        self._start_epoch = whole_number("start_epoch", start_epoch, least=1)
-        self._epochs = whole_number("epochs", epochs, least=self._start_epoch - 1)
-        self._prefetch = whole_number("prefetch", prefetch, least=0)
-        self._max_failures = whole_number("max_failures", max_failures, least=0)
-        self._run_dir = None if run_dir is None else Path(run_dir)
-        self._resume = resume
-        self._checkpoint_every = checkpoint_every
-        self._state = RunState(trainer, state or {}, plain_config(config))
-        self._after_step = _checked_callbacks("after_step", after_step)
-        self._after_epoch = _checked_callbacks("after_epoch", after_epoch)
-        self._watch = Watch(
-            Layout.of(loaders, recorder, best, self._maximize),
-            train_loader=self._train_loader,
-            epochs=self._epochs,
-            run_dir=self._run_dir,
+        start_epoch = whole_number("start_epoch", start_epoch, least=1)
+        epochs = whole_number("epochs", epochs, least=start_epoch - 1)
+        run_dir = None if run_dir is None else Path(run_dir)
+        self._plan = RunPlan(
+            stepper=stepper,
+            loaders=loaders,
+            train_loader=trained,
+            recorder=recorder,
+            columns=columns,
+            best_column=best_column,
+            maximize=maximize,
+            start_epoch=start_epoch,
+            epochs=epochs,
+            prefetch=whole_number("prefetch", prefetch, least=0),
+            max_failures=whole_number("max_failures", max_failures, least=0),
+            run_dir=run_dir,
             resume=resume,
-            progress=flag("progress", progress),
-            tensorboard=flag("tensorboard", tensorboard),
+            checkpoint_every=checkpoint_every,
+            state=RunState(stepper, state or {}, plain_config(config)),
+            after_step=_checked_callbacks("after_step", after_step),
+            after_epoch=_checked_callbacks("after_epoch", after_epoch),
+            watch=Watch(
+                Layout.of(loaders, recorder, best, maximize),
+                train_loader=trained,
+                epochs=epochs,
+                run_dir=run_dir,
+                resume=resume,
+                progress=flag("progress", progress),
+                tensorboard=flag("tensorboard", tensorboard),
+            ),
         )
         if train_loader is None:
             _warn_of_untrained_loader(list(loaders))
-        _warn_of_slow_cycle(trainer, self._epochs)
-        self._run: Run | None = None
-        self._stopping = False
+        _warn_of_slow_cycle(stepper, epochs)
+        self._running: EpochLoop | None = None
+        self._stop_asked = False
 
     async def run(self) -> RunResult:
         """Run the epochs that remain.
@@ -142,14 +151,16 @@ class EpochRunner:
             RankError: another rank failed, was cancelled, or cannot be reached.
             Exception: whatever a step (likewise), a loader or a callback raised.
         """
-        if self._run is not None:
+        if self._running is not None:
             raise RuntimeError("this runner is running already. Wait for that run to end.")
-        self._run = run = Run(self)
+        self._running = loop = EpochLoop(self._plan, self.stop)
         try:
-            return await run.worker.run(run.main)
+            if self._stop_asked:  # before this run began
+                loop.stop()
+            return await loop.run()
         finally:
-            self._run = None
-            self._stopping = False
+            self._running = None
+            self._stop_asked = False
 
     def stop(self) -> None:
         """End the run after the training step in flight. Any thread may call this.
@@ -157,21 +168,9 @@ class EpochRunner:
         The shortened epoch is evaluated, recorded and saved like any other, unless it has
         not taken a step yet.
         """
-        self._stopping = True
-        if (run := self._run) is not None:
-            run.stop()
-
-    def _shared_settings(self) -> dict[str, Any]:
-        """What has to be the same on all ranks."""
-        return {
-            "loaders": list(self._loaders),
-            "metrics": self._recorder.names,
-            "train_loader": self._train_loader,
-            "best": (self._best_column, self._maximize),
-            "epochs": (self._start_epoch, self._epochs),
-            "max_failures": self._max_failures,
-            "state": self._state.names,
-        }
+        self._stop_asked = True
+        if (loop := self._running) is not None:
+            loop.stop()
 
 
 def _checked_loaders(loaders: Mapping[str, Loader]) -> dict[str, Loader]:
@@ -227,11 +226,13 @@ def _direction(
     return False
 
 
-def _check_plateau(trainer: Trainer, best: tuple[str, str] | None, maximize: bool) -> None:
+def _check_plateau(
+    scheduler: ReduceLROnPlateau, best: tuple[str, str] | None, maximize: bool
+) -> None:
     if best is None:
         raise SetupError("ReduceLROnPlateau needs a metric: pass best=(loader, metric).")
     wanted = "max" if maximize else "min"
-    if getattr(trainer.scheduler, "mode", wanted) != wanted:
+    if getattr(scheduler, "mode", wanted) != wanted:
         raise SetupError(
             f"with maximize={maximize}, ReduceLROnPlateau needs mode={wanted!r}, "
             "or it would cut the rate while the metric improves."
@@ -248,9 +249,8 @@ def _warn_of_untrained_loader(names: list[str]) -> None:
         )
 
 
-def _warn_of_slow_cycle(trainer: Trainer, epochs: int) -> None:
-    cycle = trainer.scheduler
-    by_epoch = trainer._scheduler_every == "epoch"
+def _warn_of_slow_cycle(stepper: Stepper, epochs: int) -> None:
+    cycle, by_epoch = stepper.trainer.scheduler, stepper.schedules_by_epoch
     if isinstance(cycle, OneCycleLR) and by_epoch and cycle.total_steps >= 2 * epochs:
         warnings.warn(
             f"OneCycleLR plans {cycle.total_steps} steps, but takes one an epoch, and the run ends "

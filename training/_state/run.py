@@ -16,7 +16,7 @@ from training._ranks.codec import encode
 from training._state.buffers import BufferState
 from training._state.generators import Generator, GeneratorState
 from training._state.settings import Settings, settings_of
-from training._steps.trainer import Trainer
+from training._trainer import Stepper
 
 
 class Stateful(Protocol):
@@ -80,7 +80,7 @@ class RunState:
     """The objects whose state a checkpoint holds."""
 
     def __init__(
-        self, trainer: Trainer, given: Mapping[str, Registered], config: dict[str, Any]
+        self, stepper: Stepper, given: Mapping[str, Registered], config: dict[str, Any]
     ) -> None:
         registered = {name: _as_stateful(part) for name, part in given.items()}
         for name, part in registered.items():
@@ -89,7 +89,7 @@ class RunState:
                     f"state {name!r} is a {type(part).__name__}, which lacks state_dict() or "
                     "load_state_dict(). Wrap it in an object that has both."
                 )
-        self._trainer = trainer
+        self._stepper = stepper
         self._registered = registered
         self.config = config
 
@@ -160,26 +160,27 @@ class RunState:
         return Progress(**{**saved["progress"], "history": _history_from_table(saved["progress"])})
 
     def _own_parts(self) -> dict[str, Stateful | None]:
-        trainer = self._trainer
+        trainer = self._stepper.trainer
         return {
-            "model": trainer._module,
+            "model": self._stepper.module,
             "optimizer": trainer.optimizer,
             "scheduler": trainer.scheduler,
         }
 
     def _classes(self) -> dict[str, str | None]:
         # torch loads one optimizer's state into another without complaint, and fails steps later.
-        parts = {"optimizer": self._trainer.optimizer, "scheduler": self._trainer.scheduler}
+        trainer = self._stepper.trainer
+        parts = {"optimizer": trainer.optimizer, "scheduler": trainer.scheduler}
         return {name: None if part is None else type(part).__name__ for name, part in parts.items()}
 
     def _misfit(self, saved: dict[str, Any], fresh: Progress) -> str | None:
         """Say how the checkpoint differs from this run, before any of it is loaded."""
         if "progress" not in saved:
             return "it does not record a run's progress"
-        before, now = saved["model_state_dict"], self._trainer._module.state_dict()
+        before, now = saved["model_state_dict"], self._stepper.module.state_dict()
         if odd := sorted(before.keys() ^ now.keys()):
             return f"it holds a different model (only one of the two has {odd[0]!r})"
-        for key, value in self._trainer._module.named_parameters():
+        for key, value in self._stepper.module.named_parameters():
             if key in before and not torch.nn.parameter.is_lazy(value):
                 shapes = tuple(before[key].shape), tuple(value.shape)
                 if shapes[0] != shapes[1]:

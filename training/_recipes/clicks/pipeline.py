@@ -18,7 +18,7 @@ from training._recipes.clicks.predictions import Predictions, quality_metrics
 from training._recipes.clicks.settings import ClickSettings
 from training._recipes.recipe import Outcome, Run
 from training._recipes.settings import read_toml
-from training._steps.trainer import Trainer
+from training._trainer import Trainer
 from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
 from training.sources.timesplit._times import format_time, parse_time
 

@@ -14,7 +14,7 @@ from training.sources.timesplit._times import format_time, parse_time
 if TYPE_CHECKING:
     from training._epochs.runner import EpochRunner
     from training._metrics.recorder import ErrorRecorder
-    from training._steps.trainer import Trainer
+    from training._trainer import Trainer
 
 _log = get_logger(__name__)
 

@@ -8,37 +8,35 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import anyio
-
+from aionet._internal import to_the_end
 from training._errors import Abandoned
 
 T = TypeVar("T")
 
 
-class Worker:
+class RunThread:
     """Runs one blocking function on a thread, which may in turn start tasks on the loop."""
 
-    def __init__(self, on_cancel: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self._on_cancel = on_cancel
-        self._cancelled = False
+        self._abandoned = False
         self._tasks: set[asyncio.Future[Any]] = set()
 
-    async def run(self, function: Callable[[], T]) -> T:
+    async def run(self, function: Callable[[], T], *, on_cancel: Callable[[], None]) -> T:
         """Return what `function` returns, or raise what it raises.
 
-        Cancelling cancels the tasks that the thread has started, and waits for the thread to
-        reach its next `check`, however often it is cancelled meanwhile.
+        Cancelling calls `on_cancel`, which must `abandon` the thread. It then waits for the thread
+        to reach its next `check`, however often it is cancelled meanwhile.
         """
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        finished = asyncio.Event()
+        finished = self.loop.create_future()
 
         def main() -> None:
             try:
                 outcome.set_result(function())
             except BaseException as error:
                 outcome.set_exception(error)
-            self.loop.call_soon_threadsafe(finished.set)
+            self.loop.call_soon_threadsafe(finished.set_result, None)
 
         # A daemon, so that a loop that is closed under the run cannot hang the interpreter's exit.
         thread = threading.Thread(
@@ -46,10 +44,11 @@ class Worker:
         )
         thread.start()
         try:
-            await finished.wait()
+            await asyncio.wait([finished])
         except asyncio.CancelledError as cancellation:
-            self._cancel()
-            await _wait_regardless(finished)
+            on_cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await to_the_end(finished)
             thread.join()
             if isinstance(error := outcome.exception(), Exception):
                 # A time-out would hide a note on the cancellation, and a failure matters more.
@@ -60,9 +59,15 @@ class Worker:
             raise asyncio.CancelledError
         return outcome.result()
 
+    def abandon(self) -> None:
+        """On the loop: make the next `check` raise, and cancel the tasks of the thread."""
+        self._abandoned = True
+        for task in self._tasks:
+            task.cancel()
+
     def check(self) -> None:
-        """On the thread: unwind it if the run has been cancelled."""
-        if self._cancelled:
+        """On the thread: unwind it if it has been abandoned."""
+        if self._abandoned:
             raise Abandoned
 
     def start(self, work: Awaitable[T]) -> "concurrent.futures.Future[T]":
@@ -88,20 +93,5 @@ class Worker:
             return
         self._tasks.add(task)
         task.add_done_callback(report)
-        if self._cancelled:
+        if self._abandoned:
             task.cancel()
-
-    def _cancel(self) -> None:
-        self._cancelled = True
-        self._on_cancel()
-        for task in self._tasks:
-            task.cancel()
-
-
-async def _wait_regardless(event: asyncio.Event) -> None:
-    # The shield stops an anyio scope from cancelling again at every loop turn. Task.cancel
-    # breaks through it, hence the loop.
-    with anyio.CancelScope(shield=True):
-        while not event.is_set():
-            with contextlib.suppress(asyncio.CancelledError):
-                await event.wait()

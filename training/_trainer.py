@@ -1,8 +1,11 @@
 """One step of training or evaluation, which either succeeds or leaves the model as it was."""
 
 import contextlib
+import copy
+import dataclasses
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -15,9 +18,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from training._errors import NonFiniteError, SetupError, SetupTypeError, unknown
 from training._metrics.base import Outputs, as_floats, output
 from training._ranks import Ranks, Turn
-from training._steps.device import to_device, usable_device
 
-Outcome = Outputs | Exception
+StepOutcome = Outputs | Exception
 """A step's outputs, or a failure that may be skipped. One that may not is raised."""
 
 
@@ -71,59 +73,71 @@ class Trainer:
         self._scheduler_every = scheduler_every
         self._clip_grad_norm = clip_grad_norm
         self._eval_grad = eval_grad
-        self._device = None if device is None else usable_device(device)
+        self._device = None if device is None else _usable_device(device)
         if self._device is not None:
             model.to(self._device)
             if optimizer is not None and optimizer.state:  # Loading puts it beside the parameters.
                 optimizer.load_state_dict(optimizer.state_dict())
 
+
+class Stepper:
+    """What a run does with a `Trainer`, which shows its users none of this."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
     @property
-    def _module(self) -> nn.Module:
+    def module(self) -> nn.Module:
         """The model without a DDP wrapper."""
-        return self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
+        model = self.trainer.model
+        return model.module if isinstance(model, DistributedDataParallel) else model
 
     @property
-    def _gpu(self) -> torch.device | None:
-        return next((p.device for p in self.model.parameters() if p.is_cuda), None)
+    def gpu(self) -> torch.device | None:
+        return next((p.device for p in self.trainer.model.parameters() if p.is_cuda), None)
 
     @property
-    def _follows_metric(self) -> bool:
-        return isinstance(self.scheduler, ReduceLROnPlateau)
+    def schedules_by_epoch(self) -> bool:
+        return self.trainer._scheduler_every == "epoch"
 
     @property
-    def _learning_rate(self) -> float | None:
-        optimizer = self.optimizer or getattr(self.scheduler, "optimizer", None)
+    def learning_rate(self) -> float | None:
+        optimizer = self.trainer.optimizer or getattr(self.trainer.scheduler, "optimizer", None)
         rate = None if optimizer is None else optimizer.param_groups[0].get("lr")
         return None if rate is None else float(rate)
 
-    def _check_for_many_ranks(self) -> None:
-        if self.optimizer is None and any(p.requires_grad for p in self.model.parameters()):
+    def check_for_many_ranks(self) -> None:
+        model = self.trainer.model
+        if self.trainer.optimizer is None and any(p.requires_grad for p in model.parameters()):
             raise SetupError(
                 "with optimizer=None, the ranks' models would drift apart. Give the Trainer the "
                 "optimizer, or use one rank. To evaluate only, call model.requires_grad_(False)."
             )
-        if isinstance(self.model, DistributedDataParallel) and self.model.static_graph:
+        if isinstance(model, DistributedDataParallel) and model.static_graph:
             raise SetupError("DDP's static_graph hangs on uneven steps. Pass the plain model.")
 
     @contextlib.contextmanager
-    def _steps(self, ranks: Ranks, *, train: bool) -> Iterator["Steps"]:
+    def steps(self, ranks: Ranks, *, train: bool) -> Iterator["Steps"]:
         """Set the modes for one pass over a loader, on this thread, and give its steps."""
-        self.model.train(train)
-        ranks.align_buffers(self.model)
+        trainer, model = self.trainer, self.trainer.model
+        model.train(train)
+        ranks.align_buffers(model)
         with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.set_grad_enabled(train or self._eval_grad))
-            if isinstance(self.model, DistributedDataParallel):
+            modes.enter_context(torch.set_grad_enabled(train or trainer._eval_grad))
+            if isinstance(model, DistributedDataParallel):
                 # `ranks` does the wrapper's work, in a way that survives a missing or failed step.
-                modes.enter_context(self.model.no_sync())
-                self.model.require_forward_param_sync = False
-            yield _TrainingSteps(self, ranks) if train else Steps(self)
+                modes.enter_context(model.no_sync())
+                model.require_forward_param_sync = False
+            yield _TrainingSteps(trainer, ranks) if train else Steps(trainer)
 
-    def _end_epoch(self, watched: float | None) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
+    def end_epoch(self, watched: float | None) -> None:
+        """Step the scheduler. `watched` is the epoch's value of the runner's `best` metric."""
+        scheduler = self.trainer.scheduler
+        if isinstance(scheduler, ReduceLROnPlateau):
             if watched is not None:
-                self.scheduler.step(watched)
-        elif self.scheduler is not None and self._scheduler_every == "epoch":
-            self.scheduler.step()
+                scheduler.step(watched)
+        elif scheduler is not None and self.schedules_by_epoch:
+            scheduler.step()
 
 
 class Steps:
@@ -134,9 +148,9 @@ class Steps:
 
     def place(self, batch: Any) -> Any:
         device = self._trainer._device
-        return batch if device is None else to_device(batch, device)
+        return batch if device is None else _to_device(batch, device)
 
-    def attempt(self, batch: Any) -> Outcome:
+    def attempt(self, batch: Any) -> StepOutcome:
         try:
             outputs = self._trainer._step(self._trainer.model, batch)
         except Exception as error:
@@ -165,7 +179,7 @@ class _TrainingSteps(Steps):
         self._norm = 0.0
         self._pending = False
 
-    def attempt(self, batch: Any) -> Outcome:
+    def attempt(self, batch: Any) -> StepOutcome:
         if self._optimizer is None:
             return super().attempt(batch)
         self._pending = True
@@ -286,3 +300,43 @@ def _total_norm(gradients: list[Tensor]) -> float:
     if math.isinf(norm):  # The squares of finite gradients may overflow their own dtype.
         norm = math.hypot(*(g.abs().cpu().double().norm().item() for g in dense))
     return norm
+
+
+def _usable_device(name: str | torch.device) -> torch.device:
+    """Return the device called `name`, or refuse it. Under torchrun, "cuda" is the rank's own."""
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        return torch.empty(0, device=device).device
+    except Exception as error:  # Each kind of missing device has an error class of its own.
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise SetupError(
+            f'device {str(name)!r} cannot be used: {cause}. Choose another, such as "cpu".'
+        ) from error
+
+
+def _to_device(value: Any, device: torch.device) -> Any:
+    """Return `value` with its tensors on `device`, in copies of their containers."""
+    if callable(move := getattr(value, "to", None)):
+        return move(device)
+    if isinstance(value, list | tuple):
+        parts = [_to_device(part, device) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, dict):
+        moved = _with_moved_attributes(value, list(getattr(value, "__dict__", ())), device)
+        for key, part in value.items():
+            moved[key] = _to_device(part, device)
+        return moved
+    if isinstance(value, Mapping):
+        return {key: _to_device(part, device) for key, part in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _with_moved_attributes(value, [f.name for f in dataclasses.fields(value)], device)
+    return value
+
+
+def _with_moved_attributes(value: Any, names: list[str], device: torch.device) -> Any:
+    moved = copy.copy(value)
+    for name in names:
+        object.__setattr__(moved, name, _to_device(getattr(value, name), device))  # Even if frozen.
+    return moved

@@ -18,20 +18,20 @@ log = get_logger(__name__)
 
 
 @contextlib.contextmanager
-def open_journal(
+def open_saver(
     path: Path | None, state: RunState, ranks: Ranks, *, resume: bool, every: int | None
-) -> Iterator["Journal"]:
-    """Give this rank's journal. Only rank 0 touches the folder, and only its `path` counts."""
+) -> Iterator["RunSaver"]:
+    """Give this rank's saver. Only rank 0 touches the folder, and only its `path` counts."""
     if not ranks.share(path is not None):
-        yield Journal()
+        yield RunSaver()
     elif path is None or ranks.rank:
-        yield RemoteJournal(state, ranks)
+        yield OtherRankSaver(state, ranks)
     else:
         with open_run_folder(path, resume=resume) as folder:
-            yield FolderJournal(folder, state, ranks, every)
+            yield FolderSaver(folder, state, ranks, every)
 
 
-class Journal:
+class RunSaver:
     """Keeps nothing, for a run without a folder."""
 
     changes: Sequence[str] = ()
@@ -48,8 +48,8 @@ class Journal:
         """Keep the failures of one step, or those that end the run."""
 
 
-class RemoteJournal(Journal):
-    """Answers the `FolderJournal` of rank 0, from another rank."""
+class OtherRankSaver(RunSaver):
+    """Answers the `FolderSaver` of rank 0, from another rank."""
 
     def __init__(self, state: RunState, ranks: Ranks) -> None:
         self._state = state
@@ -68,7 +68,7 @@ class RemoteJournal(Journal):
         self._ranks.collect(self._state.capture_rank())
 
 
-class FolderJournal(Journal):
+class FolderSaver(RunSaver):
     """Keeps a run in its folder, and goes on from the last checkpoint there."""
 
     def __init__(self, folder: RunFolder, state: RunState, ranks: Ranks, every: int | None) -> None:
