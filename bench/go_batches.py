@@ -17,7 +17,7 @@ from bench.harness import Corrupt, seconds_per_call
 from bench.replay.memory import resident_bytes
 from training.sources.selfplay._board import Board
 from training.sources.selfplay._sgf import Game, format_game, read_games
-from training.sources.selfplay._window import Block, Window
+from training.sources.selfplay._window import Block, PositionWindow
 
 sgfmill_boards = importlib.import_module("sgfmill.boards")  # which has no types
 
@@ -111,12 +111,12 @@ def checker(games: list[Game]) -> Callable[[Arrays], None]:
     return check
 
 
-def filled(games: list[Game], iterations: int, moves: int) -> Window:
+def filled(games: list[Game], iterations: int, moves: int) -> PositionWindow:
     iteration = [games[number % len(games)] for number in range(moves // GAME_MOVES)]
-    return Window(Block(SIZE, iteration) for _ in range(iterations))
+    return PositionWindow(Block(SIZE, iteration) for _ in range(iterations))
 
 
-def sampler(window: Window) -> Callable[[], Arrays]:
+def sampler(window: PositionWindow) -> Callable[[], Arrays]:
     seeds = count()
     return lambda: tuple(map(window.sample(BATCH_SIZE, next(seeds)).__getitem__, FIELDS))
 
@@ -178,7 +178,7 @@ def loading(iterations: int, moves: int) -> Rounds:
 
     def run_round(seconds: float) -> float:
         start = perf_counter()
-        window = Window([Block(SIZE, read_games(path))])
+        window = PositionWindow([Block(SIZE, read_games(path))])
         elapsed = perf_counter() - start
         if len(window) != moves:
             raise Corrupt(f"{len(window)} of {moves} positions were loaded")

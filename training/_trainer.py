@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from training._errors import NonFiniteError, SetupError, SetupTypeError, unknown
 from training._metrics.base import Outputs, as_floats, output
-from training._ranks import Ranks, Turn
+from training._ranks import Ranks, StepVote
 
 StepOutcome = Outputs | Exception
 """A step's outputs, or a failure that may be skipped. One that may not is raised."""
@@ -163,7 +163,7 @@ class Steps:
             return NonFiniteError(f"the loss is {loss}. Check the batch and the learning rate.")
         return outputs
 
-    def keep(self, turn: Turn) -> None:
+    def keep(self, vote: StepVote) -> None:
         """Let the step reach the model."""
 
     def undo(self) -> None:
@@ -200,12 +200,12 @@ class _TrainingSteps(Steps):
             )
         return outcome
 
-    def keep(self, turn: Turn) -> None:
+    def keep(self, vote: StepVote) -> None:
         trainer = self._trainer
         self._pending = False
-        self._ranks.copy_buffers(trainer.model, turn)
+        self._ranks.copy_buffers(trainer.model, vote)
         if self._optimizer is not None:
-            self._optimize(self._optimizer, turn)
+            self._optimize(self._optimizer, vote)
         if trainer.scheduler is not None and trainer._scheduler_every == "step":
             trainer.scheduler.step()
 
@@ -215,10 +215,10 @@ class _TrainingSteps(Steps):
             self._buffers.restore()
             self._optimizer.zero_grad()
 
-    def _optimize(self, optimizer: Optimizer, turn: Turn) -> None:
+    def _optimize(self, optimizer: Optimizer, vote: StepVote) -> None:
         limit = self._trainer._clip_grad_norm
         if self._ranks.size > 1:
-            self._ranks.average_gradients(_parameters(optimizer), turn)
+            self._ranks.average_gradients(_parameters(optimizer), vote)
             if limit is not None:
                 self._norm = _total_norm(_gradients(optimizer))
         if limit is not None and self._norm > limit:

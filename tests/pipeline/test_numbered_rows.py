@@ -12,7 +12,7 @@ from tests.training.cli.command import ROOT
 from training._recipes.dqn.pipeline import actor_processes
 from training._recipes.dqn.settings import TABLE, DQNSettings
 from training._recipes.job import Job
-from training._recipes.recipe import Run
+from training._recipes.recipe import RecipeRun
 
 ROWS = 5000
 
@@ -70,7 +70,7 @@ async def test_the_recipes_actors_store_each_step_once_with_its_own_successors(m
             await asyncio.sleep(0.001)
 
     async with ReplayServer("tcp://127.0.0.1:0", {TABLE: table}) as server:
-        run = Run("cartpole", settings, folder=None, resume=False, progress=None)
+        run = RecipeRun("cartpole", settings, folder=None, resume=False, progress=None)
         with actor_processes(run, Job("cartpole", settings), server.address) as actors:
             await together(
                 [draw_until_both_have_written_plenty(), actors.watch()],

@@ -35,15 +35,15 @@ def test_any_split_into_ranks_and_batches_gives_the_figures_of_the_whole_set(ran
     )
     packs = []
     for batches in ranks:
-        tally = recorder._tally()
+        measurements = recorder._measurements()
         for batch in batches:
             p, y = torch.tensor(batch, dtype=torch.float64).reshape(-1, 2).T
-            tally.update(None, {"p": p, "y": y, "z": p.logit()})
-        packs.append(tally.pack())
+            measurements.update(None, {"p": p, "y": y, "z": p.logit()})
+        packs.append(measurements.pack())
     rows = [row for batches in ranks for batch in batches for row in batch]
     loss = pytest.approx(log_loss_by_rows(rows))
     expected = {"P_AUC": auc_by_pairs(rows), "P_LogLoss": loss, "Z_LogLoss": loss}
-    assert tally.figures(packs) == expected
+    assert measurements.figures(packs) == expected
 
 
 def test_auc_stays_exact_when_a_long_pass_is_merged_on_the_way():

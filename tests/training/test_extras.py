@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from training import _extras
+from training import _distribution
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
 
 @pytest.mark.parametrize("extra", ["atari", "flights", "s3", "tensorboard"])
 def test_once_installed_it_names_the_extras_own_packages(extra):
-    cause, command = _extras.missing(extra, "this").split(" Run: ")
+    cause, command = _distribution.missing(extra, "this").split(" Run: ")
     assert cause == f"this needs the {extra!r} extra."
     pip, install, *packages = shlex.split(command)
     assert (pip, install) == ("pip", "install")
@@ -22,7 +22,9 @@ def test_once_installed_it_names_the_extras_own_packages(extra):
 
 
 def test_from_a_bare_clone_it_names_the_clone(monkeypatch):
-    monkeypatch.setattr(_extras, "DISTRIBUTION", "aionet-never-installed")
+    monkeypatch.setattr(_distribution, "DISTRIBUTION", "aionet-never-installed")
     with pytest.raises(importlib.metadata.PackageNotFoundError):
-        importlib.metadata.version(_extras.DISTRIBUTION)
-    assert _extras.missing("s3", "this").endswith("Run: pip install '.[s3]', in aionet's clone")
+        importlib.metadata.version(_distribution.DISTRIBUTION)
+    assert _distribution.missing("s3", "this").endswith(
+        "Run: pip install '.[s3]', in aionet's clone"
+    )

@@ -21,10 +21,10 @@ from training import (
 
 
 def figures(metrics, *steps):
-    tally = ErrorRecorder(metrics)._tally()
+    measurements = ErrorRecorder(metrics)._measurements()
     for outputs in steps:
-        tally.update(None, outputs)
-    return tally.figures()
+        measurements.update(None, outputs)
+    return measurements.figures()
 
 
 @given(
@@ -39,16 +39,16 @@ def test_uneven_batches_and_merged_tallies_give_the_figures_of_the_whole_set(siz
     recorder = ErrorRecorder(
         [*(kind("E", "p", "t") for kind in (RMSE, ComponentRMSE, MAE)), Mean("Loss", "loss")]
     )
-    tallies = [recorder._tally(), recorder._tally()]
+    passes = [recorder._measurements(), recorder._measurements()]
     for index, rows in enumerate(np.split(np.arange(len(pred)), np.cumsum(sizes)[:-1])):
         p = torch.tensor(pred[rows], requires_grad=True)
         outputs = {"p": p, "t": target[rows], "loss": p.square().mean()}
-        tallies[index % 2].update(({"x": p}, "label"), outputs)
+        passes[index % 2].update(({"x": p}, "label"), outputs)
 
     vectors = (pred - target).reshape(-1, width[-1] if width else 1).tolist()
     squares = [sum(c * c for c in v) for v in vectors if not any(map(math.isnan, v))]
     parts = [c for v in vectors for c in v if not math.isnan(c)]
-    assert tallies[0].figures([tally.pack() for tally in tallies]) == pytest.approx(
+    assert passes[0].figures([measurements.pack() for measurements in passes]) == pytest.approx(
         {
             "E_RMSE": math.sqrt(sum(squares) / len(squares)),
             "E_ComponentRMSE": math.sqrt(sum(c * c for c in parts) / len(parts)),
@@ -134,19 +134,19 @@ def test_own_metrics_are_exact_over_uneven_steps_and_ranks(shares):
     rng = np.random.default_rng(0)
     score, label = rng.random(900).round(2), rng.integers(2, size=900).astype(float)
     recorder = ErrorRecorder([AUC("AUC"), Accuracy("Accuracy", unit="%", scale=100)])
-    tallies = [recorder._tally() for _ in shares]
+    passes = [recorder._measurements() for _ in shares]
     for rows in np.array_split(np.arange(900), 400):
         outputs = {"score": torch.tensor(score[rows], requires_grad=True)}
         outputs["label"] = torch.tensor(label[rows])
-        tallies[rng.choice(len(shares), p=shares)].update(None, outputs)
+        passes[rng.choice(len(shares), p=shares)].update(None, outputs)
     gaps = score[label == 1][:, None] - score[label == 0]
     expected = {
         "AUC": np.mean((gaps > 0) + (gaps == 0) / 2),
         "Accuracy": 100 * np.mean(score.round() == label),
     }
-    packs = [tally.pack() for tally in tallies]
-    for tally in tallies:
-        assert tally.figures(packs) == pytest.approx(expected, rel=1e-12)
+    packs = [measurements.pack() for measurements in passes]
+    for measurements in passes:
+        assert measurements.figures(packs) == pytest.approx(expected, rel=1e-12)
 
 
 def test_an_own_metric_that_saw_no_step_is_empty():

@@ -4,9 +4,8 @@ import argparse
 import time
 
 from training._cli import interrupts
-from training._cli.credentials import add_client_options, client_context, read_token
+from training._cli.options import Commands, add_client_options, client_context, read_token, seconds
 from training._cli.output import print_result
-from training._cli.parsing import Commands, seconds
 
 _GRACE_SECONDS = 1.5
 
@@ -55,18 +54,18 @@ def add_parser(commands: Commands) -> None:
 
 
 def _execute(arguments: argparse.Namespace) -> int:
-    from training._cli.progress import Display
-    from training._recipes.guest import Guest
+    from training._cli.progress import CommandDisplay
+    from training._recipes.remote_actor import RemoteActor
 
     started = time.monotonic()
-    guest = Guest(
+    actor = RemoteActor(
         arguments.address,
         allowed_imports=arguments.allow_import,
         timeout=arguments.timeout,
         token=read_token(arguments.token_file),
         ssl=client_context(arguments),
     )
-    with Display(bar=False):
-        figures = interrupts.run(guest.act, _GRACE_SECONDS)
+    with CommandDisplay(bar=False):
+        figures = interrupts.run(actor.act, _GRACE_SECONDS)
     print_result({**figures, "seconds": round(time.monotonic() - started, 2)})
     return 0

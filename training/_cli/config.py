@@ -5,7 +5,7 @@ import argparse
 import tomli_w
 
 from training._cli.choice import add_recipe_arguments, choose
-from training._cli.parsing import Commands
+from training._cli.options import Commands
 from training._recipes.settings import as_toml
 
 _DESCRIPTION = """\

@@ -9,12 +9,11 @@ from collections import Counter
 from collections.abc import Collection
 from functools import partial
 
-from training._cli.parsing import Commands
+from training._cli.options import Commands
 from training._errors import InputError
-from training.sources.timesplit._ranges import expand_ranges
+from training.sources.timesplit._notation import expand_ranges
 
 _MAX_LINE_BYTES = 1 << 20
-_MAX_SLOTS = 100_000
 _MAX_NAMES_KEPT = 100_000
 _MAX_NAMES_SHOWN = 10
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -80,20 +79,20 @@ def _slot_names(text: str) -> list[bytes]:
 def _execute(arguments: argparse.Namespace) -> int:
     longest = _MAX_LINE_BYTES + len(_BYTE_ORDER_MARK + b"\r\n")
     lines = iter(partial(sys.stdin.buffer.readline, longest), b"")
-    roll = _RollCall(arguments.slots)
+    absent = _AbsentSlots(arguments.slots)
     # Its own buffer: PYTHONUNBUFFERED would cost a system call a line.
     with open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
         for number, line in enumerate(lines, 1):
             line = line.removeprefix(_BYTE_ORDER_MARK) if number == 1 else line
             try:
-                output.write(_convert(line, arguments.slots, arguments.form, roll))
+                output.write(_convert(line, arguments.slots, arguments.form, absent))
             except InputError as error:
                 raise InputError(f"line {number}: {error}") from None
-    roll.report()
+    absent.report()
     return 0
 
 
-class _RollCall:
+class _AbsentSlots:
     """Finds the slots that no line has, which would pass for columns of zeros."""
 
     def __init__(self, names: list[bytes]) -> None:
@@ -142,7 +141,7 @@ def _look_alike(name: str, skipped: dict[str, str]) -> str | None:
     return known[matches[0]] if matches else None
 
 
-def _convert(line: bytes, names: list[bytes], form: str, roll: _RollCall) -> bytes:
+def _convert(line: bytes, names: list[bytes], form: str, absent: _AbsentSlots) -> bytes:
     """Values pass through as text, for the parser to check."""
     line = line.removesuffix(b"\n").rstrip(b"\r")
     if b"\r" in line:  # It would pass for a space, and join two rows into one.
@@ -159,7 +158,7 @@ def _convert(line: bytes, names: list[bytes], form: str, roll: _RollCall) -> byt
         raise InputError(
             f"read as {form}, the line has none of the slots asked for. Check --form and --slots."
         )
-    roll.note(found)
+    absent.note(found)
     slots = (found.get(name, (b"0",)) for name in names)
     return b" ".join([b"%d %b" % (len(values), b" ".join(values)) for values in slots]) + b"\n"
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from training._cli import act, config, convert_slots, evaluate, report, serve, status, train
+from training._cli.options import CommandParser
 from training._cli.output import print_error
-from training._cli.parsing import Parser
 from training._errors import InputError, NonFiniteError, RunFailed, SetupError
 
 # Each has `add_parser(commands)`, which sets `execute` to a function from the arguments to the
@@ -33,7 +33,7 @@ def dispatch(argv: Sequence[str] | None) -> int:
     try:
         arguments = parser.parse_args(argv)
         if arguments.version:
-            from training._recipes.release import release
+            from training._distribution import release
 
             print(f"aionet {release()}")
             return 0
@@ -51,7 +51,7 @@ def dispatch(argv: Sequence[str] | None) -> int:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="aionet", description=_DESCRIPTION, epilog=_EPILOG)
+    parser = CommandParser(prog="aionet", description=_DESCRIPTION, epilog=_EPILOG)
     parser.add_argument("--version", action="store_true", help="show the release and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for command in _COMMANDS:

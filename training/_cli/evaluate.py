@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from training._cli.choice import CONFIG_FILE, stored_choice
+from training._cli.options import Commands
 from training._cli.output import print_result
-from training._cli.parsing import Commands
 from training._errors import InputError, whole_number
 
 _DESCRIPTION = """\

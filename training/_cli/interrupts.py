@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-_unhurried = threading.Lock()
+_saving = threading.Lock()
 
 
 def install() -> None:
@@ -41,9 +41,9 @@ def run(work: Callable[[], Awaitable[T]], grace: float) -> T:
     return asyncio.run(cancellable())
 
 
-def unhurried() -> contextlib.AbstractContextManager[object]:
+def saving() -> contextlib.AbstractContextManager[object]:
     """Let a block that saves something outlast the grace. One more signal then ends it."""
-    return _unhurried
+    return _saving
 
 
 @contextlib.contextmanager
@@ -54,9 +54,9 @@ def _deferred(stop: Callable[[], object], grace: float) -> Iterator[None]:
 
     def give_up(number: int) -> None:
         overdue.set()
-        if _unhurried.locked():
+        if _saving.locked():
             _say("still saving; interrupt again to leave without it")
-        with _unhurried:
+        with _saving:
             _exit(number)
 
     def on_signal(number: int, _frame: object) -> None:

@@ -18,7 +18,7 @@ _BAR_COLUMNS = 16
 _RESERVED_COLUMNS = len("00:00:00 ") + _BAR_COLUMNS + len(" ^C^C")
 
 
-class Display(logging.Handler):
+class CommandDisplay(logging.Handler):
     """Shows a run's progress, what its recipe has to say, and everybody's warnings."""
 
     def __init__(self, *, bar: bool = True) -> None:

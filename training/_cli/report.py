@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from training._cli.options import Commands
 from training._cli.output import print_result
-from training._cli.parsing import Commands
 from training._errors import InputError
 from training._text import one_line
 

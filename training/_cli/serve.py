@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from training._cli import credentials
+from training._cli import options
+from training._cli.options import Commands
 from training._cli.output import in_command_terms, print_result
-from training._cli.parsing import Commands
 from training._errors import InputError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument(
         "config", type=Path, metavar="CONFIG.toml", help="the address, tables and snapshots"
     )
-    credentials.add_token_option(parser)
+    options.add_token_option(parser)
     parser.set_defaults(execute=_execute)
 
 
@@ -74,7 +74,7 @@ class _Formatter(logging.Formatter):
 def _execute(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    token = credentials.read_token(arguments.token_file)
+    token = options.read_token(arguments.token_file)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger().addHandler(handler)
@@ -96,7 +96,7 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
     context = None
     if config.tls_cert is not None:
         key = None if config.tls_key is None else Path(config.tls_key)
-        context = credentials.server_context(Path(config.tls_cert), key)
+        context = options.server_context(Path(config.tls_cert), key)
     server = ReplayServer(
         config.address,
         tables,

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from training._cli import credentials, interrupts
+from training._cli import interrupts, options
+from training._cli.options import Commands, seconds
 from training._cli.output import print_result
-from training._cli.parsing import Commands, seconds
 from training._errors import InputError, RunFailed
 from training._text import printable
 
@@ -42,7 +42,7 @@ def add_parser(commands: Commands) -> None:
         metavar="SECONDS",
         help="how long to wait for the server (default: 5)",
     )
-    credentials.add_client_options(parser)
+    options.add_client_options(parser)
     parser.set_defaults(execute=_execute)
 
 
@@ -61,8 +61,8 @@ async def _fetch(arguments: argparse.Namespace) -> _Status:
     import aionet
     from rbcore.service import ReplayClient
 
-    token = credentials.read_token(arguments.token_file)
-    context = credentials.client_context(arguments)
+    token = options.read_token(arguments.token_file)
+    context = options.client_context(arguments)
     name = f"status-{secrets.token_hex(4)}"
     try:
         client = ReplayClient(

@@ -15,12 +15,11 @@ from training._cli.choice import (
     choose_with_ranks,
     stored_choice,
 )
-from training._cli.credentials import add_token_option, read_token, server_context
+from training._cli.options import Commands, add_token_option, read_token, server_context
 from training._cli.output import print_result
-from training._cli.parsing import Commands
 from training._errors import InputError
 from training._recipes.ranks import Place
-from training._recipes.recipe import Outcome, Run, Security
+from training._recipes.recipe import Outcome, RecipeRun, Security
 
 # Ctrl-C must end the process within two seconds. Checkpoints are written atomically, so cutting
 # the tidying short loses none.
@@ -128,12 +127,12 @@ def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
 def _train(
     choice: Choice, run_dir: Path | None, resume: bool, place: Place, security: Security
 ) -> Outcome:
-    from training._cli.progress import Display
+    from training._cli.progress import CommandDisplay
 
     async def train() -> Outcome:
         claim = contextlib.nullcontext(_RUNS) if place.rank else _run_folder(run_dir, choice.name)
-        with claim as folder, Display(bar=place.size == 1) as display:
-            run = Run(
+        with claim as folder, CommandDisplay(bar=place.size == 1) as display:
+            run = RecipeRun(
                 choice.name,
                 choice.settings,
                 folder,
@@ -141,7 +140,7 @@ def _train(
                 display.update,
                 place,
                 security,
-                interrupts.unhurried,
+                interrupts.saving,
             )
             return await choice.recipe.train(run)
 

@@ -48,7 +48,7 @@ def _may_rewind(iterator: object) -> bool:
     return inspect.ismethod(start) and bool(start.__func__.__code__.co_names)
 
 
-def open_feed(loader: Any, *, epoch: int, prefetch: int, thread: RunThread) -> "Feed":
+def open_feed(loader: Any, *, epoch: int, prefetch: int, thread: RunThread) -> "LoaderFeed":
     """Start one pass over `loader`. The caller must close it."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = (getattr(owner, "sampler", None) for owner in (loader, batch_sampler))
@@ -56,13 +56,13 @@ def open_feed(loader: Any, *, epoch: int, prefetch: int, thread: RunThread) -> "
         if (set_epoch := getattr(part, "set_epoch", None)) is not None:
             set_epoch(epoch)
     if type(loader) in (list, tuple) or getattr(loader, "_in_memory", False):
-        return Feed(loader)
+        return LoaderFeed(loader)
     if isinstance(loader, AsyncIterable):
         return _TaskFeed(loader, prefetch, thread)
-    return _ThreadFeed(loader, prefetch) if prefetch else Feed(loader)
+    return _ThreadFeed(loader, prefetch) if prefetch else LoaderFeed(loader)
 
 
-class Feed:
+class LoaderFeed:
     """Makes each batch when it is asked for, on the run's thread."""
 
     def __init__(self, loader: Any) -> None:
@@ -97,7 +97,7 @@ class Feed:
         self._loader._write_back(batch, priorities)
 
 
-class _PrefetchingFeed(Feed):
+class _PrefetchingFeed(LoaderFeed):
     """Takes batches from a producer that runs at most `prefetch` ahead of the step in flight."""
 
     def __init__(self, loader: Any, prefetch: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from aionet._internal import get_logger
-from training._epochs.feeds import Feed, Loader, open_feed
+from training._epochs.feeds import Loader, LoaderFeed, open_feed
 from training._epochs.saving import RunSaver, open_saver
 from training._epochs.thread import RunThread
 from training._errors import Abandoned, SetupError
@@ -20,7 +20,7 @@ from training._events import EpochEvent, Figures, RunResult, StepEvent
 from training._metrics.base import Outputs
 from training._metrics.recorder import ErrorRecorder
 from training._ranks import Failure, Ranks, join_ranks
-from training._state.run import Progress, RunState
+from training._state.run import RunProgress, RunState
 from training._trainer import StepOutcome, Stepper, Steps
 from training._watch import Observer, Watch
 
@@ -82,10 +82,10 @@ class EpochLoop:
         self._cancelled = False
         self._saver = RunSaver()
         self._observer = Observer()
-        self._progress = Progress(
+        self._progress = RunProgress(
             plan.columns, plan.best_column, plan.maximize, epoch=plan.start_epoch - 1
         )
-        self._feeds: dict[str, Feed] = {}
+        self._feeds: dict[str, LoaderFeed] = {}
         # Where the run is, for errors.jsonl.
         self._epoch = 0
         self._loader: str | None = None
@@ -181,12 +181,12 @@ class EpochLoop:
     def _run_loader(self, name: str) -> Figures:
         plan, progress, ranks = self._plan, self._progress, self._ranks
         train = name == plan.train_loader
-        tally = plan.recorder._tally()
+        measurements = plan.recorder._measurements()
         with plan.stepper.steps(ranks, train=train) as steps, self._open_feed(name) as feed:
             self._observer.pass_began(self._epoch, name, plan.loaders[name])
             for batch, outputs in self._good_steps(feed, steps, train=train):
                 if outputs is not None:
-                    tally.update(batch, outputs)
+                    measurements.update(batch, outputs)
                     feed.give_back(batch, outputs)
                 if train:
                     progress.steps += 1
@@ -199,12 +199,12 @@ class EpochLoop:
                         ranks.rank,
                     )
                     self._notify(plan.after_step, event)
-        own = tally.pack()
+        own = measurements.pack()
         # Schedulers and `best` act on the figures, so all ranks go by the same ones.
-        return ranks.share(tally.figures([own, *ranks.collect(own)]))
+        return ranks.share(measurements.figures([own, *ranks.collect(own)]))
 
     def _good_steps(
-        self, feed: Feed, steps: Steps, *, train: bool
+        self, feed: LoaderFeed, steps: Steps, *, train: bool
     ) -> Iterator[tuple[Any, Outputs | None]]:
         """Step with the other ranks until all have run out, and give each batch and its outputs.
 
@@ -218,7 +218,7 @@ class EpochLoop:
             outcome: StepOutcome | None = steps.attempt(batch) if active else None
             error = outcome if isinstance(outcome, Exception) else None
             try:
-                turn = self._ranks.vote(
+                vote = self._ranks.vote(
                     active=active,
                     cut=train and not active and self._stop_asked,
                     failure=None if error is None else self._failure(error),
@@ -226,21 +226,21 @@ class EpochLoop:
             except BaseException:
                 steps.undo()
                 raise
-            if not turn.active:
+            if not vote.active:
                 steps.undo()
                 break
-            if turn.failures:
+            if vote.failures:
                 steps.undo()
-                self._skip_or_raise(error, turn.failures)
-            if not isinstance(outcome, Exception) and not (train and turn.failures):
-                steps.keep(turn)
+                self._skip_or_raise(error, vote.failures)
+            if not isinstance(outcome, Exception) and not (train and vote.failures):
+                steps.keep(vote)
                 yield batch, outcome
             if active:
                 self._observer.batch_done()
         if self._batch == 1 and not (train and self._stopping()):
             self._check_may_be_empty(feed)
 
-    def _batches(self, feed: Feed, *, stoppable: bool) -> Iterator[Any]:
+    def _batches(self, feed: LoaderFeed, *, stoppable: bool) -> Iterator[Any]:
         """Give this rank's batches, until they end or the run is stopped or cancelled."""
 
         def stopped() -> bool:
@@ -257,7 +257,7 @@ class EpochLoop:
                 return
         self._thread.check()
 
-    def _check_may_be_empty(self, feed: Feed) -> None:
+    def _check_may_be_empty(self, feed: LoaderFeed) -> None:
         if not self._ranks.any(feed.may_be_empty):
             where = " on any rank" if self._ranks.size > 1 else ""
             raise SetupError(
@@ -266,7 +266,7 @@ class EpochLoop:
             )
 
     @contextlib.contextmanager
-    def _open_feed(self, name: str) -> Iterator[Feed]:
+    def _open_feed(self, name: str) -> Iterator[LoaderFeed]:
         self._thread.check()
         self._loader, self._batch = name, None
         loader, prefetch = self._plan.loaders[name], self._plan.prefetch

@@ -12,8 +12,8 @@ from training._epochs.feeds import Loader, check_loader
 from training._epochs.loop import EpochLoop, RunPlan
 from training._errors import SetupError, SetupTypeError, flag, unknown, whole_number
 from training._events import EpochEvent, RunResult, StepEvent
+from training._folder.columns import ColumnGuide
 from training._folder.config import plain_config
-from training._folder.layout import Layout
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
 from training._trainer import Stepper, Trainer
@@ -122,7 +122,7 @@ class EpochRunner:
             after_step=_checked_callbacks("after_step", after_step),
             after_epoch=_checked_callbacks("after_epoch", after_epoch),
             watch=Watch(
-                Layout.of(loaders, recorder, best, maximize),
+                ColumnGuide.of(loaders, recorder, best, maximize),
                 train_loader=trained,
                 epochs=epochs,
                 run_dir=run_dir,

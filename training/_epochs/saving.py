@@ -11,8 +11,8 @@ from training._folder.checkpoint import read_checkpoint, write_checkpoint
 from training._folder.config import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder
 from training._ranks import Failure, Ranks
-from training._state.run import Progress, RunState
-from training._state.settings import reconcile
+from training._state.hyperparameters import reconcile
+from training._state.run import RunProgress, RunState
 
 log = get_logger(__name__)
 
@@ -37,11 +37,11 @@ class RunSaver:
     changes: Sequence[str] = ()
     """After `begin`: how a resumed run differs from the one that was saved."""
 
-    def begin(self, fresh: Progress) -> Progress:
+    def begin(self, fresh: RunProgress) -> RunProgress:
         """Return the progress to go on from."""
         return fresh
 
-    def add_epoch(self, progress: Progress) -> None:
+    def add_epoch(self, progress: RunProgress) -> None:
         """Keep the epoch that `progress` has just completed."""
 
     def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
@@ -55,7 +55,7 @@ class OtherRankSaver(RunSaver):
         self._state = state
         self._ranks = ranks
 
-    def begin(self, fresh: Progress) -> Progress:
+    def begin(self, fresh: RunProgress) -> RunProgress:
         saved: Any = self._ranks.share(None)
         if saved is None:
             self.add_epoch(fresh)
@@ -64,7 +64,7 @@ class OtherRankSaver(RunSaver):
         self._ranks.any(False)
         return progress
 
-    def add_epoch(self, progress: Progress) -> None:
+    def add_epoch(self, progress: RunProgress) -> None:
         self._ranks.collect(self._state.capture_rank())
 
 
@@ -78,7 +78,7 @@ class FolderSaver(RunSaver):
         self._every = every
         self._settings = state.settings()
 
-    def begin(self, fresh: Progress) -> Progress:
+    def begin(self, fresh: RunProgress) -> RunProgress:
         if self._folder.resumes:
             progress = self._resume(fresh)
         else:
@@ -89,7 +89,7 @@ class FolderSaver(RunSaver):
         self._folder.begin(config_as_toml(self._state.config), progress.columns, progress.history)
         return progress
 
-    def add_epoch(self, progress: Progress) -> None:
+    def add_epoch(self, progress: RunProgress) -> None:
         self._write_last(progress)
         self._folder.copy_last(self._labels(progress))
         self._folder.add_row(progress.history[-1])
@@ -98,13 +98,13 @@ class FolderSaver(RunSaver):
         for failure in failures:
             self._folder.add_failure(vars(failure), skipped=skipped)
 
-    def _write_last(self, progress: Progress) -> None:
+    def _write_last(self, progress: RunProgress) -> None:
         others: list[dict[str, Any]] = self._ranks.collect({})
         contents = self._state.capture(progress, others)
         contents["settings"] = {"given": self._settings, "reached": self._state.settings()}
         write_checkpoint(self._folder.last, contents)
 
-    def _resume(self, fresh: Progress) -> Progress:
+    def _resume(self, fresh: RunProgress) -> RunProgress:
         saved = self._ranks.share(read_checkpoint(self._folder.last))
         progress = self._state.restore(saved, fresh, source=str(self._folder.last), rank=0)
         self._keep_saved_settings(saved)
@@ -137,7 +137,7 @@ class FolderSaver(RunSaver):
             if before.get(key) != now.get(key):
                 yield f"config {key} was {before.get(key)!r} and is now {now.get(key)!r}"
 
-    def _labels(self, progress: Progress) -> list[object]:
+    def _labels(self, progress: RunProgress) -> list[object]:
         """The other names that the last checkpoint goes by."""
         if not progress.history:
             return [0]

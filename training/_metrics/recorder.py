@@ -47,15 +47,15 @@ class ErrorRecorder:
         """The metrics' names, as `best=` and the columns of `lc.csv` spell them."""
         return list(self._metrics)
 
-    def _tally(self) -> "Tally":
-        return Tally(list(self._metrics.values()))
+    def _measurements(self) -> "Measurements":
+        return Measurements(list(self._metrics.values()))
 
 
-class Tally:
+class Measurements:
     """The measurements of one pass over one loader."""
 
     def __init__(self, metrics: list[Metric]) -> None:
-        self._columns = [_Column(metric) for metric in metrics]
+        self._columns = [_MetricParts(metric) for metric in metrics]
 
     def update(self, batch: Any, outputs: Outputs) -> None:
         rows = outputs.get("rows")
@@ -73,7 +73,7 @@ class Tally:
         return np.concatenate(pieces, dtype=np.float64)
 
     def figures(self, packs: Iterable[Floats] | None = None) -> Figures:
-        """Return the figures of this tally, or else of all the tallies that `packs` came from."""
+        """Return the figures of this pass, or else of all the passes that `packs` came from."""
         columns = self._columns if packs is None else self._gather(packs)
         figures: Figures = {}
         for column in columns:
@@ -83,8 +83,8 @@ class Tally:
             )
         return figures
 
-    def _gather(self, packs: Iterable[Floats]) -> list["_Column"]:
-        columns = [_Column(column.metric) for column in self._columns]
+    def _gather(self, packs: Iterable[Floats]) -> list["_MetricParts"]:
+        columns = [_MetricParts(column.metric) for column in self._columns]
         for pack in packs:
             for column, part in zip(columns, _unpack(pack), strict=True):
                 if part is not None:
@@ -92,7 +92,7 @@ class Tally:
         return columns
 
 
-class _Column:
+class _MetricParts:
     """One metric's measurements, merged now and then so that sums stay small."""
 
     def __init__(self, metric: Metric) -> None:

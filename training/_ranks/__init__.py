@@ -1,6 +1,6 @@
 """The processes that share a run. `Ranks` is the interface, and is itself a run with one rank."""
 
-from training._ranks.joining import join_ranks
-from training._ranks.one import Failure, Listener, RankError, Ranks, Turn
+from training._ranks.many import join_ranks
+from training._ranks.one import AlarmListener, Failure, RankError, Ranks, StepVote
 
-__all__ = ["Failure", "Listener", "RankError", "Ranks", "Turn", "join_ranks"]
+__all__ = ["AlarmListener", "Failure", "RankError", "Ranks", "StepVote", "join_ranks"]

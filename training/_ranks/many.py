@@ -6,7 +6,11 @@ pass and not by DDP's hooks within it, which a rank without a batch would never 
 """
 
 import contextlib
+import functools
 import itertools
+import os
+import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,18 +19,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from training._errors import Abandoned, SetupError
-from training._ranks.alarm import Alarm
 from training._ranks.codec import decode, encode
-from training._ranks.one import Failure, RankError, Ranks, Turn
+from training._ranks.one import AlarmListener, Failure, RankError, Ranks, StepVote
 
 T = TypeVar("T")
 
 _YES, _CUT, _ENDING = 1, 2, 4
 _NOTHING = torch.empty(0, dtype=torch.uint8)
+_ALARM_SECONDS = 0.05
+_QUIET, _STOP, _ABANDON, _CLOSED = range(4)
+_runs = itertools.count()
 
 
 class ManyRanks(Ranks):
-    def __init__(self, group: dist.ProcessGroup, alarm: Alarm) -> None:
+    def __init__(self, group: dist.ProcessGroup, alarm: "Alarm") -> None:
         self.rank, self.size = group.rank(), group.size()
         self._group = group
         self._alarm = alarm
@@ -34,13 +40,13 @@ class ManyRanks(Ranks):
         self._ending = False
         self._lost = False
 
-    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> Turn:
+    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> StepVote:
         message = _NOTHING if failure is None else encode(vars(failure))
         flags, sizes = self._roll_call(_YES * active | _CUT * cut, message)
         if any(flag & _CUT for flag in flags):
-            return Turn((), ())
+            return StepVote((), ())
         failures = [Failure(**fields) for fields in self._spread(message, sizes).values()]
-        return Turn([rank for rank, flag in enumerate(flags) if flag & _YES], failures)
+        return StepVote([rank for rank, flag in enumerate(flags) if flag & _YES], failures)
 
     def any(self, flag: bool) -> bool:
         return any(self._roll_call(_YES * flag, _NOTHING)[0])
@@ -85,9 +91,9 @@ class ManyRanks(Ranks):
         self._copy(model.buffers(), source=0)
 
     @torch.no_grad()
-    def average_gradients(self, parameters: list[Tensor], turn: Turn) -> None:
+    def average_gradients(self, parameters: list[Tensor], vote: StepVote) -> None:
         with self._in_contact():
-            if self.rank not in turn.active:
+            if self.rank not in vote.active:
                 for parameter in parameters:
                     parameter.grad = None  # Left over from this rank's last batch.
             for alike in _by_kind(p for p in parameters if p.requires_grad):
@@ -95,7 +101,7 @@ class ManyRanks(Ranks):
                 used = alike[0].new_tensor([p.grad is not None for p in alike])
                 gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in alike)
                 flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), used])
-                dist.all_reduce(flat.div_(len(turn.active)), group=self._group_for(flat))
+                dist.all_reduce(flat.div_(len(vote.active)), group=self._group_for(flat))
                 *means, used = torch.split(flat, [*(p.numel() for p in alike), len(alike)])
                 for parameter, mean, is_used in zip(alike, means, used.tolist(), strict=True):
                     if is_used:
@@ -103,8 +109,8 @@ class ManyRanks(Ranks):
                             parameter.grad = torch.empty_like(parameter)
                         parameter.grad.copy_(mean.view(parameter.shape))
 
-    def copy_buffers(self, model: nn.Module, turn: Turn) -> None:
-        self._copy(model.buffers(), source=turn.active[0])
+    def copy_buffers(self, model: nn.Module, vote: StepVote) -> None:
+        self._copy(model.buffers(), source=vote.active[0])
 
     def announce_stop(self) -> None:
         self._alarm.stop()
@@ -201,3 +207,96 @@ def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
         if tensor.numel():
             kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
     return kinds.values()
+
+
+class Alarm:
+    """Reaches a rank that cannot answer a roll call, because it waits for a batch or a callback.
+
+    It is a thread on each rank, which takes the highest level of alarm among them.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, listener: AlarmListener) -> None:
+        self._group = group
+        self._listener = listener
+        self._raised = {_QUIET}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="aionet-ranks", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._raised.add(_STOP)
+
+    def abandon(self) -> None:
+        self._raised.add(_ABANDON)
+
+    def close(self) -> None:
+        """End the threads of all ranks."""
+        self._raised.add(_CLOSED)
+        self._closing.set()
+        self._thread.join()
+        del self._group
+
+    def _watch(self) -> None:
+        level = _QUIET
+        while level < _ABANDON:
+            self._closing.wait(_ALARM_SECONDS)
+            before, level = level, self._highest()
+            if level == _STOP and before != _STOP:
+                self._listener.stop()
+        if level == _ABANDON:
+            self._listener.abandon()
+
+    def _highest(self) -> int:
+        level = torch.tensor([max(self._raised.copy())])
+        try:
+            dist.all_reduce(level, dist.ReduceOp.MAX, self._group)
+        except RuntimeError:  # A rank has died. The next roll call reports that.
+            return _ABANDON
+        return int(level)
+
+
+@contextlib.contextmanager
+def join_ranks(listener: AlarmListener, *, cuda: bool) -> Iterator[Ranks]:
+    """Wait for the ranks of the user's process group, or else of torchrun, if there are any."""
+    if _world_size() == 1:
+        yield Ranks()
+        return
+    with contextlib.ExitStack() as stack:
+        if not dist.is_initialized():
+            _start_default_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+            stack.callback(dist.destroy_process_group)
+        # Groups of the run's own, so that its exchanges never pair up with the user's.
+        ranks = ManyRanks(_new_group(stack), Alarm(_new_group(stack), listener))
+        stack.callback(ranks.close)
+        yield ranks
+
+
+def _new_group(stack: contextlib.ExitStack) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    stack.callback(dist.destroy_process_group, group)
+    return group
+
+
+def _world_size() -> int:
+    if not torch.distributed.is_available():
+        return 1
+    if dist.is_initialized():
+        return dist.get_world_size()
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    return int(os.environ["WORLD_SIZE"]) if launched else 1
+
+
+def _start_default_group(backend: str) -> None:
+    store, rank, size = rendezvous()
+    # torchrun's store outlives a group, and would hand a later one the addresses of the first.
+    prefix = f"aionet/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
+    hook = sys.excepthook
+    store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    sys.excepthook = hook  # torch replaces it for good.
+
+
+@functools.cache
+def rendezvous() -> Any:
+    """Return torchrun's store, this rank, and the number of ranks."""
+    return next(dist.rendezvous("env://"))  # type: ignore[attr-defined]

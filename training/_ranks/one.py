@@ -47,7 +47,7 @@ class Failure:
         return error
 
 
-class Turn(NamedTuple):
+class StepVote(NamedTuple):
     """How one step went on all ranks."""
 
     active: Sequence[int]
@@ -55,7 +55,7 @@ class Turn(NamedTuple):
     failures: Sequence[Failure]
 
 
-class Listener(Protocol):
+class AlarmListener(Protocol):
     """What a rank does, on any thread, when another one stops or fails."""
 
     def stop(self) -> None: ...
@@ -63,7 +63,7 @@ class Listener(Protocol):
     def abandon(self) -> None: ...
 
 
-_STEPPED, _OVER = Turn((0,), ()), Turn((), ())
+_STEPPED, _OVER = StepVote((0,), ()), StepVote((), ())
 
 
 class Ranks:
@@ -75,10 +75,10 @@ class Ranks:
     rank = 0
     size = 1
 
-    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> Turn:
+    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> StepVote:
         """Compare steps. One rank that wants the pass `cut` ends it for all."""
         if failure is not None:
-            return Turn((0,), (failure,))
+            return StepVote((0,), (failure,))
         return _STEPPED if active else _OVER
 
     def any(self, flag: bool) -> bool:
@@ -99,10 +99,10 @@ class Ranks:
     def align_buffers(self, model: nn.Module) -> None:
         """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
 
-    def average_gradients(self, parameters: list[Tensor], turn: Turn) -> None:
+    def average_gradients(self, parameters: list[Tensor], vote: StepVote) -> None:
         """Straight after `vote`: give every rank the mean gradients of the active ones."""
 
-    def copy_buffers(self, model: nn.Module, turn: Turn) -> None:
+    def copy_buffers(self, model: nn.Module, vote: StepVote) -> None:
         """Straight after `vote`: give every rank the buffers of the first active one."""
 
     def announce_stop(self) -> None:

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import aionet
 from rbcore.service import ReplayClient
+from training._distribution import release
 from training._errors import InputError
 from training._recipes import RECIPES, load_recipe
 from training._recipes.children import receive_job
 from training._recipes.recipe import Acting, Actor
-from training._recipes.release import release
 from training._recipes.settings import apply, as_mapping
 
 # The name under which a run's server publishes its job.

@@ -10,7 +10,7 @@ from typing import Any, Self
 from training._errors import InputError, RunFailed, SetupError
 
 _POLL_SECONDS = 0.05
-_PATIENCE_SECONDS = 1800
+_ANSWER_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Place:
         """
         if self.size == 1:
             return find()
-        from training._ranks.joining import _rendezvous
+        from training._ranks.many import rendezvous
 
-        store = _rendezvous()[0]
+        store = rendezvous()[0]
         key = f"aionet-recipe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{subject}"
         if self.rank:
             return _await_answer(store, key, subject)
@@ -52,7 +52,7 @@ class Place:
 
 
 def _await_answer(store: Any, key: str, subject: str) -> Any:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _ANSWER_SECONDS
     try:
         while not store.check([key]):  # `get` would wait too, but deaf to signals
             if time.monotonic() > deadline:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 S = TypeVar("S")
 
 
-class Progress(Protocol):
+class ShowProgress(Protocol):
     def __call__(self, done: int, total: int, figures: Mapping[str, float]) -> None:
         """Show that `done` of at most `total` steps are behind us."""
 
@@ -32,18 +32,18 @@ class Security:
 
 
 @dataclass(frozen=True)
-class Run(Generic[S]):
+class RecipeRun(Generic[S]):
     """One use of a recipe. Only the first rank may touch `folder`."""
 
     recipe: str
     settings: S
     folder: Path
     resume: bool
-    progress: Progress
+    progress: ShowProgress
     place: Place = field(default_factory=Place)
     security: Security = Security()
     # An interrupted command waits for such a block, however long it takes.
-    unhurried: Callable[[], AbstractContextManager[object]] = nullcontext
+    saving: Callable[[], AbstractContextManager[object]] = nullcontext
 
     @property
     def config(self) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class Recipe(Generic[S]):
     """A way to train something. Its module loads quickly: heavy imports wait for the calls."""
 
     defaults: S
-    train: Callable[[Run[S]], Awaitable[Outcome]]
+    train: Callable[[RecipeRun[S]], Awaitable[Outcome]]
     # Takes the settings, the run folder, the number of episodes and a seed; gives figures.
     evaluate: Callable[[S, Path, int, int | None], Mapping[str, object]]
     # Takes a checkpoint's contents, and gives what `load_policy` returns.

@@ -13,7 +13,7 @@ from pathlib import Path
 from training._errors import SetupError
 
 Values = list[float | None]
-Rows = list[tuple[int, list[str]]]
+NumberedRows = list[tuple[int, list[str]]]
 
 _DELIMITERS = ",;\t|"
 _EMPTY = {"", "-", "na", "n/a", "#n/a", "null", "none"}
@@ -110,7 +110,7 @@ def _named_columns(header: list[str]) -> dict[str, int]:
     return named
 
 
-def _without_remarks(rows: Rows, at: int, notes: list[str]) -> Rows:
+def _without_remarks(rows: NumberedRows, at: int, notes: list[str]) -> NumberedRows:
     """Drop notes and totals, but not an epoch whose number is damaged."""
     kept = []
     for number, cells in rows:
@@ -121,7 +121,7 @@ def _without_remarks(rows: Rows, at: int, notes: list[str]) -> Rows:
     return kept
 
 
-def _is_text_column(rows: Rows, index: int) -> bool:
+def _is_text_column(rows: NumberedRows, index: int) -> bool:
     found = False
     for _, cells in rows:
         if index < len(cells) and cells[index].lower() not in _EMPTY:
@@ -131,7 +131,7 @@ def _is_text_column(rows: Rows, index: int) -> bool:
     return found
 
 
-def _decimal_marks(rows: Rows) -> set[str]:
+def _decimal_marks(rows: NumberedRows) -> set[str]:
     """The marks that some cell uses for decimals beyond doubt. Points matter only beside commas."""
 
     def used(mark: str) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from training._folder.layout import LAYOUT_FILE, Layout
+from training._folder.columns import GUIDE_FILE, ColumnGuide
 from training._report.curves import Values, read_curves, read_text
 
 T = TypeVar("T")
@@ -61,24 +61,24 @@ def read_run(folder: Path) -> RunRecord:
             notes.append(f"{name} cannot be read, and is left out: {error}.")
             return None
 
-    layout = optional(LAYOUT_FILE, Layout.parse) or Layout([], {})
+    guide = optional(GUIDE_FILE, ColumnGuide.parse) or ColumnGuide([], {})
     settings = optional("config.toml", lambda text: dict(_flatten(tomllib.loads(text))))
     failures, count = optional("errors.jsonl", lambda text: _failures(text, notes)) or ([], 0)
-    panels = _panels(curves.columns, layout)
-    best = _best(curves.epochs, panels, layout)
+    panels = _panels(curves.columns, guide)
+    best = _best(curves.epochs, panels, guide)
     name = folder.resolve().name
     return RunRecord(name, curves.epochs, panels, best, settings or {}, failures, count, notes)
 
 
-def _panels(columns: dict[str, Values], layout: Layout) -> list[Panel]:
-    """Group the columns by metric. One that the layout does not know stands alone."""
+def _panels(columns: dict[str, Values], guide: ColumnGuide) -> list[Panel]:
+    """Group the columns by metric. One that the guide does not know stands alone."""
     rest = dict(columns)
     spelling = {_letters(name): name for name in columns}
     panels: dict[str, Panel] = {}
-    for column, loader, metric in layout.columns():
+    for column, loader, metric in guide.columns():
         name = column if column in columns else spelling.get(_letters(column), column)
         if name in rest:
-            panel = panels.setdefault(metric, Panel(metric, layout.units[metric], {}))
+            panel = panels.setdefault(metric, Panel(metric, guide.units[metric], {}))
             panel.series[loader] = rest.pop(name)
     if all(value is None for value in rest.get("lr", ())):
         rest.pop("lr", None)
@@ -91,14 +91,14 @@ def _letters(name: str) -> str:
     return "".join(name.casefold().replace("_", " ").split())
 
 
-def _best(epochs: list[int], panels: list[Panel], layout: Layout) -> Best | None:
+def _best(epochs: list[int], panels: list[Panel], guide: ColumnGuide) -> Best | None:
     for panel in panels:
         for loader, values in panel.series.items():
-            if (loader, panel.metric) == layout.best:
+            if (loader, panel.metric) == guide.best:
                 points = zip(epochs, values, strict=True)
                 valid = [(x, y) for x, y in points if y is not None and not math.isnan(y)]
                 if valid:
-                    point = (max if layout.maximize else min)(valid, key=lambda point: point[1])
+                    point = (max if guide.maximize else min)(valid, key=lambda point: point[1])
                     return Best(loader, panel.metric, panel.unit, *point)
     return None
 

@@ -14,8 +14,7 @@ from training._errors import CheckpointError, SetupTypeError
 from training._events import Row, RunResult
 from training._ranks.codec import encode
 from training._state.buffers import BufferState
-from training._state.generators import Generator, GeneratorState
-from training._state.settings import Settings, settings_of
+from training._state.hyperparameters import Hyperparameters, settings_of
 from training._trainer import Stepper
 
 
@@ -26,7 +25,7 @@ class Stateful(Protocol):
 
 
 @dataclasses.dataclass
-class Progress:
+class RunProgress:
     """How far a run has come, and what it measures."""
 
     columns: list[str]
@@ -65,14 +64,15 @@ class Progress:
         return value > self.best_value if self.maximize else value < self.best_value
 
 
+Generator = torch.Generator | np.random.Generator | random.Random
 Registered = Stateful | ArrayBuffer | Generator
 
 
 def _as_stateful(part: Registered) -> Stateful:
     if isinstance(part, ArrayBuffer):
         return BufferState(part)
-    if isinstance(part, torch.Generator | np.random.Generator | random.Random):
-        return GeneratorState(part)
+    if isinstance(part, Generator):
+        return _GeneratorState(part)
     return part
 
 
@@ -97,12 +97,12 @@ class RunState:
     def names(self) -> list[str]:
         return sorted(self._registered)
 
-    def settings(self) -> Settings:
+    def settings(self) -> Hyperparameters:
         """Return those that the optimizers and schedulers have now, registered ones included."""
         registered = {f"state[{name!r}]": part for name, part in self._registered.items()}
         return settings_of({**self._own_parts(), **registered})
 
-    def capture(self, progress: Progress, others: list[dict[str, Any]]) -> dict[str, Any]:
+    def capture(self, progress: RunProgress, others: list[dict[str, Any]]) -> dict[str, Any]:
         """Return a checkpoint's contents. They share memory with the model.
 
         `others` holds what `capture_rank` gave on rank 1, rank 2 and so on.
@@ -128,8 +128,8 @@ class RunState:
         return {"state": state, "rng": _rng_state()}
 
     def restore(
-        self, saved: dict[str, Any], fresh: Progress, *, source: str, rank: int
-    ) -> Progress:
+        self, saved: dict[str, Any], fresh: RunProgress, *, source: str, rank: int
+    ) -> RunProgress:
         """Put a checkpoint's contents back, and return its progress.
 
         Raises:
@@ -157,7 +157,9 @@ class RunState:
                 detail = " ".join(str(error).split()).rstrip(".")
                 raise refusal(f"its {name} does not fit ({detail})") from error
         _set_rng_state(own["rng"])
-        return Progress(**{**saved["progress"], "history": _history_from_table(saved["progress"])})
+        return RunProgress(
+            **{**saved["progress"], "history": _history_from_table(saved["progress"])}
+        )
 
     def _own_parts(self) -> dict[str, Stateful | None]:
         trainer = self._stepper.trainer
@@ -173,7 +175,7 @@ class RunState:
         parts = {"optimizer": trainer.optimizer, "scheduler": trainer.scheduler}
         return {name: None if part is None else type(part).__name__ for name, part in parts.items()}
 
-    def _misfit(self, saved: dict[str, Any], fresh: Progress) -> str | None:
+    def _misfit(self, saved: dict[str, Any], fresh: RunProgress) -> str | None:
         """Say how the checkpoint differs from this run, before any of it is loaded."""
         if "progress" not in saved:
             return "it does not record a run's progress"
@@ -206,7 +208,7 @@ def _without_repeats(other: dict[str, Any], first: dict[str, Any]) -> dict[str, 
     return {**other, "state": differing}
 
 
-def _history_as_table(progress: Progress) -> dict[str, torch.Tensor]:
+def _history_as_table(progress: RunProgress) -> dict[str, torch.Tensor]:
     # Every checkpoint holds every row, and two tensors save far faster than as many dicts.
     cells = np.array([list(row.values()) for row in progress.history], dtype=object)
     empty = np.equal(cells, np.array(None))
@@ -240,3 +242,25 @@ def _set_rng_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if state["cuda"]:
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+class _GeneratorState:
+    """A random generator of the user's own, in a checkpoint."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(self._generator, torch.Generator):
+            return {"generator": self._generator.get_state()}
+        if isinstance(self._generator, np.random.Generator):
+            return {"generator": self._generator.bit_generator.state}
+        return {"generator": self._generator.getstate()}
+
+    def load_state_dict(self, state: Any, /) -> None:
+        if isinstance(self._generator, torch.Generator):
+            self._generator.set_state(state["generator"])
+        elif isinstance(self._generator, np.random.Generator):
+            self._generator.bit_generator.state = state["generator"]
+        else:
+            self._generator.setstate(state["generator"])

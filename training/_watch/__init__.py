@@ -7,11 +7,10 @@ from pathlib import Path
 from aionet._internal import get_logger
 from training._errors import Abandoned, SetupError
 from training._events import Row
-from training._folder.layout import Layout
+from training._folder.columns import ColumnGuide
 from training._report import write_report
-from training._watch.board import Board, require_tensorboard
-from training._watch.display import Display, open_display
-from training._watch.observer import Observer, Observers
+from training._watch.display import LineDisplay, open_display
+from training._watch.observers import Observer, Observers, TensorBoardLog, require_tensorboard
 
 __all__ = ["Observer", "Watch"]
 
@@ -26,7 +25,7 @@ class Watch:
 
     def __init__(
         self,
-        layout: Layout,
+        guide: ColumnGuide,
         *,
         train_loader: str,
         epochs: int,
@@ -39,7 +38,7 @@ class Watch:
             if run_dir is None:
                 raise SetupError("tensorboard=True needs a run_dir to write to.")
             require_tensorboard()
-        self._layout = layout
+        self._guide = guide
         self._train_loader = train_loader
         self._epochs = epochs
         self._run_dir = run_dir
@@ -59,18 +58,18 @@ class Watch:
 
             if self._run_dir is not None:
                 folder = self._run_dir.absolute()
-                self._layout.write(folder)
+                self._guide.write(folder)
                 stack.enter_context(_reporting(folder))
                 if self._tensorboard:
-                    add(Board(folder / "tensorboard", self._layout, history))
+                    add(TensorBoardLog(folder / "tensorboard", self._guide, history))
             if self._progress:
-                add(display := open_display(self._layout, self._epochs))
+                add(display := open_display(self._guide, self._epochs))
                 stack.enter_context(self._announcing(display, history, changes))
             yield observers[0] if len(observers) == 1 else Observers(observers)
 
     @contextlib.contextmanager
     def _announcing(
-        self, display: Display, history: list[Row], changes: Sequence[str]
+        self, display: LineDisplay, history: list[Row], changes: Sequence[str]
     ) -> Iterator[None]:
         """Say where the run starts, and where a cancelled one can go on."""
         folder, before = repr(str(self._run_dir)), history[-1]["epoch"] if history else 0
@@ -95,10 +94,10 @@ class Watch:
 
     def _plan(self) -> str:
         plan = f"training on {self._train_loader}"
-        if self._layout.best is None:
+        if self._guide.best is None:
             return plan
-        end = "highest" if self._layout.maximize else "lowest"
-        return f"{plan}; best is the {end} {' '.join(self._layout.best)}"
+        end = "highest" if self._guide.maximize else "lowest"
+        return f"{plan}; best is the {end} {' '.join(self._guide.best)}"
 
 
 @contextlib.contextmanager

@@ -24,13 +24,13 @@ from tests.training.cli.command import (
     started,
 )
 from tests.waiting import PATIENCE, until, wait_until
+from training._distribution import release
 from training._errors import InputError
-from training._recipes import guest
+from training._recipes import remote_actor
 from training._recipes.dqn import hosting
 from training._recipes.dqn.settings import DQNSettings
 from training._recipes.job import JOB, Job
-from training._recipes.recipe import Run, Security
-from training._recipes.release import release
+from training._recipes.recipe import RecipeRun, Security
 
 TOKEN = "correct-horse-battery"
 
@@ -89,9 +89,9 @@ def test_a_token_and_tls_guard_a_run_and_stay_out_of_its_files_and_arguments(tmp
 
 
 def test_the_invitation_to_a_run_on_every_interface_leaves_the_host_to_fill_in(caplog):
-    run = Run("cartpole", DQNSettings(), None, False, None, security=Security(TOKEN))
+    run = RecipeRun("cartpole", DQNSettings(), None, False, None, security=Security(TOKEN))
     with caplog.at_level(logging.INFO):
-        hosting._invite(run, Address.parse("tcp://0.0.0.0:7000"))
+        hosting._log_how_to_join(run, Address.parse("tcp://0.0.0.0:7000"))
     assert caplog.messages == ["Actors join with: aionet act tcp://HOST:7000 --token-file FILE"]
 
 
@@ -160,10 +160,10 @@ async def test_a_job_that_makes_no_sense_here_is_refused(server, tmp_path, chang
 
 
 async def test_a_server_without_a_run_is_refused(server, monkeypatch, caplog):
-    monkeypatch.setattr(guest, "_JOB_SECONDS", 0.01)
+    monkeypatch.setattr(remote_actor, "_JOB_SECONDS", 0.01)
     for name in ("aionet", "rbcore.service"):
-        caplog.set_level(logging.WARNING, name)  # so that the guest's levels are put back
-    joiner = guest.Guest(
+        caplog.set_level(logging.WARNING, name)  # so that the actor's levels are put back
+    joiner = remote_actor.RemoteActor(
         server[0].address, allowed_imports=(), timeout=PATIENCE, token=None, ssl=None
     )
     with pytest.raises(InputError, match=r"no job.*aionet train"):

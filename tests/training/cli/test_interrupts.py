@@ -13,7 +13,7 @@ import select, sys
 from training._cli import interrupts
 
 async def work():
-    with interrupts.unhurried():
+    with interrupts.saving():
         print("saving", flush=True)
         # Python would not act on a signal that came just before a read that blocks.
         while not select.select([sys.stdin], [], [], 0.01)[0]:

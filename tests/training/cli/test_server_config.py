@@ -5,7 +5,7 @@ import pytest
 import rbcore
 from rbcore.service import Queue
 from tests.training.cli.command import ROOT
-from training._cli.credentials import read_token
+from training._cli.options import read_token
 from training._cli.server_config import build_tables, read_config
 from training._errors import InputError
 

@@ -15,8 +15,8 @@ from rbcore.service import ReplayClient, ReplayServer, Table
 from tests.training.cli.command import aionet, result_line, sets, started
 from tests.training.line import read_curve
 from tests.waiting import PATIENCE
+from training._distribution import missing
 from training._errors import InputError
-from training._extras import missing
 from training._recipes.atari.model import AtariModel
 from training._recipes.atari.settings import AtariSettings
 from training._recipes.atari.variant import Atari
@@ -86,8 +86,8 @@ async def test_stacks_sampled_after_the_wire_equal_gymnasiums_own(limit, count, 
 
 def test_evaluation_counts_the_games_own_score():
     atari = Atari(dataclasses.replace(SMALL, max_episode_steps=200))
-    with atari.judge(np.random.default_rng(2)) as judge:
-        scores = judge.play(lambda stack: 1, 1)
+    with atari.scorer(np.random.default_rng(2)) as scorer:
+        scores = scorer.play(lambda stack: 1, 1)
     steps = gymnasium_steps([1] * 200, 200, int(np.random.default_rng(2).integers(2**31)))
     assert scores == [sum(step[1] for step in steps)]
     assert scores[0] >= 5

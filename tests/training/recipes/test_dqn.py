@@ -7,12 +7,11 @@ import torch
 import rbcore
 from rbcore.service import Table
 from training._recipes.dqn.environment import Task, inspect_task
-from training._recipes.dqn.evaluation import Evaluator
-from training._recipes.dqn.greedy import GreedyPolicy
-from training._recipes.dqn.keeping import Keeper
+from training._recipes.dqn.greedy import Evaluator, GreedyPolicy
 from training._recipes.dqn.model import DQN, QNetwork, weights_of
 from training._recipes.dqn.settings import DQNSettings
-from training._recipes.recipe import Run
+from training._recipes.dqn.snapshots import BufferSaver
+from training._recipes.recipe import RecipeRun
 
 TASK = Task("", observation_size=3, actions=4, first_action=-1, max_episode_steps=1, goal=None)
 
@@ -84,6 +83,6 @@ async def test_a_fresh_start_drops_the_buffer_of_an_earlier_attempt_only(tmp_pat
     (tmp_path / "replay.snapshot").touch()
     if is_ours:
         (tmp_path / "checkpoint_last.pth").touch()
-    run = Run("cartpole", DQNSettings(), tmp_path, resume=False, progress=None)
-    await Keeper(run, Table(rbcore.TransitionBuffer(8))).restore()
+    run = RecipeRun("cartpole", DQNSettings(), tmp_path, resume=False, progress=None)
+    await BufferSaver(run, Table(rbcore.TransitionBuffer(8))).restore()
     assert (tmp_path / "replay.snapshot").exists() != is_ours

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from training._recipes.go._search import search, sensible_moves
-from training._recipes.go.games import Games
-from training._recipes.go.judge import Judge
+from training._recipes.go.games import Games, RandomOpponent
 from training._recipes.go.settings import GoSettings
 from training.sources.selfplay import read_games
 from training.sources.selfplay._board import Board
@@ -99,4 +98,4 @@ def test_self_play_writes_legal_games_with_their_visits_and_winner(tmp_path):
 
 @pytest.mark.parametrize(("komi", "wins"), [(7.5, 0), (25.5, 10), (-25.5, 11)])
 def test_judge_lets_the_network_pass_and_gives_it_each_colour_in_turn(komi, wins):
-    assert Judge(5, komi, np.random.default_rng(0)).wins(network(PASS), 21) == wins
+    assert RandomOpponent(5, komi, np.random.default_rng(0)).wins(network(PASS), 21) == wins

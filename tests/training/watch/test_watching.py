@@ -8,7 +8,7 @@ import pytest
 
 import training
 from tests.training.line import Blocking, batches, make_runner, make_trainer, scripted, step
-from training._watch.display import Display
+from training._watch.display import LineDisplay
 
 
 class Terminal(io.StringIO):
@@ -100,7 +100,7 @@ async def test_progress_can_be_turned_off(capsys):
 
 
 async def test_a_long_pass_shows_its_count_with_or_without_a_length(capsys, monkeypatch):
-    monkeypatch.setattr(Display, "seconds_between_updates", 0)
+    monkeypatch.setattr(LineDisplay, "seconds_between_updates", 0)
     await make_runner(loaders={"a": batches([4, 4]), "b": Blocking(batches([4]))}, epochs=1).run()
     counts = [line.split("  ")[1:3] for line in capsys.readouterr().err.splitlines()[1:4]]
     assert counts == [["a", "1/2"], ["a", "2/2"], ["b", "1 steps"]]

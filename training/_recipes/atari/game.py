@@ -8,8 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
+from training._distribution import missing
 from training._errors import InputError
-from training._extras import missing
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK, AtariSettings
 from training._recipes.dqn.environment import Env
 from training._recipes.dqn.variant import Policy

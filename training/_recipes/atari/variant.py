@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete
 import rbcore
 from training._recipes.atari.game import Referee, experience, make_game
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK, AtariSettings
-from training._recipes.dqn.variant import Judge, Policy, Variant, Weights
+from training._recipes.dqn.variant import EpisodeScorer, Policy, Variant, Weights
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +48,7 @@ class Atari(Variant):
 
         return StackPolicy(weights)
 
-    def judge(self, rng: np.random.Generator) -> AbstractContextManager[Judge]:
+    def scorer(self, rng: np.random.Generator) -> AbstractContextManager[EpisodeScorer]:
         return nullcontext(Referee(self._settings, rng))
 
     def make_model(self) -> "QModel":

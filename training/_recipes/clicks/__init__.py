@@ -4,10 +4,10 @@ from typing import NoReturn
 
 from training._errors import CheckpointError, InputError
 from training._recipes.clicks.settings import ClickSettings
-from training._recipes.recipe import Outcome, Recipe, Run
+from training._recipes.recipe import Outcome, Recipe, RecipeRun
 
 
-async def _train(run: Run[ClickSettings]) -> Outcome:
+async def _train(run: RecipeRun[ClickSettings]) -> Outcome:
     from training._recipes.clicks import pipeline
 
     return await pipeline.train(run)

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aionet._internal import on_thread
+from training._distribution import missing
 from training._errors import InputError
-from training._extras import missing
 from training._recipes.clicks.settings import DAY_MINUTES, ClickSettings
-from training.sources.timesplit._times import parse_time
+from training.sources.timesplit._notation import parse_time
 
 _BEGIN, _END = datetime(2013, 1, 1), datetime(2014, 1, 1)
 _LATE_MINUTES = 15

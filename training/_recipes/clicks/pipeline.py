@@ -16,16 +16,16 @@ from training._recipes.clicks import flights
 from training._recipes.clicks.model import ClickModel, step
 from training._recipes.clicks.predictions import Predictions, quality_metrics
 from training._recipes.clicks.settings import ClickSettings
-from training._recipes.recipe import Outcome, Run
+from training._recipes.recipe import Outcome, RecipeRun
 from training._recipes.settings import read_toml
 from training._trainer import Trainer
 from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
-from training.sources.timesplit._times import format_time, parse_time
+from training.sources.timesplit._notation import format_time, parse_time
 
 _PREFETCH = 8
 
 
-async def train(run: Run[ClickSettings]) -> Outcome:
+async def train(run: RecipeRun[ClickSettings]) -> Outcome:
     """Score and train on each window in turn.
 
     Cancelling it leaves the checkpoint and the predictions of the last whole window.
@@ -50,7 +50,7 @@ async def train(run: Run[ClickSettings]) -> Outcome:
         raise RunFailed(str(error)) from None
 
 
-async def _train_on_logs(run: Run[ClickSettings], settings: ClickSettings) -> Outcome:
+async def _train_on_logs(run: RecipeRun[ClickSettings], settings: ClickSettings) -> Outcome:
     online = OnlineTraining(
         await asyncio.to_thread(_dataset, settings),
         settings.begin_time,

@@ -47,11 +47,11 @@ class Predictions(Metric):
 
     def figures(self, begin_times: Iterable[str]) -> dict[str, object]:
         """Return the figures of these windows together, as the result line names them."""
-        tally, rows = ErrorRecorder(quality_metrics())._tally(), 0
+        measurements, rows = ErrorRecorder(quality_metrics())._measurements(), 0
         for outputs in map(self._load, begin_times):
-            tally.update(None, outputs)
+            measurements.update(None, outputs)
             rows += len(outputs["label"])
-        auc, log_loss = tally.figures().values()
+        auc, log_loss = measurements.figures().values()
         return {"auc": auc, "log_loss": log_loss, "rows_scored": rows}
 
     def _load(self, begin_time: str) -> Outputs:

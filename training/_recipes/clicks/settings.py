@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from training._errors import InputError
 from training._recipes.settings import setting
-from training.sources.timesplit._ranges import expand_ranges
+from training.sources.timesplit._notation import expand_ranges
 
 DAY_MINUTES = 24 * 60
 

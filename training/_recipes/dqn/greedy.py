@@ -1,13 +1,19 @@
-"""The Q-network's forward pass in NumPy, for actors, evaluation and `load_policy`."""
+"""The Q-network's greedy policy in NumPy, and the episodes that evaluate it."""
 
 from collections.abc import Mapping
-from typing import Any
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from training._recipes.dqn.environment import Env, Task
+
 # A feature that had hardly varied yet would otherwise swamp the network when it does.
 OBSERVATION_CLIP = 10.0
+
+_FIRST_ROUND = 4
+_ROUND = 16  # episodes side by side, which share each forward pass
 
 
 class GreedyPolicy:
@@ -49,3 +55,53 @@ class GreedyPolicy:
         weight, bias = self._head
         outputs: NDArray[np.float32] = features @ weight + bias
         return outputs
+
+
+class Evaluator:
+    """Every episode that it plays has a seed of its own."""
+
+    def __init__(self, task: Task, rng: np.random.Generator) -> None:
+        self._task = task
+        self._rng = rng
+        self._envs: list[Env] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        for env in self._envs:
+            env.close()
+
+    def play(self, policy: GreedyPolicy, episodes: int) -> list[float]:
+        """Return the return of each episode."""
+        returns: list[float] = []
+        while len(returns) < episodes:
+            returns += self._play_round(policy, min(_ROUND, episodes - len(returns)))
+        return returns
+
+    def screen(self, policy: GreedyPolicy, limit: int, *, goal: float, best: float) -> list[float]:
+        """Play `limit` episodes, but give up as soon as their mean is under `goal`."""
+        returns = self.play(policy, min(_FIRST_ROUND, limit))
+        # A few lucky episodes should not displace the best policy.
+        promising = fmean(returns) > best
+        while len(returns) < limit and (promising or fmean(returns) >= goal):
+            returns += self.play(policy, min(_ROUND, limit - len(returns)))
+            promising = False
+        return returns
+
+    def _play_round(self, policy: GreedyPolicy, size: int) -> list[float]:
+        self._envs += (self._task.make_env() for _ in range(size - len(self._envs)))
+        observations = np.empty((size, self._task.observation_size), np.float32)
+        for index in range(size):
+            observations[index], _ = self._envs[index].reset(seed=int(self._rng.integers(2**31)))
+        returns = [0.0] * size
+        playing = set(range(size))
+        while playing:
+            actions = policy.actions(observations).tolist()
+            for index in tuple(playing):
+                obs, reward, terminated, truncated, _ = self._envs[index].step(actions[index])
+                observations[index] = obs
+                returns[index] += float(reward)
+                if terminated or truncated:
+                    playing.remove(index)
+        return returns

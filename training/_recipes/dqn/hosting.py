@@ -12,18 +12,18 @@ from training._errors import InputError
 from training._recipes.dqn.settings import TABLE
 from training._recipes.job import JOB, Job
 from training._recipes.ranks import Place
-from training._recipes.recipe import Run
+from training._recipes.recipe import RecipeRun
 
 _log = get_logger(__name__)
 
 # How long a finished run waits for the actors that joined it to hear of that, and leave.
-_FAREWELL_SECONDS = 5.0
+_FINISH_SECONDS = 5.0
 # For each host that means "every interface", the way to it from this machine.
 LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _NETWORK_LOGGERS = [logging.getLogger(name) for name in ("aionet", "rbcore.service")]
 
 
-def with_guards_noted(run: Run[Any]) -> Run[Any]:
+def with_security_required(run: RecipeRun[Any]) -> RecipeRun[Any]:
     """A resume brings the address back, so it must not lose what guarded that."""
     has_token, has_tls = run.security.token is not None, run.security.context is not None
     for key, given, guard, fix in (
@@ -40,7 +40,7 @@ def with_guards_noted(run: Run[Any]) -> Run[Any]:
 
 
 @contextlib.asynccontextmanager
-async def serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
+async def serving(run: RecipeRun[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
     def on_peer_lost(_: object) -> None:
         if not run.settings.actors and not _has_clients(server):
             _log.info("No actor is left. The run waits for another.")
@@ -61,13 +61,13 @@ async def serving(run: Run[Any], table: Table, job: Job) -> AsyncIterator[Replay
         except (OSError, ValueError) as error:
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")
             raise InputError(f"{cause}. (The setting is address={run.settings.address}.)") from None
-        stack.callback(_hush)
+        stack.callback(_silence_dropped_rows)
         await server.publish(JOB, job.as_message())
-        _invite(run, Address.parse(server.address))
+        _log_how_to_join(run, Address.parse(server.address))
         yield server
 
 
-def _invite(run: Run[Any], address: Address) -> None:
+def _log_how_to_join(run: RecipeRun[Any], address: Address) -> None:
     is_everywhere = address.host in LOOPBACK
     words = ["aionet act", dataclasses.replace(address, host="HOST") if is_everywhere else address]
     if run.security.token:
@@ -83,13 +83,13 @@ def _invite(run: Run[Any], address: Address) -> None:
         )
 
 
-async def dismiss_guests(server: ReplayServer) -> None:
-    _hush()
+async def finish_remote_actors(server: ReplayServer) -> None:
+    _silence_dropped_rows()
     with contextlib.suppress(TimeoutError):
-        await server.finish(timeout=_FAREWELL_SECONDS)
+        await server.finish(timeout=_FINISH_SECONDS)
 
 
-def _hush() -> None:
+def _silence_dropped_rows() -> None:
     """The actors are always some rows ahead, so dropping those at the end merits no warning."""
     for logger in _NETWORK_LOGGERS:
         logger.setLevel(logging.ERROR)

@@ -18,11 +18,10 @@ from rbcore.service import ReplayServer, Table
 from training._errors import RunFailed
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
-from training._recipes.dqn.scoring import best_policy
 from training._recipes.dqn.settings import WEIGHTS
-from training._recipes.dqn.variant import Judge, Variant
+from training._recipes.dqn.variant import EpisodeScorer, Variant, best_policy
 from training._recipes.gauge import Gauge, Total
-from training._recipes.recipe import Outcome, Run
+from training._recipes.recipe import Outcome, RecipeRun
 
 _log = get_logger(__name__)
 
@@ -46,14 +45,14 @@ class _Score:
         vars(self).update(state)
 
 
-class Learner:
+class DQNLearner:
     """`restored_rows` is what `table.rows_inserted` was before this command added any."""
 
-    _judge: Judge
+    _scorer: EpisodeScorer
 
     def __init__(
         self,
-        run: Run[Any],
+        run: RecipeRun[Any],
         variant: Variant,
         table: Table,
         server: ReplayServer,
@@ -90,7 +89,7 @@ class Learner:
             RunFailed: another rank has failed or gone.
         """
         rng = np.random.default_rng([self._settings.seed, 1, self._earlier_steps])
-        with self._variant.judge(rng) as self._judge:
+        with self._variant.scorer(rng) as self._scorer:
             if not self._finished():
                 self._announce()
                 try:
@@ -174,7 +173,7 @@ class Learner:
     def _evaluate(self) -> float:
         if not self._is_first:
             return math.nan
-        returns = self._judge.screen(
+        returns = self._scorer.screen(
             self._variant.policy(self._model.weights()),
             self._settings.eval_episodes,
             goal=self._goal,
@@ -235,7 +234,7 @@ class Learner:
         mean = self._score.best_return
         if not self._confirmed():
             # The best of many short evaluations flatters its policy, so it plays afresh.
-            mean = fmean(self._judge.play(best_policy(self._variant, self._run.folder), episodes))
+            mean = fmean(self._scorer.play(best_policy(self._variant, self._run.folder), episodes))
         reached = None if goal is None else mean >= goal
         verdict = {None: "Finished", True: "Reached the goal", False: "Missed the goal"}[reached]
         _log.info(f"{verdict}: the best policy averages {mean:.5g} over {episodes} episodes.")

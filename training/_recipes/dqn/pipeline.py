@@ -10,22 +10,27 @@ from aionet._internal import Address, together
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from training._errors import InputError
 from training._recipes.children import Children
-from training._recipes.dqn.hosting import LOOPBACK, dismiss_guests, serving, with_guards_noted
-from training._recipes.dqn.keeping import Keeper
+from training._recipes.dqn.hosting import (
+    LOOPBACK,
+    finish_remote_actors,
+    serving,
+    with_security_required,
+)
 from training._recipes.dqn.settings import CommonSettings
+from training._recipes.dqn.snapshots import BufferSaver
 from training._recipes.dqn.variant import Variant
 from training._recipes.job import Job
 from training._recipes.ranks import Place
-from training._recipes.recipe import Outcome, Run
+from training._recipes.recipe import Outcome, RecipeRun
 
 if TYPE_CHECKING:
-    from training._recipes.dqn.learner import Learner
+    from training._recipes.dqn.learner import DQNLearner
 
 # How far the table may run ahead of the learner or behind it.
 _SLACK_UPDATES = 8
 
 
-async def train(run: Run[Any], variant: Variant) -> Outcome:
+async def train(run: RecipeRun[Any], variant: Variant) -> Outcome:
     """Train until the goal is reached or the budget is spent.
 
     Cancelling it ends the actors, and leaves the buffer and the checkpoint of the last whole epoch.
@@ -34,23 +39,23 @@ async def train(run: Run[Any], variant: Variant) -> Outcome:
         InputError: the settings or the address cannot be used.
         RunFailed: every local actor has died, or another rank has.
     """
-    run = with_guards_noted(run)
+    run = with_security_required(run)
     table = _make_table(run.settings, variant, run.place)
-    keeper = Keeper(run, table)
-    await keeper.restore()
+    saver = BufferSaver(run, table)
+    await saver.restore()
     restored_rows = table.rows_inserted
     job = Job(run.recipe, run.settings, explored=restored_rows // max(run.settings.actors, 1))
     async with serving(run, table, job) as server:
         with actor_processes(run, job, server.address) as actors:
             learning = _learn(run, variant, table, server, restored_rows)
             (outcome,) = await together(
-                [learning, actors.watch(), keeper.keep()], until=asyncio.FIRST_COMPLETED
+                [learning, actors.watch(), saver.keep_saved()], until=asyncio.FIRST_COMPLETED
             )
-        await dismiss_guests(server)
+        await finish_remote_actors(server)
     return outcome
 
 
-def actor_processes(run: Run[Any], job: Job, address: str) -> Children:
+def actor_processes(run: RecipeRun[Any], job: Job, address: str) -> Children:
     """The token reaches them through a pipe, where no other user can read it."""
     bound, security = Address.parse(address), run.security
     order = {
@@ -80,12 +85,12 @@ def _make_table(settings: CommonSettings, variant: Variant, place: Place) -> Tab
 
 
 async def _learn(
-    run: Run[Any], variant: Variant, table: Table, server: ReplayServer, restored_rows: int
+    run: RecipeRun[Any], variant: Variant, table: Table, server: ReplayServer, restored_rows: int
 ) -> Outcome:
-    def build() -> "Learner":
-        from training._recipes.dqn.learner import Learner
+    def build() -> "DQNLearner":
+        from training._recipes.dqn.learner import DQNLearner
 
-        return Learner(run, variant, table, server, restored_rows)
+        return DQNLearner(run, variant, table, server, restored_rows)
 
     # Loading torch takes seconds, in which the loop greets the actors and takes their first rows.
     learner = await asyncio.to_thread(build)

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 import rbcore
 from training._recipes.dqn.environment import inspect_task
-from training._recipes.dqn.evaluation import Evaluator
-from training._recipes.dqn.greedy import GreedyPolicy
+from training._recipes.dqn.greedy import Evaluator, GreedyPolicy
 from training._recipes.dqn.settings import DQNSettings
 from training._recipes.dqn.variant import Policy, Variant, Weights
 
@@ -56,7 +55,7 @@ class Vectors(Variant):
     def policy(weights: Weights) -> GreedyPolicy:
         return GreedyPolicy(weights)
 
-    def judge(self, rng: np.random.Generator) -> Evaluator:
+    def scorer(self, rng: np.random.Generator) -> Evaluator:
         return Evaluator(self._task, rng)
 
     def make_model(self) -> "QModel":

@@ -6,10 +6,10 @@ from typing import NoReturn
 
 from training._errors import CheckpointError
 from training._recipes.go.settings import GoSettings
-from training._recipes.recipe import Outcome, Recipe, Run
+from training._recipes.recipe import Outcome, Recipe, RecipeRun
 
 
-async def _train(run: Run[GoSettings]) -> Outcome:
+async def _train(run: RecipeRun[GoSettings]) -> Outcome:
     from training._recipes.go import pipeline
 
     return await pipeline.train(run)
@@ -18,7 +18,7 @@ async def _train(run: Run[GoSettings]) -> Outcome:
 def _evaluate(
     settings: GoSettings, run_dir: Path, games: int, seed: int | None
 ) -> Mapping[str, object]:
-    from training._recipes.go.scoring import score_run
+    from training._recipes.go.learner import score_run
 
     return score_run(settings, run_dir, games, seed)
 

@@ -1,7 +1,10 @@
 """The learner: one epoch for each iteration, with an evaluation after it."""
 
 import asyncio
+import dataclasses
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +15,12 @@ from aionet._internal import get_logger
 from training._errors import RunFailed
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
+from training._recipes import read_best_checkpoint
 from training._recipes.gauge import Gauge
-from training._recipes.go.judge import Judge
-from training._recipes.go.model import step, untrained_network
-from training._recipes.go.scoring import score_run
+from training._recipes.go.games import RandomOpponent
+from training._recipes.go.model import GoNetwork, step, untrained_network
 from training._recipes.go.settings import GoSettings
-from training._recipes.recipe import Outcome, Run
+from training._recipes.recipe import Outcome, RecipeRun
 from training._report import write_report
 from training.sources.selfplay import SelfPlayLoader
 
@@ -27,17 +30,17 @@ _SCREENING_SHARE = 4  # An evaluation begins with a quarter of eval_games.
 _CONFIRMING_ROUNDS = 3
 
 
-class Learner:
+class GoLearner:
     """`settings` are the run's, with the size of the board worked out."""
 
-    def __init__(self, run: Run[GoSettings], settings: GoSettings) -> None:
+    def __init__(self, run: RecipeRun[GoSettings], settings: GoSettings) -> None:
         self._run = run
         self._settings = settings
         goal = settings.wanted_rate
         self._enough = math.inf if goal is None else min(goal + settings.margin, 1.0)
         self._earlier = self._progress() if run.resume else {}
         rng = np.random.default_rng([settings.seed, self._earlier.get("epoch", 0), 0, 1])
-        self._judge = Judge(settings.size, settings.komi, rng)
+        self._opponent = RandomOpponent(settings.size, settings.komi, rng)
         self.network = untrained_network(settings)
         self._optimizer = torch.optim.Adam(
             self.network.parameters(), lr=settings.learning_rate, fused=True
@@ -109,7 +112,7 @@ class Learner:
         whole = self._settings.eval_games
         played, won = 0, 0
         for games in [-(-whole // _SCREENING_SHARE)] + [whole] * _CONFIRMING_ROUNDS:
-            won += self._judge.wins(self.network.evaluate, games)
+            won += self._opponent.wins(self.network.evaluate, games)
             played += games
             if won / played < self._enough:
                 break
@@ -121,3 +124,23 @@ class Learner:
         self._run.progress(event.step, settings.iterations * settings.batches, figures)
         if row["games_WinRate"] >= self._enough:
             event.stop()
+
+
+def score_run(
+    settings: GoSettings, run_dir: Path, games: int, seed: int | Sequence[int] | None
+) -> dict[str, object]:
+    """Play `games` new games with the run's best network, and as many with its first."""
+    weights = read_best_checkpoint(run_dir)["model_state_dict"]
+    settings = dataclasses.replace(settings, board_size=math.isqrt(len(weights["policy.bias"]) - 1))
+    untrained, best = untrained_network(settings), GoNetwork(settings)
+    best.load_state_dict(weights)
+    opponent = RandomOpponent(settings.size, settings.komi, np.random.default_rng(seed))
+    win_rate, goal = opponent.wins(best.evaluate, games) / games, settings.wanted_rate
+    return {
+        "win_rate": win_rate,
+        "untrained_win_rate": opponent.wins(untrained.evaluate, games) / games,
+        "games": games,
+        "goal": goal,
+        "goal_reached": None if goal is None else win_rate >= goal,
+        "board_size": settings.size,
+    }

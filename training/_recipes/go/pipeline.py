@@ -9,21 +9,21 @@ from aionet._internal import get_logger, together
 from training._errors import InputError
 from training._recipes.children import Children
 from training._recipes.go.settings import GoSettings
-from training._recipes.recipe import Outcome, Run
+from training._recipes.recipe import Outcome, RecipeRun
 from training._recipes.settings import as_mapping
 from training.sources.selfplay import DataError, Game, SelfPlayLoader
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import scan_games
 
 if TYPE_CHECKING:
-    from training._recipes.go.learner import Learner
+    from training._recipes.go.learner import GoLearner
 
 _log = get_logger(__name__)
 
 _GAMES_FOLDER = "games"
 
 
-async def train(run: Run[GoSettings]) -> Outcome:
+async def train(run: RecipeRun[GoSettings]) -> Outcome:
     """Train until the goal is reached or a budget is spent, and score the best network.
 
     Cancelling it ends the workers, and leaves the checkpoint of the last whole iteration.
@@ -47,7 +47,7 @@ async def train(run: Run[GoSettings]) -> Outcome:
     return await asyncio.to_thread(learner.outcome)
 
 
-async def _learn_from_self_play(run: Run[GoSettings], deadline: float) -> "Learner":
+async def _learn_from_self_play(run: RecipeRun[GoSettings], deadline: float) -> "GoLearner":
     settings, folder, token = run.settings, run.folder / _GAMES_FOLDER, run.security.token
     if not run.resume and await asyncio.to_thread(_holds_games, folder):
         raise InputError(
@@ -82,7 +82,7 @@ async def _learn_from_self_play(run: Run[GoSettings], deadline: float) -> "Learn
     return learner
 
 
-async def _learn_from_records(run: Run[GoSettings], deadline: float) -> "Learner":
+async def _learn_from_records(run: RecipeRun[GoSettings], deadline: float) -> "GoLearner":
     files, size = await asyncio.to_thread(_find_records, run.settings)
     settings = dataclasses.replace(run.settings, board_size=size)
     async with SelfPlayLoader.from_records(
@@ -103,10 +103,10 @@ def _holds_games(folder: Path) -> bool:
     return any(folder.glob("iter-*.sgf"))
 
 
-def _make_learner(run: Run[GoSettings], settings: GoSettings) -> "Learner":
-    from training._recipes.go.learner import Learner  # Loading torch takes seconds.
+def _make_learner(run: RecipeRun[GoSettings], settings: GoSettings) -> "GoLearner":
+    from training._recipes.go.learner import GoLearner  # Loading torch takes seconds.
 
-    return Learner(run, settings)
+    return GoLearner(run, settings)
 
 
 def _find_records(settings: GoSettings) -> tuple[list[Path], int]:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from aionet._internal import Address, Tasks
+from training._distribution import missing
 from training._errors import SetupError
-from training._extras import missing
 from training.sources.selfplay._coordinator import Tally, ignore_malformed
 
 try:

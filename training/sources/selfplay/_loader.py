@@ -13,13 +13,12 @@ from typing import Any, Protocol, Self
 from aionet._internal import PEER_TIMEOUT, ChannelSettings, check_timeout, get_logger
 from training._errors import DataError, SetupError, SetupTypeError, whole_number
 from training.sources._threads import Threads
+from training.sources.selfplay._batches import BatchArrays, Draws, IterationPass, Packer, Scan
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._coordinator import Tally, WorkerPort
 from training.sources.selfplay._folder import iteration_files, scan_whole_games
-from training.sources.selfplay._packing import Packer, Scan
-from training.sources.selfplay._pass import Batch, Draws, Pass
 from training.sources.selfplay._sgf import Game, scan_games
-from training.sources.selfplay._window import Block, Window
+from training.sources.selfplay._window import Block, PositionWindow
 
 _log = get_logger(__name__)
 
@@ -97,7 +96,7 @@ class SelfPlayLoader:
         self._skipped = 0
         self._iteration = 0
         self._epoch_offset: int | None = -1  # None: the next epoch is the iteration of `load`.
-        self._pass: Pass | None = None
+        self._pass: IterationPass | None = None
         self._pool: Threads | None = None
         self._was_entered = False
         self._changing = asyncio.Lock()
@@ -181,8 +180,8 @@ class SelfPlayLoader:
         self._tally.fail(RuntimeError("the SelfPlayLoader closed while it waited for games."))
         await self._resources.__aexit__(*exception)
 
-    def __aiter__(self) -> AsyncIterator[Batch]:
-        return Pass(self._begin, self._open_pool(), ahead=2 * self._threads)
+    def __aiter__(self) -> AsyncIterator[BatchArrays]:
+        return IterationPass(self._begin, self._open_pool(), ahead=2 * self._threads)
 
     def set_epoch(self, epoch: int) -> None:
         """Called by `EpochRunner`: epoch 1 is iteration 0, unless `load` has chosen another."""
@@ -210,14 +209,14 @@ class SelfPlayLoader:
             self._end_pass()
             self._blocks, self._iteration, self._epoch_offset = blocks, iteration, None
 
-    async def _begin(self, new: Pass) -> Draws:
+    async def _begin(self, new: IterationPass) -> Draws:
         async with self._changing:
             self._end_pass()
             iteration = self._iteration
             if self._records is None:
                 await self._move_window(iteration)
             self._open_pool()
-            window = Window([self._blocks[i] for i in sorted(self._blocks)])
+            window = PositionWindow([self._blocks[i] for i in sorted(self._blocks)])
             self._pass, self._iteration = new, iteration + 1
             return Draws(window, iteration, self._seed, self._batch_size, len(self))
 

@@ -50,7 +50,7 @@ cdef inline void* address(const unsigned char[::1] data) noexcept:
     return <void*>&data[0] if data.shape[0] else NULL
 
 
-cdef class Record:
+cdef class GameArrays:
     """One game's arrays, checked as they are packed."""
 
     cdef Position position
@@ -162,7 +162,7 @@ cdef class Block:
         for game in games:
             self.games += 1
             try:
-                piece = Record(size, game).pack(targets)
+                piece = GameArrays(size, game).pack(targets)
             except ValueError as error:
                 raise ValueError(f"game {self.games}: {error}") from None
             pieces.append(piece)
@@ -213,7 +213,7 @@ cdef void write_sample(
         policy[moved[targets[entry].move]] += targets[entry].share
 
 
-cdef class Window:
+cdef class PositionWindow:
     """Blocks to sample from. It never changes, so any number of threads may share it."""
 
     cdef tuple blocks

@@ -11,11 +11,11 @@ from typing import Any, Self
 from aionet._internal import check_timeout, get_logger, time_limit, to_the_end, together
 from training.sources._threads import Stop, Threads
 from training.sources.timesplit._reading import read_file
-from training.sources.timesplit._settings import Request, read_settings
-from training.sources.timesplit._storage import Storage, shown
+from training.sources.timesplit._settings import WindowRequest, read_settings
+from training.sources.timesplit._storage import LogStorage, shown
 from training.sources.timesplit._window import (
+    FilePass,
     LoadedWindow,
-    Stream,
     StreamedWindow,
     Window,
     load_blocks,
@@ -38,7 +38,7 @@ class _Load:
 
 
 @dataclass
-class _Progress:
+class _Awaiting:
     awaited: str
 
 
@@ -54,11 +54,11 @@ class TimeSplitDataset:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._settings = read_settings(config)
-        self._storage = Storage(self._settings)
+        self._storage = LogStorage(self._settings)
         self._first_begin: datetime | None = None
-        self._loads: dict[Request, _Load] = {}
+        self._loads: dict[WindowRequest, _Load] = {}
         self._running: set[asyncio.Task[Window]] = set()
-        self._streams: set[Stream] = set()
+        self._streams: set[FilePass] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -72,7 +72,7 @@ class TimeSplitDataset:
         Raises:
             OSError: the storage refused, or could not be reached.
         """
-        return await self._is_ready(Request.checked(begin, minutes))
+        return await self._is_ready(WindowRequest.checked(begin, minutes))
 
     async def get_file_list(
         self, begin: str | int, minutes: int, node_num: int = 1, node_idx: int = 0
@@ -85,7 +85,9 @@ class TimeSplitDataset:
         Raises:
             OSError: the storage refused, or could not be reached.
         """
-        return await self._list(Request.checked(begin, minutes, node_num, node_idx), is_ready=False)
+        return await self._list(
+            WindowRequest.checked(begin, minutes, node_num, node_idx), is_ready=False
+        )
 
     async def load_dataset(
         self, params: Mapping[str, Any], *, timeout: float | None = None
@@ -100,14 +102,14 @@ class TimeSplitDataset:
                 call reads afresh. A streamed window raises this while it is iterated.
             OSError: a file could not be read.
         """
-        request = Request.from_params(params)
+        request = WindowRequest.from_params(params)
         timeout = check_timeout(timeout)
-        progress = _Progress(f"looking for the done-files of {request}")
-        async with time_limit(timeout, lambda: progress.awaited):
+        wait = _Awaiting(f"looking for the done-files of {request}")
+        async with time_limit(timeout, lambda: wait.awaited):
             if request not in self._loads:
                 async with Threads() as threads:
-                    await threads.run(self._wait_until_ready, request, progress, threads.stop)
-            progress.awaited = f"reading the files of {request}"
+                    await threads.run(self._wait_until_ready, request, wait, threads.stop)
+            wait.awaited = f"reading the files of {request}"
             return await self._join(request, self._begin(request, is_preload=False))
 
     async def preload_dataset(self, params: Mapping[str, Any]) -> bool:
@@ -119,7 +121,7 @@ class TimeSplitDataset:
         Raises:
             OSError: the storage refused, or could not be reached.
         """
-        request = Request.from_params(params)
+        request = WindowRequest.from_params(params)
         if request not in self._loads and not await self._is_ready(request):
             return False
         self._begin(request, is_preload=True).is_preload = True
@@ -130,7 +132,7 @@ class TimeSplitDataset:
 
         Its memory is freed once the caller drops it too: until then it stays whole.
         """
-        if (load := self._loads.pop(Request.from_params(params), None)) is not None:
+        if (load := self._loads.pop(WindowRequest.from_params(params), None)) is not None:
             load.is_preload = False
             await self._end_if_unwanted(load)
 
@@ -142,7 +144,7 @@ class TimeSplitDataset:
         endings = [asyncio.wait([task]) for task in self._running]
         await to_the_end(together([*endings, *(stream.close() for stream in self._streams)]))
 
-    async def _is_ready(self, request: Request) -> bool:
+    async def _is_ready(self, request: WindowRequest) -> bool:
         def look(stop: Stop) -> bool:
             paths = self._settings.done_files(request)
             return all(self._storage.exists(path, stop) for path in reversed(paths))
@@ -150,15 +152,15 @@ class TimeSplitDataset:
         async with Threads() as threads:
             return await threads.run(look, threads.stop)
 
-    async def _list(self, request: Request, *, is_ready: bool) -> list[str]:
+    async def _list(self, request: WindowRequest, *, is_ready: bool) -> list[str]:
         async with Threads() as threads:
             return await threads.run(self._storage.files, request, is_ready, threads.stop)
 
-    def _wait_until_ready(self, request: Request, progress: _Progress, stop: Stop) -> None:
+    def _wait_until_ready(self, request: WindowRequest, wait: _Awaiting, stop: Stop) -> None:
         is_local = self._settings.protocol == "file"
         paths = self._settings.done_files(request)
         for number, path in enumerate(paths, 1):
-            progress.awaited = (
+            wait.awaited = (
                 f"waiting for {shown(path)}, done-file {number} of {len(paths)} in {request}"
             )
             began = time.monotonic()
@@ -169,7 +171,7 @@ class TimeSplitDataset:
                     next_reminder = waited + _REMINDER_SECONDS
                 stop.wait(_LOCAL_POLL_SECONDS if is_local else _REMOTE_POLL_SECONDS)
 
-    def _begin(self, request: Request, *, is_preload: bool) -> _Load:
+    def _begin(self, request: WindowRequest, *, is_preload: bool) -> _Load:
         if request not in self._loads:
             settings = self._settings
             thread_count = settings.preload_thread if is_preload else settings.load_thread
@@ -179,7 +181,7 @@ class TimeSplitDataset:
             self._loads[request] = _Load(task, is_preload)
         return self._loads[request]
 
-    def _ended(self, request: Request, task: asyncio.Task[Window]) -> None:
+    def _ended(self, request: WindowRequest, task: asyncio.Task[Window]) -> None:
         self._running.discard(task)
         if not task.cancelled():
             if task.exception() is None:
@@ -188,7 +190,7 @@ class TimeSplitDataset:
         if request in self._loads and self._loads[request].task is task:
             del self._loads[request]
 
-    async def _load(self, request: Request, thread_count: int) -> Window:
+    async def _load(self, request: WindowRequest, thread_count: int) -> Window:
         self._first_begin = self._first_begin or request.begin
         self._settings.check_other_day(request.begin, self._first_begin)
         files = await self._list(request, is_ready=True)
@@ -198,7 +200,7 @@ class TimeSplitDataset:
             return StreamedWindow(files, read, batch_size, self._streams)
         return LoadedWindow(files, await load_blocks(files, read, thread_count), batch_size)
 
-    async def _join(self, request: Request, load: _Load) -> Window:
+    async def _join(self, request: WindowRequest, load: _Load) -> Window:
         load.callers += 1
         try:
             await asyncio.wait([load.task])

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 from aionet._internal import check_timeout, get_logger
 from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources.timesplit._dataset import TimeSplitDataset
+from training.sources.timesplit._notation import format_time, parse_time
 from training.sources.timesplit._slots import SlotBatch
-from training.sources.timesplit._times import format_time, parse_time
 
 if TYPE_CHECKING:
     from training._epochs.runner import EpochRunner
@@ -82,8 +82,8 @@ class OnlineTraining:
             raise SetupError("online training has its own state called 'windows'. Rename yours.")
         state["windows"] = _Schedule(self.begin_time(1), self._minutes)
         loaders = {
-            "score": _Pass(self, epochs, reports_empty=True),
-            "train": _Pass(self, epochs, reports_empty=False),
+            "score": _WindowLoader(self, epochs, reports_empty=True),
+            "train": _WindowLoader(self, epochs, reports_empty=False),
         }
         return EpochRunner(
             trainer, loaders, recorder, epochs=epochs, train_loader="train", state=state, **options
@@ -118,7 +118,7 @@ class OnlineTraining:
         }
 
 
-class _Pass:
+class _WindowLoader:
     """A loader of the window that belongs to the runner's epoch."""
 
     may_be_empty = True

@@ -231,7 +231,7 @@ cdef hand_over(void **memory, cnp.npy_intp size, int dtype):
 
 
 @cython.final
-cdef class Parser:
+cdef class LineScanner:
     cdef tuple names
     cdef Column *columns
     cdef Py_ssize_t slots, limit

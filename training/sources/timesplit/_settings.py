@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from training._errors import SetupError, SetupTypeError, unknown, whole_number
-from training.sources.timesplit._times import (
+from training.sources.timesplit._notation import (
     MINUTES_A_DAY,
     format_time,
     parse_time,
@@ -35,7 +35,7 @@ _DTYPES = ("uint64", "float")
 
 
 @dataclass(frozen=True)
-class Request:
+class WindowRequest:
     """One node's share of one window."""
 
     begin: datetime
@@ -46,7 +46,7 @@ class Request:
     @classmethod
     def checked(
         cls, begin: object, minutes: object, node_num: object = 1, node_idx: object = 0
-    ) -> "Request":
+    ) -> "WindowRequest":
         nodes = whole_number("node_num", node_num, least=1)
         node = whole_number("node_idx", node_idx, least=0)
         if node >= nodes:
@@ -56,7 +56,7 @@ class Request:
         )
 
     @classmethod
-    def from_params(cls, params: Mapping[str, Any]) -> "Request":
+    def from_params(cls, params: Mapping[str, Any]) -> "WindowRequest":
         _check_keys("params", params, ("begin_time", "time_window_min"), ("node_num", "node_idx"))
         return cls.checked(
             params["begin_time"],
@@ -70,7 +70,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Settings:
+class DatasetSettings:
     data_path: str
     data_donefile: str
     split_interval: int
@@ -84,7 +84,7 @@ class Settings:
     protocol: str
     storage_options: dict[str, Any] = field(repr=False)  # It may hold secrets.
 
-    def folders(self, request: Request) -> list[str]:
+    def folders(self, request: WindowRequest) -> list[str]:
         """Return the folders of the window's partitions, oldest first."""
         starts = partition_starts(request.begin, request.minutes, self.split_interval)
         folders = [start.strftime(self.data_path) for start in starts]
@@ -105,13 +105,13 @@ class Settings:
                 "files would be read more than once. Put %Y%m%d in it."
             )
 
-    def done_files(self, request: Request) -> list[str]:
+    def done_files(self, request: WindowRequest) -> list[str]:
         """Return the window's done-files, oldest first. Partitions may share one."""
         starts = partition_starts(request.begin, request.minutes, self.split_interval)
         return list(dict.fromkeys(start.strftime(self.data_donefile) for start in starts))
 
 
-def read_settings(config: Mapping[str, Any]) -> Settings:
+def read_settings(config: Mapping[str, Any]) -> DatasetSettings:
     _check_keys("the configuration", config, _REQUIRED, _OPTIONAL)
     given = {key: value for key, value in config.items() if value is not None}
     data_path = _template(given, "data_path").rstrip("/")
@@ -122,7 +122,7 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
         raise unknown("dataset_type", dataset_type, _DATASET_TYPES)
     protocol, storage_options = _storage(given, data_path)
     load_thread = whole_number("load_thread", given.get("load_thread", 2), least=1)
-    settings = Settings(
+    settings = DatasetSettings(
         data_path=data_path,
         data_donefile=_done_template(given, data_path, protocol),
         split_interval=_split_interval(given.get("split_interval")),
@@ -140,7 +140,7 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     )
     # Trying the template on one day finds most clashes before any window is asked for.
     minutes = max(MINUTES_A_DAY, 2 * settings.split_interval)
-    settings.folders(Request(datetime(2000, 1, 1), minutes, 1, 0))
+    settings.folders(WindowRequest(datetime(2000, 1, 1), minutes, 1, 0))
     return settings
 
 

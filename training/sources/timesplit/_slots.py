@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from training.sources.timesplit._parser import Parser, SlotFormatError
+from training.sources.timesplit._parser import LineScanner, SlotFormatError
 
 __all__ = [
     "MAX_LINE_BYTES",
@@ -123,22 +123,22 @@ class SlotParser:
                 raise ValueError(f"slot {name!r} has dtype {dtype!r}. Use 'uint64' or 'float'.")
         self._names = tuple(slots)
         is_float = tuple(dtype == "float" for dtype in slots.values())
-        self._parser = Parser(self._names, is_float, max_line_bytes)
+        self._scanner = LineScanner(self._names, is_float, max_line_bytes)
 
     @property
     def rows(self) -> int:
         """How many rows are parsed and not yet taken."""
-        return self._parser.rows
+        return self._scanner.rows
 
     def feed(self, data: bytes | bytearray | memoryview) -> None:
         """Parse the file's next bytes, which may end anywhere, without holding the GIL."""
-        self._parser.feed(data)
+        self._scanner.feed(data)
 
     def finish(self) -> None:
         """Parse the last line, if it has no newline."""
-        self._parser.feed(b"\n")
+        self._scanner.feed(b"\n")
 
     def take(self) -> SlotBatch:
         """Hand over the rows parsed since the last call."""
-        columns = zip(self._names, self._parser.take(), strict=True)
+        columns = zip(self._names, self._scanner.take(), strict=True)
         return SlotBatch({name: Slot(*arrays) for name, arrays in columns})

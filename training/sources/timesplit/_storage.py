@@ -13,10 +13,10 @@ from typing import IO, Any, NamedTuple
 import fsspec  # type: ignore[import-untyped]
 
 from aionet._internal import get_logger
+from training._distribution import missing
 from training._errors import SetupError
-from training._extras import missing
 from training.sources._threads import Stop
-from training.sources.timesplit._settings import Request, Settings
+from training.sources.timesplit._settings import DatasetSettings, WindowRequest
 
 _log = get_logger(__name__)
 
@@ -54,8 +54,8 @@ def share(files: list[DataFile], node_num: int, node_idx: int) -> list[str]:
     return [file.path for file in files if file in mine]
 
 
-class Storage:
-    def __init__(self, settings: Settings) -> None:
+class LogStorage:
+    def __init__(self, settings: DatasetSettings) -> None:
         self._settings = settings
         self._connecting = threading.Lock()
         self._connected: Any = None
@@ -69,7 +69,7 @@ class Storage:
             return False
         return True
 
-    def files(self, request: Request, is_ready: bool, stop: Stop) -> list[str]:
+    def files(self, request: WindowRequest, is_ready: bool, stop: Stop) -> list[str]:
         """Return the node's share of the window's files, by partition and then by name."""
         done_names = {posixpath.basename(path) for path in self._settings.done_files(request)}
         files = [
@@ -80,7 +80,7 @@ class Storage:
         return share(files, request.node_num, request.node_idx)
 
     @contextmanager
-    def open(self, path: str, stop: Stop) -> Iterator["Reader"]:
+    def open(self, path: str, stop: Stop) -> Iterator["OpenFile"]:
         filesystem = self._filesystem()
         with _naming(path):
             if filesystem.async_impl:
@@ -89,7 +89,7 @@ class Storage:
             else:
                 file = filesystem.open(path, "rb")
         with file:
-            yield Reader(file, path, stop)
+            yield OpenFile(file, path, stop)
 
     def _data_files(
         self, folder: str, done_names: set[str], is_ready: bool, stop: Stop
@@ -153,7 +153,7 @@ class Storage:
             return self._connected
 
 
-def _connect(settings: Settings) -> Any:
+def _connect(settings: DatasetSettings) -> Any:
     protocol = settings.protocol
     try:
         kind = fsspec.get_filesystem_class(protocol)
@@ -186,7 +186,7 @@ def _naming(path: str) -> Iterator[None]:
         raise kind(f"cannot read {shown(path)}: {cause}") from error
 
 
-class Reader(io.RawIOBase):
+class OpenFile(io.RawIOBase):
     """An open file whose errors name it, and whose reads end at `stop`."""
 
     def __init__(self, file: IO[bytes], path: str, stop: Stop) -> None:

@@ -52,14 +52,14 @@ class LoadedWindow(Window):
 
 class StreamedWindow(Window):
     def __init__(
-        self, files: Sequence[str], read: ReadFile, batch_size: int, streams: set["Stream"]
+        self, files: Sequence[str], read: ReadFile, batch_size: int, streams: set["FilePass"]
     ) -> None:
         super().__init__(files, None, batch_size)
         self._read = read
         self._streams = streams
 
     async def _blocks(self) -> AsyncGenerator[SlotBatch, None]:
-        stream = Stream(self.files, self._read)
+        stream = FilePass(self.files, self._read)
         self._streams.add(stream)
         try:
             while (block := await stream.next()) is not None:
@@ -71,7 +71,7 @@ class StreamedWindow(Window):
                 self._streams.discard(stream)
 
 
-class Stream:
+class FilePass:
     """One pass over some files, on a thread that stays one block ahead."""
 
     def __init__(self, files: Sequence[str], read: ReadFile) -> None:

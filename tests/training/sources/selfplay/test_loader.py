@@ -24,7 +24,7 @@ from tests.training.sources.selfplay.marked_games import (
     write,
 )
 from tests.waiting import PATIENCE, until
-from training.sources.selfplay import DataError, SelfPlayLoader, _pass, read_games
+from training.sources.selfplay import DataError, SelfPlayLoader, _batches, read_games
 
 
 @pytest.fixture
@@ -85,14 +85,14 @@ async def test_a_missing_iteration_names_its_files_and_can_be_tried_again(tmp_pa
 async def test_leaving_early_frees_the_batches_and_does_not_repeat_the_iteration(
     folder, monkeypatch
 ):
-    made, draw = [], _pass.Draws.batch
+    made, draw = [], _batches.Draws.batch
 
     def watched(self, index):
         batch = draw(self, index)
         made.append(weakref.ref(batch["planes"]))
         return batch
 
-    monkeypatch.setattr(_pass.Draws, "batch", watched)
+    monkeypatch.setattr(_batches.Draws, "batch", watched)
     async with loader_for(folder, max_iters=1, batches=1000) as loader:
         abandoned = aiter(loader)
         await anext(abandoned)
@@ -153,9 +153,9 @@ except KeyboardInterrupt:
 async def test_resuming_gives_the_same_batches_and_draws_no_old_one(folder, monkeypatch):
     async with loader_for(folder, max_iters=3) as loader:
         expected = [await one_pass(loader) for _ in range(5)][-1]
-    drawn, draw = [], _pass.Draws.batch
+    drawn, draw = [], _batches.Draws.batch
     monkeypatch.setattr(
-        _pass.Draws, "batch", lambda self, i: drawn.append(self.iteration) or draw(self, i)
+        _batches.Draws, "batch", lambda self, i: drawn.append(self.iteration) or draw(self, i)
     )
     (folder / "iter-1-0.sgf").unlink()  # It has left the window.
     async with loader_for(folder, max_iters=3) as loader:

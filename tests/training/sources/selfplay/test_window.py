@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import chisquare
 
 from tests.training.sources.selfplay.rules_oracle import Oracle, eight_ways
-from training.sources.selfplay._window import Block, Window
+from training.sources.selfplay._window import Block, PositionWindow
 
 KEYS = ("planes", "policy", "value", "value_weight")
 
@@ -63,7 +63,7 @@ def test_samples_are_exactly_the_oracles_under_all_eight_symmetries(size):
     rng = random.Random(size)
     shapes = [(14, 1), (3, None), (0, 1), (1, 0), (11, -1)]
     games, expected = zip(*(random_game(rng, size, *shape) for shape in shapes), strict=True)
-    window = Window([Block(size, games[:2]), Block(size, []), Block(size, iter(games[2:]))])
+    window = PositionWindow([Block(size, games[:2]), Block(size, []), Block(size, iter(games[2:]))])
     drawn = set()
     for seed in range(25):
         batch = window.sample(100, seed)
@@ -80,14 +80,14 @@ def test_positions_are_uniform_over_unequal_games_and_blocks():
         return record(2, [4] * length, _visit_offsets=range(0, 2 * length + 1, 2), **visits)
 
     games = [[passes(0, 1)], [passes(1, 60), passes(61, 2)], [passes(63, 7)], [passes(70, 1)]]
-    window = Window(Block(2, each) for each in games)
+    window = PositionWindow(Block(2, each) for each in games)
     policy = np.concatenate([window.sample(20, seed)["policy"] for seed in range(1000)])
     cells = (policy[:, 4] * 128).astype(int) * 4 + policy[:, :4].argmax(1)
     assert chisquare(np.bincount(cells, minlength=71 * 4)).pvalue > 0.001
 
 
 def test_the_seed_alone_decides_a_batch_on_any_thread():
-    window = Window([Block(9, [record(9, range(40))])])
+    window = PositionWindow([Block(9, [record(9, range(40))])])
     seeds = [0, 1, 2**32, 2**64 - 1]
 
     def draw(seed):
@@ -103,7 +103,7 @@ def test_a_default_window_fits_in_two_gigabytes():
     visits = {"_visit_moves": [*range(20)] * 50, "_visit_counts": [1] * 1000}
     block = Block(9, [record(9, range(50), _visit_offsets=range(0, 1001, 20), **visits)] * 200)
     assert (block.games, len(block)) == (200, 10_000)
-    assert Window([block] * 600).nbytes == 600 * block.nbytes < 2e9
+    assert PositionWindow([block] * 600).nbytes == 600 * block.nbytes < 2e9
 
 
 def visits(offsets, moves, counts):
@@ -133,6 +133,6 @@ def test_a_bad_game_is_refused_by_its_number(game, message):
 
 def test_a_window_needs_positions_of_one_size():
     with pytest.raises(ValueError, match="no positions"):
-        Window([Block(3, [record(3, [])])])
+        PositionWindow([Block(3, [record(3, [])])])
     with pytest.raises(ValueError, match="cannot mix sizes 3 and 4"):
-        Window([Block(size, [record(size, [0])]) for size in (3, 4)])
+        PositionWindow([Block(size, [record(size, [0])]) for size in (3, 4)])

@@ -1,15 +1,14 @@
-"""The main line of one Go record."""
+"""The main line of one Go record: as it is read, and as self-play writes it."""
 
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from training.sources.selfplay._board import Board
-from training.sources.selfplay._sgf.errors import RecordError
-from training.sources.selfplay._sgf.points import point_names
+from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE, Board
+from training.sources.selfplay._sgf.properties import RecordError, point_names, search_ids
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, slots=True)
@@ -70,3 +69,86 @@ class Game:
             raise RecordError(
                 f"{name}[{point}] is onto a stone; correct the move or remove the game", index + 1
             ) from None
+
+
+def format_game(
+    size: int,
+    komi: float,
+    moves: ArrayLike,
+    *,
+    result: float | None,
+    visits: ArrayLike | None = None,
+    values: ArrayLike | None = None,
+    rewards: ArrayLike | None = None,
+    colors: ArrayLike | None = None,
+) -> str:
+    """One game as a line of SGF.
+
+    `result` is black's margin, or just its sign. `visits` has a row of size² + 1 counts for each
+    move, numbered as the board numbers them. Black starts, unless `colors` says otherwise.
+
+    Raises:
+        ValueError: an argument has the wrong shape, or a move is off the board.
+    """
+    _check_forms(size, moves, result, colors, {"values": values, "rewards": rewards})
+    played = np.asarray(moves, np.int64).tolist()
+    if not all(0 <= move <= size * size for move in played):
+        raise ValueError(f"a move is off the board; use moves from 0 to {size * size}")
+    sides = np.resize([1, -1], len(played)) if colors is None else np.asarray(colors)
+    names = point_names(size)
+    columns = [
+        [
+            f";{'B' if side == 1 else 'W'}[{names[move]}]"
+            for side, move in zip(sides.tolist(), played, strict=True)
+        ]
+    ]
+    if visits is not None and played:
+        columns.append(_visit_properties(visits, size))
+        if len(columns[-1]) != len(played):
+            raise ValueError(f"visits must have a row for each of the {len(played)} moves")
+    for name, numbers in (("V", values), ("R", rewards)):
+        if numbers is not None:
+            columns.append([f"{name}[{number:.6g}]" for number in np.asarray(numbers).tolist()])
+    nodes = "".join(map("".join, zip(*columns, strict=True)))
+    return f"(;GM[1]FF[4]CA[UTF-8]SZ[{size}]KM[{komi:g}]{_result_property(result)}{nodes})\n"
+
+
+def _check_forms(
+    size: int,
+    moves: ArrayLike,
+    result: float | None,
+    colors: ArrayLike | None,
+    numbers: dict[str, ArrayLike | None],
+) -> None:
+    """Refuse what would otherwise be written as another game than the one meant."""
+    if not MIN_SIZE <= size <= MAX_SIZE:
+        raise ValueError(f"size must be from {MIN_SIZE} to {MAX_SIZE}, not {size}")
+    played = np.asarray(moves)
+    if played.ndim != 1 or (played.size and played.dtype.kind not in "iu"):
+        raise ValueError("moves must be whole numbers: row * size + column, or size² for a pass")
+    if result is not None and (
+        np.asarray(result).dtype.kind not in "iuf" or not np.isfinite(result)
+    ):
+        raise ValueError(f"result must be black's margin as a number, or None, not {result!r}")
+    for name, given in {"colors": colors, **numbers}.items():
+        if given is not None and np.shape(given) != played.shape:
+            raise ValueError(f"{name} must have one number for each of the {len(played)} moves")
+    if colors is not None and not set(np.asarray(colors).tolist()) <= {1, -1}:
+        raise ValueError("colors must be 1 for black and -1 for white")
+
+
+def _visit_properties(visits: ArrayLike, size: int) -> list[str]:
+    table, ids = np.asarray(visits), search_ids(size)
+    if table.shape[1:] != (len(ids),) or not (np.isfinite(table) & (table >= 0)).all():
+        raise ValueError(f"visits must have {len(ids)} finite counts for each move, none negative")
+    rows = (
+        ",".join([f"{ids[move]}:{count:.9g}" for move, count in enumerate(row) if count])
+        for row in table.tolist()
+    )
+    return [f"P[{row}]" if row else "" for row in rows]
+
+
+def _result_property(result: float | None) -> str:
+    if result is None:
+        return ""
+    return f"RE[{'B' if result > 0 else 'W'}+{abs(result):g}]" if result else "RE[0]"

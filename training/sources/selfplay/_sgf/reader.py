@@ -7,11 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from training._errors import DataError
-from training.sources.selfplay._sgf import header
+from training.sources.selfplay._sgf import properties
 from training.sources.selfplay._sgf.encoding import with_ascii_syntax
-from training.sources.selfplay._sgf.errors import RecordError
 from training.sources.selfplay._sgf.game import Game
-from training.sources.selfplay._sgf.points import parse_moves, parse_setup
+from training.sources.selfplay._sgf.properties import RecordError, parse_moves, parse_setup
 from training.sources.selfplay._sgf.search import parse_reals, parse_visits
 from training.sources.selfplay._sgf.tree import MainLine
 
@@ -77,7 +76,7 @@ def scan_bytes(
             if must_close and not line.closed:
                 raise RecordError("it is cut off; write another name and rename it", None)
             _check_syntax(line, data)
-            if header.is_go(line.header):
+            if properties.is_go(line.header):
                 yield _build_game(line, size)
         except RecordError as error:
             move = "" if error.move is None else f", move {error.move}"
@@ -112,7 +111,7 @@ def _check_syntax(line: MainLine, data: bytes) -> None:
 
 
 def _build_game(line: MainLine, wanted_size: int | None) -> Game:
-    size = header.board_size(line.header)
+    size = properties.board_size(line.header)
     if wanted_size not in (None, size):
         raise RecordError(
             f"its board is {size}x{size}, not {wanted_size}x{wanted_size}; "
@@ -123,8 +122,8 @@ def _build_game(line: MainLine, wanted_size: int | None) -> Game:
     visit_offsets, visit_moves, visit_counts = parse_visits(line.visits, size)
     game = Game(
         size=size,
-        komi=header.komi(line.header),
-        winner=header.winner(line.header),
+        komi=properties.komi(line.header),
+        winner=properties.winner(line.header),
         moves=np.array(moves, np.int16),
         colors=np.array(line.colors, np.int8),
         _setup_points=points.astype(np.int16),

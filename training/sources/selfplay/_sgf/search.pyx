@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from training.sources.selfplay._sgf.errors import RecordError, shown
+from training.sources.selfplay._sgf.properties import RecordError, shown
 
 from cpython.conversion cimport PyOS_string_to_double
 from libc.math cimport NAN, fabs

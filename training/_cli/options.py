@@ -1,12 +1,41 @@
-"""The token and the TLS contexts of the commands that listen or connect."""
+"""The parser and the options that commands share: time-outs, the token and TLS."""
 
 import argparse
 import os
 import ssl
 from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
 
 from training._errors import InputError
 from training._recipes.settings import read_text
+
+Commands: TypeAlias = "argparse._SubParsersAction[CommandParser]"
+
+_MAX_SECONDS = 10**9
+
+
+class CommandParser(argparse.ArgumentParser):
+    """Keeps the layout of its description, and refuses in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would stop working with the next option added.
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def seconds(text: str) -> float:
+    """The type of a `--timeout`."""
+    try:
+        if 0 < (value := float(text)) <= _MAX_SECONDS:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a finite number of seconds above 0, not {text!r}")
+
 
 TOKEN_VARIABLE = "AIONET_TOKEN"
 

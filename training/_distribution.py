@@ -1,4 +1,4 @@
-"""What to tell a user who lacks one of the optional dependencies."""
+"""What is installed: which release this is, and what to say when an extra is missing."""
 
 import importlib.metadata
 import shlex
@@ -20,3 +20,10 @@ def _install_command(extra: str) -> str:
     parts = (requirement.partition(";") for requirement in requirements)
     packages = [name.strip() for name, _, marker in parts if f'extra == "{extra}"' in marker]
     return shlex.join(["pip", "install", *packages])
+
+
+def release() -> str:
+    try:
+        return importlib.metadata.version(DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:  # a clone that was built, but not installed
+        return "unknown"

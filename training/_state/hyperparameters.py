@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-Settings = dict[str, Any]
+Hyperparameters = dict[str, Any]
 """Numbers, strings and lists of those, under names such as `scheduler.T_max`."""
 
 # Counters, and what repeats another setting.
@@ -24,9 +24,9 @@ _LEFT_OUT = frozenset(
 _PRIVATE_SETTINGS = frozenset({"_schedulers", "_milestones", "_schedule_phases"})
 
 
-def settings_of(parts: Mapping[str, object]) -> Settings:
+def settings_of(parts: Mapping[str, object]) -> Hyperparameters:
     """Return the settings of the optimizers and schedulers among `parts`."""
-    settings: Settings = {}
+    settings: Hyperparameters = {}
     for name, part in parts.items():
         if isinstance(part, Optimizer):
             groups = list(map(_unscheduled, part.param_groups))
@@ -37,8 +37,8 @@ def settings_of(parts: Mapping[str, object]) -> Settings:
 
 
 def reconcile(
-    given: Settings, loaded: Settings, saved: Mapping[str, Settings]
-) -> tuple[Settings, list[str]]:
+    given: Hyperparameters, loaded: Hyperparameters, saved: Mapping[str, Hyperparameters]
+) -> tuple[Hyperparameters, list[str]]:
     """Return the settings that a resumed run goes on with, and the given ones that it ignores."""
     settings, ignored = {}, []
     for name, value in given.items():

@@ -1,12 +1,14 @@
-"""Times as the configuration writes them, and the partitions that a window holds."""
+"""Times and ranges of slots as settings write them. A converter imports it, so it is light."""
 
 import re
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from training._errors import SetupError
 
 MINUTES_A_DAY = 24 * 60
 MAX_PARTITIONS = 100_000
+_MAX_SLOTS = 100_000
 
 _TIME = re.compile(r"(\d{4})(\d\d)(\d\d)(?:(\d\d)(\d\d))?", re.ASCII)
 
@@ -51,3 +53,17 @@ def partition_starts(begin: datetime, minutes: int, interval: int) -> list[datet
         for start in range(day, min(day + MINUTES_A_DAY, end), interval)
         if start >= first
     ]
+
+
+def expand_ranges(names: Iterable[str]) -> list[str]:
+    """Return the names, with 26 of them in place of `1-26`."""
+    expanded: list[str] = []
+    for name in names:
+        if not (ends := re.fullmatch(r"([0-9]+)-([0-9]+)", name)):
+            expanded.append(name)
+            continue
+        first, last = map(int, ends.groups())
+        if not 0 <= last - first < _MAX_SLOTS:
+            raise SetupError(f"the range {name} must rise, and hold at most {_MAX_SLOTS:,} slots.")
+        expanded += map(str, range(first, last + 1))
+    return expanded

@@ -29,7 +29,7 @@ class JobEnded(Exception):
     """
 
 
-class Guest:
+class RemoteActor:
     def __init__(
         self,
         address: str,

@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 from aionet._internal import get_logger
 from rbcore.service import SamplesPerInsert, Table
 from training._folder.run_folder import LAST
-from training._recipes.recipe import Run
+from training._recipes.recipe import RecipeRun
 
 _log = get_logger(__name__)
 
 SNAPSHOT = "replay.snapshot"
 
 
-class Keeper:
+class BufferSaver:
     """Only rank 0 has a run folder, so on the other ranks this does nothing."""
 
-    def __init__(self, run: Run[Any], table: Table) -> None:
+    def __init__(self, run: RecipeRun[Any], table: Table) -> None:
         self._run = run
         self._table = table
         self._path = run.folder / SNAPSHOT
@@ -41,13 +41,13 @@ class Keeper:
         self._sampled_when_saved = table.rows_sampled
         _log.info(f"Restored the replay buffer, with {len(table):,} steps.")
 
-    async def keep(self) -> NoReturn:
+    async def keep_saved(self) -> NoReturn:
         """Save on a timer, and once more when cancelled. A failure to save is only logged."""
         interval = self._run.settings.snapshot_interval or math.inf
         if self._run.place.rank:
             await asyncio.Event().wait()
         # Held from the start, so that no interrupt can end the process before the save begins.
-        with self._run.unhurried():
+        with self._run.saving():
             try:
                 while True:
                     await asyncio.sleep(interval)

@@ -11,12 +11,12 @@ from aionet._internal import replacing
 if TYPE_CHECKING:
     from training._metrics.recorder import ErrorRecorder
 
-LAYOUT_FILE = "columns.json"
+GUIDE_FILE = "columns.json"
 _FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ColumnGuide:
     loaders: list[str]
     units: dict[str, str]
     """By metric, in order. A metric without a unit has the empty string."""
@@ -49,7 +49,7 @@ class Layout:
         raise ValueError(f"it is not in format {_FORMAT}")
 
     def write(self, folder: Path) -> None:
-        with replacing(folder / LAYOUT_FILE) as file:
+        with replacing(folder / GUIDE_FILE) as file:
             record = {"format": _FORMAT, **dataclasses.asdict(self)}
             file.write(json.dumps(record, indent=2).encode() + b"\n")
 

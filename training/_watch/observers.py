@@ -1,15 +1,56 @@
-"""The rows of `lc.csv` as TensorBoard scalars."""
+"""What a run tells those who watch it, and the observer that tells TensorBoard."""
 
 import importlib.util
 import time
 from pathlib import Path
 from typing import Any
 
+from training._distribution import missing
 from training._errors import SetupError
 from training._events import EpochEvent, Row
-from training._extras import missing
-from training._folder.layout import Layout
-from training._watch.observer import Observer
+from training._folder.columns import ColumnGuide
+
+
+class Observer:
+    """Shows nothing. The run's own thread calls these methods, and no observer starts another."""
+
+    def pass_began(self, epoch: int, name: str, loader: object) -> None:
+        """One pass over a loader is about to start."""
+
+    def batch_done(self) -> None:
+        """A step has ended, well or not. This is on the hot path."""
+
+    def step_skipped(self, error: Exception) -> None:
+        """The step in hand has failed, and the run goes on."""
+
+    def epoch_ended(self, event: EpochEvent) -> None:
+        """An epoch has been completed and saved."""
+
+    def close(self) -> None:
+        """The run is over, however it ended."""
+
+
+class Observers(Observer):
+    """Tells several observers."""
+
+    def __init__(self, observers: list[Observer]) -> None:
+        self._observers = observers
+
+    def pass_began(self, epoch: int, name: str, loader: object) -> None:
+        for observer in self._observers:
+            observer.pass_began(epoch, name, loader)
+
+    def batch_done(self) -> None:
+        for observer in self._observers:
+            observer.batch_done()
+
+    def step_skipped(self, error: Exception) -> None:
+        for observer in self._observers:
+            observer.step_skipped(error)
+
+    def epoch_ended(self, event: EpochEvent) -> None:
+        for observer in self._observers:
+            observer.epoch_ended(event)
 
 
 def require_tensorboard() -> None:
@@ -17,20 +58,20 @@ def require_tensorboard() -> None:
         raise SetupError(missing("tensorboard", "tensorboard=True"))
 
 
-class Board(Observer):
-    """Keeps one event file, which each start writes afresh from the checkpoint's history.
+class TensorBoardLog(Observer):
+    """The rows of `lc.csv` in one event file, which each start writes afresh from the history.
 
     So a crash at any moment neither repeats a point nor loses one. torch's `SummaryWriter` would
     start a thread, and may drop what it has queued.
     """
 
-    def __init__(self, folder: Path, layout: Layout, history: list[Row]) -> None:
+    def __init__(self, folder: Path, guide: ColumnGuide, history: list[Row]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
         from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
         self._event_type = Event
         self._tags = {"lr": "lr"}
-        self._tags |= {column: f"{metric}/{loader}" for column, loader, metric in layout.columns()}
+        self._tags |= {column: f"{metric}/{loader}" for column, loader, metric in guide.columns()}
         folder.mkdir(exist_ok=True)
         for earlier in folder.glob("events.out.tfevents.*.aionet"):
             earlier.unlink()
