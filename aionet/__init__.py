@@ -1,13 +1,19 @@
 """Move arrays between processes: each message once and in order, as coroutines."""
 
 from aionet import dgl
+from aionet._calls.batched import Batched
+from aionet._calls.client import BlockingClient, Client
+from aionet._calls.server import Server
 from aionet._channels.channel import PeerStats
-from aionet._errors import EndOfStream, Error, PeerLost, Refused
+from aionet._errors import EndOfStream, Error, PeerLost, Refused, RemoteError
 from aionet._receiver import Receiver
 from aionet._sender import Sender
 from aionet._session.inbox import Message
 
 __all__ = [
+    "Batched",
+    "BlockingClient",
+    "Client",
     "EndOfStream",
     "Error",
     "Message",
@@ -15,6 +21,8 @@ __all__ = [
     "PeerStats",
     "Receiver",
     "Refused",
+    "RemoteError",
     "Sender",
+    "Server",
     "dgl",
 ]

@@ -27,6 +27,18 @@ class PeerLost(Error):
         self.unconfirmed = unconfirmed
 
 
+class RemoteError(Error):
+    """A call failed at the server. The text has the name of the error's type, and its message.
+
+    Attributes:
+        type_name: that name alone, such as "ValueError".
+    """
+
+    def __init__(self, message: str, type_name: str = "") -> None:
+        super().__init__(message)
+        self.type_name = type_name
+
+
 class ProtocolError(Error):
     """The peer broke the protocol. Users see it as the cause in `PeerLost` or `Refused`."""
 

@@ -3,11 +3,16 @@
 Nothing here is promised to users. `make lint` refuses any other private import across packages.
 """
 
+from aionet._calls.answerer import Answerer, Request
+from aionet._calls.caller import CALL_SLOTS, Call, Caller
+from aionet._calls.conversation import Conversation, Host, Visit
+from aionet._calls.loop_thread import LoopThread
 from aionet._channels.channel import Channel
 from aionet._channels.dialer import Dialer
 from aionet._channels.listener import Listener
 from aionet._checks import LARGEST_LIMIT, check_amount, check_count, check_name, check_timeout
 from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
+from aionet._errors import ProtocolError
 from aionet._files import locked, replacing, sync_folder
 from aionet._log import get_logger
 from aionet._session.outbox import Outbox
@@ -21,7 +26,7 @@ from aionet._settings import (
     ChannelSettings,
 )
 from aionet._sockets.address import Address
-from aionet._tasks import Signal, Tasks, on_thread, time_limit, to_the_end, together
+from aionet._tasks import Line, Signal, Tasks, on_thread, time_limit, to_the_end, together
 
 __all__ = [  # noqa: RUF022
     # Checks of arguments, so that every call refuses the same things in the same words.
@@ -36,6 +41,7 @@ __all__ = [  # noqa: RUF022
     "replacing",
     "sync_folder",
     # Tasks and waits that hold up under cancellation.
+    "Line",
     "Pacer",
     "Signal",
     "Tasks",
@@ -52,6 +58,16 @@ __all__ = [  # noqa: RUF022
     "Address",
     "ChannelSettings",
     # Protocols of their own over the transport.
+    "CALL_SLOTS",
+    "Answerer",
+    "Call",
+    "Caller",
+    "Conversation",
+    "Host",
+    "LoopThread",
+    "ProtocolError",
+    "Request",
+    "Visit",
     "Channel",
     "Dialer",
     "Listener",

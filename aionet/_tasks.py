@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Never, TypeVar
 
 import anyio
 
@@ -25,6 +25,17 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
+
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+        """Run `coroutine` now, and spawn a task for the rest only if it has to wait.
+
+        Until then it borrows the caller's task, so it must not begin with a time limit.
+        """
+        try:
+            awaited = coroutine.send(None)
+        except StopIteration:
+            return None
+        return self.spawn(_Suspended(coroutine, awaited))
 
     async def wait(self, timeout: float) -> None:
         """Give the tasks this long to finish by themselves."""
@@ -49,6 +60,26 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and task.exception() is not None:
             _log.error("background task failed", exc_info=task.exception())
+
+
+class _Suspended(Coroutine[Any, Any, None]):
+    """The rest of a coroutine that waits for `awaited`. Python 3.11 has no eager tasks."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None], awaited: object) -> None:
+        self._coroutine, self._untold = coroutine, [awaited]
+
+    def send(self, value: Any) -> Any:
+        return self._untold.pop() if self._untold else self._coroutine.send(value)
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        self._untold.clear()
+        return self._coroutine.throw(error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Never:
+        raise TypeError("only a task can run this")
 
 
 async def to_the_end(work: Awaitable[_T]) -> _T:
@@ -123,6 +154,26 @@ class Signal:
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
+
+
+class Line:
+    """A lock that goes to tasks in the order in which they came. `length` counts its holder too."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._lock = asyncio.Lock()
+
+    async def __aenter__(self) -> None:
+        self.length += 1
+        try:
+            await self._lock.acquire()
+        except BaseException:
+            self.length -= 1
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self.length -= 1
+        self._lock.release()
 
 
 @asynccontextmanager

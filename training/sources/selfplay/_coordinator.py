@@ -3,16 +3,7 @@
 import reprlib
 from typing import Any
 
-from aionet import Error
-from aionet._internal import (
-    Channel,
-    ChannelSettings,
-    Listener,
-    Signal,
-    Tasks,
-    get_logger,
-    time_limit,
-)
+from aionet._internal import ChannelSettings, Conversation, Host, Signal, get_logger, time_limit
 
 _log = get_logger(__name__)
 
@@ -99,43 +90,20 @@ def ignore_malformed(peer: object, report: object) -> None:
     _log.warning("malformed report ignored", peer=reprlib.repr(peer), report=reprlib.repr(report))
 
 
-class WorkerPort:
+class WorkerPort(Host):
     """Serves `SelfPlayWorker`s. Each has tasks of its own, so none can hold up another."""
 
     def __init__(
         self, address: str, settings: ChannelSettings, tally: Tally, board_size: int
     ) -> None:
+        super().__init__(address, settings, SERVICE, self._listen)
         self._tally, self._board_size = tally, board_size
-        self._tasks = Tasks()
-        self._listener = Listener(address, settings, service=SERVICE, on_channel=self._on_channel)
 
-    @property
-    def address(self) -> str:
-        return self._listener.address
-
-    async def open(self) -> None:
-        """Raises OSError if the address cannot be bound."""
-        await self._listener.open()
-
-    async def close(self, error: BaseException | None) -> None:
-        """Tell the workers, and stop. Cancelling it leaves nothing open."""
-        try:
-            await self._listener.close(error)
-        finally:
-            await self._tasks.close()
-
-    def _on_channel(self, channel: Channel) -> None:
-        self._tasks.spawn(self._listen(channel))
-
-    async def _listen(self, channel: Channel) -> None:
-        telling = self._tasks.spawn(self._tell(channel))
-        try:
-            while True:
-                self._take(channel.name, await channel.recv())
-        except Error as ending:
-            _log.info("worker left", peer=channel.name, cause=str(ending))
-        finally:
-            telling.cancel()
+    async def _listen(self, conversation: Conversation) -> None:
+        peer = conversation.channel.name
+        conversation.tasks.spawn(self._tell(conversation))
+        ending = await conversation.run(lambda report: self._take(peer, report))
+        _log.info("worker left", peer=peer, cause=str(ending))
 
     def _take(self, peer: str, report: Any) -> None:
         numbers = [report.get(key) if isinstance(report, dict) else None for key in _REPORT_KEYS]
@@ -145,13 +113,14 @@ class WorkerPort:
         else:
             ignore_malformed(peer, report)
 
-    async def _tell(self, channel: Channel) -> None:
+    async def _tell(self, conversation: Conversation) -> None:
         """Send only the latest state, so that a slow worker skips the models it has missed."""
         tally, told = self._tally, 0
         try:
             while True:
                 while told == tally.version:
                     await tally.changed.wait()
+                await conversation.until_idle()
                 told = tally.version
                 news = {
                     "iteration": tally.iteration,
@@ -159,9 +128,7 @@ class WorkerPort:
                     "board_size": self._board_size,
                     "weights": tally.weights if tally.is_open else None,
                 }
-                await channel.send(news, copy=False)
-        except Error:
-            return
+                conversation.post(news)
         except (TypeError, ValueError) as error:
             error.add_note("The workers cannot be sent what weights= returned.")
             tally.fail(error)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable
@@ -12,15 +11,16 @@ from pathlib import Path
 from ssl import SSLContext
 from typing import Any, Self
 
-from aionet import Error
 from aionet._internal import (
     CONNECT_TIMEOUT,
     PEER_TIMEOUT,
     ChannelSettings,
-    Dialer,
+    Conversation,
     Signal,
-    Tasks,
+    Visit,
+    locked,
     on_thread,
+    replacing,
 )
 from training._errors import DataError, SetupError, whole_number
 from training.sources.selfplay._coordinator import SERVICE
@@ -60,7 +60,7 @@ class SelfPlayWorker:
             connect_timeout=connect_timeout, peer_timeout=peer_timeout, token=token, ssl=ssl
         )
         # It has no name: the learner would keep a killed worker's name from its successor.
-        self._dialer = Dialer(address, settings, service=SERVICE)
+        self._visit = Visit(address, settings, SERVICE)
         self._folder = Path(folder)
         self._node = whole_number("node", node, least=0)
         self._model: Model | None = None  # None while no games are wanted.
@@ -70,7 +70,6 @@ class SelfPlayWorker:
         self._is_open = False
         self._changed = Signal()
         self._file_lock = asyncio.Lock()
-        self._tasks = Tasks()
         self._resources = contextlib.ExitStack()
 
     async def __aenter__(self) -> Self:
@@ -78,24 +77,19 @@ class SelfPlayWorker:
             raise RuntimeError("a SelfPlayWorker is entered once; make a new one.")
         try:
             await on_thread(self._claim_node)
-            await self._dialer.open()
+            conversation = await self._visit.open()
         except BaseException:
             self._resources.close()
             raise
         self._is_open = True
-        self._tasks.spawn(self._listen())
+        conversation.tasks.spawn(self._listen(conversation))
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._is_open = False
         self._end(RuntimeError("this SelfPlayWorker has closed; use it inside `async with`."))
         with self._resources:
-            try:
-                # The games are on disk, so a learner that has gone has lost nothing.
-                with contextlib.suppress(Error):
-                    await self._dialer.close(error)
-            finally:
-                await self._tasks.close()
+            await self._visit.close(error)  # The games are on disk, so it can lose nothing.
 
     async def wait_for_model(self) -> Model:
         """Return the model to play with: at once, unless the learner is training.
@@ -158,17 +152,18 @@ class SelfPlayWorker:
 
     async def _report(self, model: Model) -> None:
         report = {"node": self._node, "iteration": model.iteration, "moves": self._moves}
-        await self._dialer.channel.send(report)
+        conversation = self._visit.conversation
+        await conversation.until_idle()
+        conversation.channel.check_open()
+        conversation.post(report)
 
-    async def _listen(self) -> None:
-        try:
-            while True:
-                news = await self._dialer.channel.recv()
-                model = Model(news["iteration"], news["board_size"], news["weights"])
-                self._model = model if news["open"] else None
-                self._changed.notify()
-        except Exception as error:
-            self._end(error)
+    async def _listen(self, conversation: Conversation) -> None:
+        self._end(await conversation.run(self._hear))
+
+    def _hear(self, news: dict[str, Any]) -> None:
+        model = Model(news["iteration"], news["board_size"], news["weights"])
+        self._model = model if news["open"] else None
+        self._changed.notify()
 
     def _end(self, error: Exception) -> None:
         self._ending = self._ending or error
@@ -179,9 +174,8 @@ class SelfPlayWorker:
 
     def _claim_node(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = self._resources.enter_context((self._folder / f".node-{self._node}.lock").open("a"))
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._resources.enter_context(locked(self._folder / f".node-{self._node}.lock"))
         except BlockingIOError:
             raise SetupError(
                 f"node {self._node} is already writing to {self._folder}; "
@@ -211,11 +205,7 @@ def _moves_in(path: Path, size: int) -> int:
 
 def _append(path: Path, text: bytes) -> None:
     """Grow a copy and rename it, so that nobody ever sees half a game."""
-    draft = path.with_name(f"{path.name}.tmp")
-    if path.exists():
-        shutil.copyfile(path, draft)
-    else:
-        draft.unlink(missing_ok=True)
-    with draft.open("ab") as file:
-        file.write(text)
-    draft.replace(path)
+    with replacing(path) as draft:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as earlier:
+            shutil.copyfileobj(earlier, draft)
+        draft.write(text)

@@ -1,0 +1,229 @@
+"""Keeps a client's `async with` block open in a thread of its own, for synchronous callers.
+
+Ctrl-C can strike a caller between any two of its instructions. So callers wait only on plain
+locks, which it cannot leave half taken, and only the loop's thread touches tasks.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import selectors
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from aionet._calls.conversation import is_hosted_by_running_loop
+
+_T = TypeVar("_T")
+
+# A signal that comes just before a thread blocks does not wake it, so each wait is cut into these.
+_SIGNAL_CHECK_SECONDS = 0.2
+
+
+class _IdleSelector(selectors.DefaultSelector):
+    """Lets go of `lock` while the event loop has nothing to do."""
+
+    def __init__(self, lock: threading.Lock) -> None:
+        super().__init__()
+        self._lock = lock
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self._lock.release()
+        try:
+            return super().select(timeout)
+        finally:
+            self._lock.acquire()
+
+
+class _Job:
+    """One coroutine, for which one caller waits. Its methods run in the loop."""
+
+    __slots__ = ("ended", "error", "function", "task", "value")
+
+    def __init__(self, function: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        self.function = function
+        self.ended = threading.Lock()
+        self.ended.acquire()
+        self.task: asyncio.Task[None] | None = None
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def start(self) -> None:
+        self.task = asyncio.create_task(self._run())
+
+    def cancel(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            self.value = await self.function()
+        except BaseException as error:
+            self.error = error
+        self.task = None
+        self.ended.release()
+
+
+class LoopThread:
+    """`owner` is the public class's name, and `instead` what to use on a loop, both for errors.
+
+    Attributes:
+        lock: held by the loop while it runs anything, so that another thread that holds it may
+            touch the loop's objects.
+        is_open: whether calls are taken.
+    """
+
+    def __init__(
+        self,
+        block: contextlib.AbstractAsyncContextManager[Any],
+        address: str,
+        owner: str,
+        instead: str,
+    ) -> None:
+        self.lock = threading.Lock()
+        self.is_open = False
+        self._block, self._address = block, address
+        self._owner, self._instead = owner, instead
+        self._thread = threading.Thread(target=self._run, name=owner, daemon=True)
+        self._entering, self._running = threading.Lock(), threading.Lock()
+        self._has_ended = False
+        self._error: BaseException | None = None
+        self._forked = False
+
+    def enter(self) -> None:
+        """Enter the block. If that fails or is interrupted, the thread has ended."""
+        self._check_caller()
+        if self._thread.ident is not None:
+            raise RuntimeError(f"a {self._owner} connects once. Make a new one.")
+        _started.add(self)
+        self._entering.acquire()
+        self._running.acquire()
+        self._loop = asyncio.SelectorEventLoop(_IdleSelector(self.lock))
+        self._leaving: asyncio.Future[BaseException | None] = self._loop.create_future()
+        self._main = self._loop.create_task(self._hold_open())
+        try:
+            self._thread.start()
+            self._wait_for(self._entering)
+        except BaseException:
+            self._abandon()
+            raise
+        if not self.is_open:
+            self._join()
+
+    def leave(self, error: BaseException | None) -> None:
+        """Leave the block as if with `error`. Whatever this raises, the thread has ended."""
+        if self._forked:
+            return  # the connection is the parent's
+        try:
+            if error is None:
+                self._check_caller()
+            with self.lock:
+                self.is_open = False
+            self._loop.call_soon_threadsafe(self._leaving.set_result, error)
+            self._wait_for(self._running)
+        except BaseException:
+            self._abandon()
+            raise
+        self._join()
+
+    def call(
+        self, function: Callable[..., Coroutine[Any, Any, _T]], /, *args: Any, **options: Any
+    ) -> _T:
+        """Run a coroutine function in the loop. Interrupting the wait cancels it."""
+        self._check_caller()
+        self._check_open()
+        job = _Job(functools.partial(function, *args, **options))
+        try:
+            self._schedule(job.start)
+            answered = self._wait_for(job.ended)
+        except BaseException:
+            self._schedule(job.cancel)
+            raise
+        if not answered or isinstance(job.error, asyncio.CancelledError):
+            self._check_open()
+        if job.error is not None:
+            raise job.error
+        value: _T = job.value
+        return value
+
+    def _schedule(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed already
+            self._loop.call_soon_threadsafe(callback)
+
+    def _wait_for(self, lock: threading.Lock) -> bool:
+        """Return True once the loop's thread has released `lock`, or False if it never will."""
+        while not lock.acquire(timeout=_SIGNAL_CHECK_SECONDS):
+            if self._has_ended:
+                return lock.acquire(blocking=False)
+        return True
+
+    def _check_caller(self) -> None:
+        if is_hosted_by_running_loop(self._address):
+            raise RuntimeError(
+                f"this thread's event loop runs the server at {self._address}, which cannot answer "
+                f"while a {self._owner} blocks it. Use {self._instead} here, or move this code "
+                "to another thread, as with `await asyncio.to_thread(...)`."
+            )
+
+    def _check_open(self) -> None:
+        if self._forked:
+            raise RuntimeError(
+                f"this {self._owner} belongs to the process that this one was forked from. "
+                "Make a new one here."
+            )
+        if not self.is_open:
+            raise RuntimeError(
+                f"this {self._owner} is not open. Use it inside `with {self._owner}(...)`."
+            )
+
+    def _run(self) -> None:
+        try:
+            with self.lock, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.get_loop().run_until_complete(self._main)
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._has_ended = True
+            with contextlib.suppress(RuntimeError):  # it has been released already
+                self._entering.release()
+            self._running.release()
+
+    async def _hold_open(self) -> None:
+        await self._block.__aenter__()
+        self.is_open = True
+        self._entering.release()
+        try:
+            error = await asyncio.shield(self._leaving)
+        except asyncio.CancelledError as cancellation:
+            error = cancellation
+        self.is_open = False
+        # Not raised here: a KeyboardInterrupt would stop the loop.
+        await self._block.__aexit__(None if error is None else type(error), error, None)
+
+    def _abandon(self) -> None:
+        self._schedule(self._main.cancel)
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def _join(self) -> None:
+        self._thread.join()
+        if self._error is not None:
+            raise self._error
+
+    def _disown(self) -> None:
+        self._forked = True
+        self.is_open = False
+        self.lock = threading.Lock()  # its holder may not exist in this process
+
+
+_started: weakref.WeakSet[LoopThread] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for thread in _started:
+        thread._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
