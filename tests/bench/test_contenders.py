@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bench.cases import messages, replay
+from bench.calls import batching, ours
+from bench.cases import calls, messages, replay
 from bench.harness import Contender, Corrupt, Program
 from bench.harness.rounds import run_case
 from bench.replay.operations import check_draws
@@ -33,6 +34,9 @@ def run_briefly(contender):
         messages.contender("asyncio streams", TRANSITION),
         messages.contender("asyncio streams" + messages.FIXED_LAYOUT, TRANSITION),
         messages.contender("bare socket", BYTES),
+        calls.one_call("Client", blocking=False),
+        calls.one_call("BlockingClient", blocking=True),
+        calls.batching("Batched", calls.OURS, "socket"),
         replay.contender(
             "rbcore", "sample", {"schema": "vector", "capacity": 2000, "batch_size": 256}
         ),
@@ -46,6 +50,17 @@ def run_briefly(contender):
 def test_contender_that_needs_no_peer_runs_intact(contender):
     outcome = run_briefly(contender)
     assert outcome.status == "ok", f"{outcome.failure}\n{outcome.log}"
+
+
+async def test_answers_that_reach_the_wrong_callers_are_corrupt_data():
+    forward = batching.make_model()
+    async with (
+        ours.serve(lambda values: forward(values)[::-1], 2, 1e6) as (address, _),
+        batching.calling_end(calls.OURS, "socket", 0, address, callers=2) as end,
+    ):
+        await end.call(3)
+        with pytest.raises(Corrupt, match="its own call"):
+            end.check()
 
 
 def test_message_lost_between_two_processes_is_corrupt_data():
