@@ -1,6 +1,7 @@
 """`Client` and `BlockingClient`: call a `Server`'s handlers."""
 
 import asyncio
+import contextlib
 from ssl import SSLContext
 from types import TracebackType
 from typing import Any, Self
@@ -16,6 +17,7 @@ from aionet._errors import NotOpen, RemoteError
 from aionet._tasks import Line
 
 _NOT_OPEN = "the Client is not open; use it inside `async with`"
+_NO_LIMIT = contextlib.nullcontext()  # much quicker than asyncio.timeout(None)
 
 
 class Client:
@@ -90,7 +92,8 @@ class Client:
 
         Args:
             name: the handler's name.
-            value: what the handler gets, of any type that `Sender.send` takes.
+            value: what the handler gets, of any type that `Sender.send` takes. Leave it
+                unchanged until this returns or raises.
             timeout: how many seconds to wait; None for no limit.
 
         Raises:
@@ -104,34 +107,27 @@ class Client:
             raise NotOpen(_NOT_OPEN)
         if type(name) is not str:
             name = check_name("a handler", name)
-        if timeout is None or (timeout := check_timeout(timeout)) is None:
-            return (await self._call(caller, name, value)).result()
-        limit = asyncio.timeout(timeout)
+        if timeout is not None:
+            timeout = check_timeout(timeout)
+        call = None
         try:
-            async with limit:
-                call = await self._call(caller, name, value)
+            async with _NO_LIMIT if timeout is None else asyncio.timeout(timeout):
+                if self._line.length or not self._has_room(caller):
+                    async with self._line:
+                        await self._until_room(caller)
+                call = _send(caller, name, value)
+                while not call.done:
+                    caller.check()
+                    await call.finished.wait()
         except TimeoutError:
-            connected = caller.conversation.channel.connected
-            cause = "it has not answered" if connected else "the connection is broken"
+            cause = _cause_of_delay(caller, call)
             raise TimeoutError(
                 f"calling {name!r} at {self._address} timed out after {timeout:g} s: {cause}"
             ) from None
-        return call.result()
-
-    async def _call(self, caller: Caller, name: str, value: object) -> Call:
-        if self._line.length or not self._has_room(caller):
-            async with self._line:
-                await self._until_room(caller)
-        caller.check()
-        call = caller.prepare(name, (value,))
-        caller.send(call, copy=True)
-        try:
-            while not call.done:
-                caller.check()
-                await call.finished.wait()
         finally:
-            caller.withdraw(call)
-        return call
+            if call is not None and not call.done:
+                caller.withdraw(call)
+        return call.result()
 
     def _has_room(self, caller: Caller) -> bool:
         fits = caller.has_slot() and caller.open_bytes < self._most_open_bytes
@@ -141,6 +137,24 @@ class Client:
         while caller.failure is None and not self._has_room(caller):
             conversation = caller.conversation
             await (conversation.until_idle() if conversation.busy else caller.changed.wait())
+
+
+def _send(caller: Caller, name: str, value: object) -> Call:
+    caller.check()
+    call = caller.prepare(name, (value,))
+    caller.send(call, copy=True)
+    if call.error is not None:
+        # The path to a bad value starts at the message, which the user has never seen.
+        call.error.args = (str(call.error).replace("data[3][0]", "value", 1),)
+    return call
+
+
+def _cause_of_delay(caller: Caller, call: Call | None) -> str:
+    if not caller.conversation.channel.connected:
+        return "the connection is broken"
+    if call is None:
+        return f"it was not sent, because this client's {len(caller.open)} open calls leave no room"
+    return "it has not answered"
 
 
 async def _listen(caller: Caller) -> None:

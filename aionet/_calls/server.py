@@ -1,5 +1,6 @@
 """`Server`: runs named handlers for its clients."""
 
+import asyncio
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
@@ -113,14 +114,27 @@ class Server:
             )
         if len(request.args) != 1:
             raise TypeError(f"a call has one value, not {len(request.args)}.")
-        if request.answerer.conversation.busy:
+        conversation = request.answerer.conversation
+        if conversation.channel.closed:
+            return  # nobody could get its answer
+        if conversation.busy:
             request.answerer.start_when_idle(request)
         elif isinstance(handler, Batcher):
             handler.add(request)
-        elif inspect.isawaitable(result := handler(request.args[0])):
-            request.answer_with(result)
         else:
-            request.answer(result)
+            _run(handler, request)
+
+
+def _run(handler: Callable[[Any], Any], request: Request) -> None:
+    try:
+        result = handler(request.args[0])
+    except asyncio.CancelledError as error:  # of a future that it read: nothing here is awaited
+        request.fail(error)
+        return
+    if inspect.isawaitable(result):
+        request.answer_with(result)
+    else:
+        request.answer(result)
 
 
 def _describe(request: Request, error: BaseException) -> tuple[str, str]:
@@ -128,4 +142,8 @@ def _describe(request: Request, error: BaseException) -> tuple[str, str]:
     # The summary copes with an error whose own __str__ fails.
     summary = traceback.TracebackException(type(error), error, None, compact=True)
     notes = [note for note in summary.__notes__ or () if isinstance(note, str)]
-    return type(error).__name__, " ".join([str(summary), *notes])
+    text = " ".join([str(summary), *notes])
+    if notes:
+        # The path to an unsendable result starts at the answer, which the user has never seen.
+        text = text.replace("cannot send data[2]", "cannot send result", 1)
+    return type(error).__name__, text

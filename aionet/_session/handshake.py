@@ -109,7 +109,7 @@ def check_hello(hello: Hello, service: str, token: str | None) -> None:
             problem = "the token is wrong" if offered else "the token is missing"
         raise Refused(f"{problem}; pass the same token= on both sides")
     if hello.service != service:
-        fix = "a Sender needs a Receiver, and a ReplayClient a ReplayServer"
+        fix = "a Sender needs a Receiver, a Client a Server, and a ReplayClient a ReplayServer"
         if hello.service.partition("/")[0] == service.partition("/")[0]:
             fix = "upgrade the older aionet"
         raise Refused(f"this address serves {service!r}, not {hello.service[:40]!r}; {fix}")

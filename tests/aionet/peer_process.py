@@ -4,8 +4,11 @@ It prints a line when it is ready. Reading standard input blocks its event loop,
 """
 
 import asyncio
+import contextlib
 import os
+import signal
 import sys
+import threading
 
 import aionet
 
@@ -30,6 +33,26 @@ async def receiver(address, peer_timeout):
                 sys.stdin.readline()
             count += 1
         print(count, flush=True)
+
+
+async def server(address, peer_timeout):
+    handlers = {"echo": lambda value: value, "held": lambda _: asyncio.Event().wait()}
+    async with aionet.Server(address, handlers, peer_timeout=peer_timeout) as serving:
+        print(serving.address, flush=True)
+        await asyncio.Event().wait()
+
+
+async def blocking_client(address, peer_timeout):
+    """Ctrl-C ends its first call, which it survives, and then its second, which it does not."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio.run has its own
+    try:
+        with aionet.BlockingClient(address, peer_timeout=peer_timeout) as client:
+            print("ready", flush=True)
+            with contextlib.suppress(KeyboardInterrupt):
+                client.call("held", 1)
+            client.call("held", client.call("echo", 2))
+    except KeyboardInterrupt:
+        print(threading.active_count(), flush=True)
 
 
 def fork_a_worker():
