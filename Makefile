@@ -1,21 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CYTHON_SOURCES := $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd')
+INSTALL := AIONET_COMPILE=0 $(BIN)/pip install --quiet --no-compile -c constraints.txt
+CYTHON_SOURCES := $(sort $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd'))
 
-.PHONY: build demo test test-checked test-installs test-released lint bench interop
+.PHONY: build dev demo test test-checked test-installs test-released lint bench interop
 
-build: .venv/compiled
+# pip does not byte-compile, so Python must be free to keep the bytecode of what it imports.
+build dev demo test-released: export PYTHONDONTWRITEBYTECODE =
+
+# pip installs while the compiler runs. `dev` adds what the tests, linters and benchmarks need.
+build:
+	@$(MAKE) --no-print-directory --jobs 2 .venv/installed .venv/compiled
+
+dev:
+	@$(MAKE) --no-print-directory --jobs 2 .venv/dev-tools .venv/compiled
 
 demo: build
 	$(BIN)/aionet train cartpole
 
-test: build
+test: dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # The buffers' tests, on a copy that is compiled with bounds checks and AddressSanitizer.
 CHECKED_TESTS ?= tests/rbcore --ignore tests/rbcore/service
-test-checked: .venv/installed
+test-checked: .venv/dev-tools
 	mkdir -p build/checked
+	cd build/checked && rm -rf aionet rbcore training tests
 	tar -c --exclude '*.so' --exclude __pycache__ aionet rbcore training tests \
 		setup.py pyproject.toml README.md LICENSE | tar -x -C build/checked
 	cd build/checked && AIONET_CHECKED=1 $(CURDIR)/$(BIN)/python setup.py --quiet build_ext --inplace
@@ -25,35 +35,50 @@ test-checked: .venv/installed
 		$(CURDIR)/$(BIN)/pytest --capture=sys $(CHECKED_TESTS)
 
 # The sdist, a wheel and a git URL of the last commit, each in a clean environment.
-test-installs: build
+test-installs: dev
 	$(BIN)/python -m tests.installs
 
 # The working tree against the released code. tests/released/README.md explains it.
-test-released: build
+test-released: dev
 	$(BIN)/python -m tools.releases
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/released
 
-lint: build
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: build
+bench: dev
 	$(MAKE) -C bench peers
 	$(BIN)/python -m bench $(CASE)
 
-interop: build
+interop: dev
 	$(MAKE) -C bench peers
 	$(BIN)/python -m tests.interop.dgl_exchange
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/build-tools: constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt setuptools wheel Cython numpy
-	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev]'
-	touch $@ .venv/compiled
-
-.venv/compiled: .venv/installed setup.py $(CYTHON_SOURCES)
-	@# A first install has just compiled everything.
-	$(if $(filter-out .venv/installed,$?),$(if $(filter .venv/installed,$?),,$(BIN)/python setup.py --quiet build_ext --inplace))
+	$(INSTALL) setuptools Cython numpy
 	touch $@
+
+# Using torch once byte-compiles the parts that training needs, while the C compiler is still busy.
+.venv/installed: .venv/build-tools pyproject.toml
+	$(INSTALL) --no-build-isolation -e .
+	$(BIN)/python -c 'import gymnasium, torch; torch.optim.SGD([torch.zeros(1)])'
+	touch $@
+
+# Tests turn warnings into errors, those of byte-compiling too, so here it is all done beforehand.
+# A few files are meant for other Pythons, and do not compile.
+.venv/dev-tools: .venv/installed
+	$(INSTALL) --no-build-isolation -e '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	touch $@
+
+# This file lists the sources, because no timestamp shows that one has been removed.
+.venv/compiled: .venv/build-tools setup.py $(CYTHON_SOURCES)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	@echo $(CYTHON_SOURCES) > $@
+ifneq ($(shell cat .venv/compiled 2>/dev/null),$(CYTHON_SOURCES))
+.PHONY: .venv/compiled
+endif

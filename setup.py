@@ -14,6 +14,11 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 # AIONET_CHECKED=1 turns bounds checks and AddressSanitizer on.
 CHECKED = os.environ.get("AIONET_CHECKED") == "1"
 SANITIZE = ["-fsanitize=address", "-fno-omit-frame-pointer"] if CHECKED else []
+# The Makefile sets AIONET_COMPILE=0 for pip, because it compiles meanwhile by itself.
+COMPILE = os.environ.get("AIONET_COMPILE") != "0"
+PACKAGES = ("aionet", "rbcore", "training")
+# Cython writes its support code into this module once, and not into each of the others.
+RUNTIME = "aionet._cython_runtime"
 CORES = os.cpu_count() or 1
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -27,11 +32,20 @@ Install them, and try again:
 class BuildCython(build_ext):
     """Runs Cython only for a build, so that an sdist holds no C and needs no compiler."""
 
+    command_name = "build_ext"  # Without it, an editable install loses the option `parallel`.
+
+    def run(self) -> None:
+        self._remove_stale_modules(Path(self.build_lib))
+        if self.inplace:
+            self._remove_stale_modules(Path())
+        super().run()
+
     def build_extensions(self) -> None:
         self._check_compiler()
         translated = cythonize(
             self.extensions,
             nthreads=CORES,
+            shared_utility_qualified_name=RUNTIME,
             build_dir="build/cython-checked" if CHECKED else "build/cython",
             compiler_directives={
                 "language_level": 3,
@@ -46,6 +60,14 @@ class BuildCython(build_ext):
             extension.sources = sources[extension.name]
         super().build_extensions()
 
+    def _remove_stale_modules(self, root: Path) -> None:
+        """A module whose source has gone would still be imported, even in place of a .py file."""
+        names = {extension.name for extension in self.extensions}
+        for package in PACKAGES:
+            for compiled in (root / package).rglob("*.so"):
+                if module_name(compiled.relative_to(root)) not in names:
+                    compiled.unlink()
+
     def _check_compiler(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "check.c")
@@ -56,10 +78,14 @@ class BuildCython(build_ext):
                 raise PlatformError(f"{error}\n\n{NO_COMPILER}") from error
 
 
-def extension_of(source: Path) -> Extension:
+def module_name(path: Path) -> str:
+    return ".".join([*path.parent.parts, path.name.partition(".")[0]])
+
+
+def extension(name: str, sources: list[str]) -> Extension:
     return Extension(
-        ".".join(source.with_suffix("").parts),
-        [str(source)],
+        name,
+        sources,
         include_dirs=[numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         extra_compile_args=["-O1", "-g", *SANITIZE] if CHECKED else ["-O3", "-g0"],
@@ -67,13 +93,16 @@ def extension_of(source: Path) -> Extension:
     )
 
 
+def extensions() -> list[Extension]:
+    sources = sorted(source for package in PACKAGES for source in Path(package).rglob("*.pyx"))
+    # The largest go first, so that the cores finish together.
+    sources.sort(key=lambda source: -source.stat().st_size)
+    return [extension(RUNTIME, []), *(extension(module_name(s), [str(s)]) for s in sources)]
+
+
 if __name__ == "__main__":  # Cython's worker processes may import this file.
     setup(
-        ext_modules=[
-            extension_of(source)
-            for package in ("aionet", "rbcore", "training")
-            for source in sorted(Path(package).rglob("*.pyx"))
-        ],
+        ext_modules=extensions() if COMPILE else [],
         cmdclass={"build_ext": BuildCython},
         options={"build_ext": {"parallel": CORES}},
     )
