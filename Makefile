@@ -48,6 +48,7 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tools.doors
 
 bench: dev
 	$(MAKE) -C bench peers
