@@ -7,12 +7,16 @@ from rbcore._buffer import ArrayBuffer
 from rbcore._samplers import SAMPLERS, settings_of
 from rbcore._snapshot import overwrite as overwrite_from_snapshot
 from rbcore._snapshot import write as write_snapshot
+from rbcore.service._table.saving import restore_table, save_table
 
 __all__ = [  # noqa: RUF022
     # A `ReplayBuffer` or a `TransitionBuffer`, and its way into and out of a checkpoint.
     "ArrayBuffer",
     "overwrite_from_snapshot",
     "write_snapshot",
+    # A table with its counts, in a file of its own.
+    "restore_table",
+    "save_table",
     # Every sampler by its name, and the settings that it takes.
     "SAMPLERS",
     "settings_of",

@@ -44,12 +44,15 @@ class Request:
     def answer_with(self, work: Awaitable[object], *, at_once: bool = False) -> None:
         """Answer with what `work` returns or raises. Withdrawing the call cancels it.
 
-        `at_once` is as for `Tasks.start`, so that later calls cannot overtake this one.
+        `at_once` is for the library's own work, which ends as soon as it is cancelled. It starts
+        as in `Tasks.start`, so that later calls cannot overtake this one.
         """
         tasks = self.answerer.conversation.tasks
-        self.task = (tasks.start if at_once else tasks.spawn)(self._await(work))
-        if self.task is not None:
+        if not at_once:
+            self.task = tasks.spawn(self._await(work))
             self.task.add_done_callback(lambda _: self._ended(work))
+        elif rest := tasks.start(self._await(work)):
+            self.on_withdrawn = lambda _: rest.cancel()
 
     async def _await(self, work: Awaitable[object]) -> None:
         try:
@@ -184,8 +187,9 @@ class Answerer:
             if not request.task.cancelling():
                 request.task.cancel()
             return
-        if request.on_withdrawn is not None:
-            request.on_withdrawn(request)
+        on_withdrawn, request.on_withdrawn = request.on_withdrawn, None
+        if on_withdrawn is not None:
+            on_withdrawn(request)
         self.answer(request, None)
 
     def _close(self, request: Request, answer: tuple[Any, ...]) -> None:
@@ -193,5 +197,6 @@ class Answerer:
         conversation.post(answer, copy=self._copy)
         del self._open[request.number]
         self._open_bytes -= request.size
+        request.on_withdrawn = None
         if conversation.busy:
             self._unread.append(conversation.channel.outbox.queued)

@@ -13,7 +13,7 @@ from typing import Any
 from aionet._channels.channel import Channel
 from aionet._channels.dialer import Dialer
 from aionet._channels.listener import Listener
-from aionet._errors import Error, PeerLost, ProtocolError
+from aionet._errors import Error, ProtocolError
 from aionet._log import get_logger
 from aionet._session.pacer import Pacer
 from aionet._settings import ChannelSettings
@@ -204,7 +204,7 @@ class Visit:
         Each protocol confirms for itself what matters, so a host that has gone adds nothing.
         """
         try:
-            with contextlib.suppress(PeerLost, TimeoutError):
+            with contextlib.suppress(Error, TimeoutError):
                 async with asyncio.timeout(min(self._peer_timeout, 1e9)):
                     await self._dialer.close(error)
         finally:

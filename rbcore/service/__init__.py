@@ -2,7 +2,7 @@
 
 from rbcore.service._client.blocking import BlockingReplayClient
 from rbcore.service._client.client import ReplayClient
-from rbcore.service._errors import ServerFinished, ServerRestarted
+from rbcore.service._protocol import ServerFinished, ServerRestarted
 from rbcore.service._server.server import ReplayServer
 from rbcore.service._table.limiters import MinSize, Queue, SamplesPerInsert
 from rbcore.service._table.table import Table

@@ -18,8 +18,7 @@ Message = tuple[Any, ...]
 SERVICE = "replay/1"  # the handshake refuses any other version
 
 # Calls that may wait for ever have slots of their own, so that they never keep out the rest.
-WAITING_OPERATIONS = frozenset({"sample", "sample_windows", "sample_groups", "latest"})
-CALL_SLOTS = 256
+WAITING_OPERATIONS = frozenset({"draw", "sample", "sample_windows", "sample_groups", "latest"})
 MAX_BATCH_ROWS = 1 << 20
 MAX_GROUPS = 1024
 
@@ -41,11 +40,35 @@ _ERRORS: dict[str, type[Exception]] = {
 CALLER_ERRORS = tuple(_ERRORS.values())
 
 
+class ServerRestarted(aionet.Error):
+    """A server was lost before it confirmed some rows. The client goes on with its successor.
+
+    Attributes:
+        unconfirmed: the rows that were sent and not confirmed. They are not sent again.
+    """
+
+    def __init__(self, message: str, unconfirmed: int = 0) -> None:
+        super().__init__(message)
+        self.unconfirmed = unconfirmed
+
+
+class ServerFinished(aionet.Error):
+    """The server's owner has called `finish`: the work is over, and so is this client.
+
+    Attributes:
+        unconfirmed: the rows that this client had taken, and that no table got.
+    """
+
+    def __init__(self, message: str, unconfirmed: int = 0) -> None:
+        super().__init__(message)
+        self.unconfirmed = unconfirmed
+
+
 def chunk_cost(arrays: Sequence[NDArray[Any]]) -> int:
     return _CHUNK_OVERHEAD + sum(array.nbytes for array in arrays)
 
 
-def pack_error(error: Exception) -> tuple[str, str]:
+def pack_error(error: BaseException) -> tuple[str, str]:
     for name, kind in _ERRORS.items():
         if isinstance(error, kind):
             # str() of a KeyError would add a layer of quotes.

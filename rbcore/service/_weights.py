@@ -1,13 +1,13 @@
 """Published weights: one copy of the newest version, which every client is sent."""
 
 import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aionet._internal import Outbox, Signal, from_numpy, is_tensor, to_numpy
-from rbcore.service._trees import map_leaves
 
 
 class Published(NamedTuple):
@@ -98,6 +98,17 @@ def thaw(published: Published, tensors: bool) -> Any:
         return _widen(leaf, torch_dtype) if torch_dtype else leaf
 
     return map_leaves(convert, published.tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuild `tree` from plain containers, with `function` applied to each leaf in order."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(function, value) for value in tree]
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(function, value) for value in tree)
+    return function(tree)
 
 
 def _widen(carrier: NDArray[Any], torch_dtype: str) -> NDArray[np.float32]:

@@ -1,9 +1,9 @@
 """The replay client for code that has no event loop."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from ssl import SSLContext
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
@@ -12,14 +12,11 @@ from aionet._internal import (
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
     QUEUE_BYTES,
+    LoopThread,
     check_timeout,
 )
 from rbcore import Batch
 from rbcore.service._client.client import ReplayClient
-from rbcore.service._client.loop_thread import LoopThread
-from rbcore.service._hosts import is_served_by_running_loop
-
-_T = TypeVar("_T")
 
 
 class BlockingReplayClient:
@@ -58,13 +55,14 @@ class BlockingReplayClient:
             token=token,
             ssl=ssl,
         )
-        self._address = address
         self._writers = self._client._writers
         self._subscriber = self._client._session.subscriber
-        self._thread = LoopThread(self._client, "BlockingReplayClient")
+        self._thread = LoopThread(
+            self._client, address, "BlockingReplayClient", "the Table or a ReplayClient"
+        )
+        self._call = self._thread.call
 
     def __enter__(self) -> Self:
-        self._check_caller()
         self._thread.enter()
         return self
 
@@ -74,14 +72,7 @@ class BlockingReplayClient:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
-            if error is None:
-                self._check_caller()
-        except RuntimeError as refusal:
-            error = refusal
-            raise
-        finally:
-            self._thread.leave(error)
+        self._thread.leave(error)
 
     def add(
         self,
@@ -237,17 +228,3 @@ class BlockingReplayClient:
         if self._thread.is_open and key in self._subscriber.followed:
             return self._subscriber.take(key)
         return self._call(self._client.poll_latest, name, tensors=tensors)
-
-    def _call(
-        self, function: Callable[..., Coroutine[Any, Any, _T]], /, *args: Any, **options: Any
-    ) -> _T:
-        self._check_caller()
-        return self._thread.call(function, *args, **options)
-
-    def _check_caller(self) -> None:
-        if is_served_by_running_loop(self._address):
-            raise RuntimeError(
-                f"this thread's event loop runs the server at {self._address}, which cannot answer "
-                "while a BlockingReplayClient blocks it. Use the Table or a ReplayClient here, or "
-                "move this code to another thread, as with `await asyncio.to_thread(...)`."
-            )

@@ -1,12 +1,12 @@
 """Writes to, samples from and reads weights from a replay server."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ssl import SSLContext
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from aionet._internal import (
     CONNECT_TIMEOUT,
@@ -14,14 +14,20 @@ from aionet._internal import (
     PEER_TIMEOUT,
     QUEUE_BYTES,
     ChannelSettings,
+    check_amount,
+    check_count,
+    check_name,
     check_timeout,
 )
 from rbcore import Batch
-from rbcore.service._checks import check_amount, check_count, check_name
+from rbcore._rows.checker import Checker
 from rbcore.service._client.connection import Wait
-from rbcore.service._client.session import Session, Write
+from rbcore.service._client.remote_table import Checked
+from rbcore.service._client.session import ClientSession
 from rbcore.service._client.writer import Writer
-from rbcore.service._trees import map_columns
+from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+
+_NO_IDS = np.empty(0, np.int64)
 
 
 class ReplayClient:
@@ -81,7 +87,7 @@ class ReplayClient:
         )
         max_pending_rows = check_count("max_pending_rows", max_pending_rows)
         prefetch = check_count("prefetch", prefetch, least=0)
-        self._session = Session(address, settings, name, max_pending_rows, prefetch)
+        self._session = ClientSession(address, settings, name, max_pending_rows, prefetch)
         self._max_message_bytes = settings.max_message_bytes
         self._entered = False
         # Kept at hand for `add`.
@@ -129,7 +135,7 @@ class ReplayClient:
             check_timeout(timeout)
         writer = self._writers.get(table)
         if writer is None or writer.stalled or self._pacer.due():
-            writer = await self._prepare_to_add(table, (row, priority, stream), timeout)
+            writer = await self._prepare_to_add(table, (row, priority, stream, True), timeout)
         if writer.builder.add(row, priority, stream) >= writer.mark:
             writer.advance()
 
@@ -153,8 +159,8 @@ class ReplayClient:
         writer = self._writers.get(table)
         if writer is None:
             wait = Wait(f"writing to table {table!r}", table, timeout)
-            first = (columns, priorities, stream)
-            writer = await self._session.open_writer(table, first, True, wait)
+            first = (columns, priorities, stream, False)
+            writer = await self._session.open_writer(table, first, wait)
         if writer is not None:
             await writer.extend(writer.builder.prepare(columns, priorities, stream), timeout)
 
@@ -186,11 +192,7 @@ class ReplayClient:
             ValueError: the batch could never be allowed, or has over 2**20 rows, or is larger
                 than `max_message_bytes`.
         """
-        size = check_count("batch_size", batch_size)
-        beta = check_amount("beta", beta)
-        wait = Wait(f"sampling {size} rows from table {table!r}", table, timeout)
-        reader = await self._session.reader(table, wait)
-        return await reader.sample(size, beta, bool(replace), wait)
+        return (await self._draw(table, Draw.of(batch_size, replace), beta, timeout))[0]
 
     async def sample_windows(
         self,
@@ -209,12 +211,8 @@ class ReplayClient:
         It waits as `sample` does. If it is cancelled or times out after the draw, the next call
         with the same arguments gets the result.
         """
-        size, length = check_count("batch_size", batch_size), check_count("length", length)
-        args = (size, length, _check_key(by), bool(pad), bool(replace))
-        beta = check_amount("beta", beta)
-        wait = Wait(f"sampling {size} windows from table {table!r}", table, timeout)
-        reader = await self._session.reader(table, wait)
-        return await reader.sample_windows(args, beta, wait)
+        draw = WindowDraw.of(batch_size, length, by, pad, replace)
+        return (await self._draw(table, draw, beta, timeout))[0]
 
     async def sample_groups(
         self,
@@ -234,26 +232,27 @@ class ReplayClient:
         It waits as `sample` does. If it is cancelled or times out after the draw, the next call
         with the same arguments gets the result.
         """
-        args = (check_count("count", count), _check_key(by), bool(replace))
-        beta = check_amount("beta", beta)
-        wait = Wait(f"sampling {count} groups from table {table!r}", table, timeout)
-        reader = await self._session.reader(table, wait)
-        return await reader.sample_groups(args, beta, wait)
+        return await self._draw(table, GroupDraw.of(count, by, replace), beta, timeout)
 
     async def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> None:
         """Set the priorities of these rows. If cancelled, it does all of it or nothing."""
-        ids, priorities = _copy(ids), _copy(priorities)
-        await self._session.call("update_priorities", table, timeout, ids, priorities)
-        if not priorities.all():
-            never_drawn = ids.ravel()[np.resize(priorities == 0, ids.size)]
-            self._session.discard_prefetched(table, never_drawn)
+
+        def check(checker: Checker) -> Checked:
+            rows = checker.ids(ids)
+            values = checker.priorities(priorities, len(rows))
+            return (rows, values), rows[values == 0]  # those would never be drawn now
+
+        await self._call("update_priorities", table, timeout, check)
 
     async def get(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
         """Return these rows, which do not count as drawn. Cancelling it changes nothing."""
-        limit = self._max_message_bytes
-        return Batch(*await self._session.call("get", table, timeout, _copy(ids), limit))
+
+        def check(checker: Checker) -> Checked:
+            return (checker.ids(ids), self._max_message_bytes), _NO_IDS
+
+        return Batch(*await self._call("get", table, timeout, check))
 
     async def update(
         self,
@@ -264,24 +263,29 @@ class ReplayClient:
         timeout: float | None = None,
     ) -> None:
         """Overwrite fields of these rows. If cancelled, it does all of it or nothing."""
-        ids = _copy(ids)
-        await self._session.call("update", table, timeout, ids, map_columns(_copy, columns))
-        self._session.discard_prefetched(table, ids)
+
+        def check(checker: Checker) -> Checked:
+            rows = checker.ids(ids)
+            return (rows, checker.columns(columns, len(rows))), rows
+
+        await self._call("update", table, timeout, check)
 
     async def delete(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove these rows. If cancelled, it does all of it or nothing."""
-        ids = _copy(ids)
-        await self._session.call("delete", table, timeout, ids)
-        self._session.discard_prefetched(table, ids)
+
+        def check(checker: Checker) -> Checked:
+            rows = checker.ids(ids)
+            return (rows,), rows
+
+        await self._call("delete", table, timeout, check)
 
     async def clear(self, table: str, *, timeout: float | None = None) -> None:
         """Remove every row that the table holds. If cancelled, it does all of it or nothing."""
-        await self._session.call("clear", table, timeout)
-        self._session.discard_prefetched(table, None)
+        await self._call("clear", table, timeout)
 
     async def size(self, table: str, *, timeout: float | None = None) -> int:
         """Return how many rows the table holds. Cancelling it changes nothing."""
-        return int(await self._session.call("size", table, timeout))
+        return int(await self._call("size", table, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """Return what `ReplayServer.status` does. Cancelling it changes nothing."""
@@ -325,22 +329,30 @@ class ReplayClient:
         session.subscriber.follow(session.connection, key, session.tasks)
         return session.subscriber.take(key)
 
-    async def _prepare_to_add(self, table: str, write: Write, timeout: float | None) -> Writer:
+    async def _draw(self, name: str, draw: Draw, beta: float, timeout: float | None) -> list[Batch]:
+        table, beta = self._session.table(name), check_amount("beta", beta)
+        wait = Wait(f"sampling {draw} from table {name!r}", table.name, timeout)
+        await self._session.begin()
+        return await table.draw(draw, beta, wait)
+
+    async def _call(
+        self,
+        operation: str,
+        name: str,
+        timeout: float | None,
+        check: Callable[[Checker], Checked] | None = None,
+    ) -> Any:
+        table = self._session.table(name)
+        wait = Wait(f"{operation} on table {name!r}", table.name, timeout)
+        await self._session.begin()
+        return await table.call(operation, wait, check)
+
+    async def _prepare_to_add(
+        self, table: str, first: tuple[Any, Any, Any, bool], timeout: float | None
+    ) -> Writer:
         wait = Wait(f"adding a row to table {table!r}", table, timeout)
-        writer = self._writers.get(table)
-        if writer is None:
-            writer = await self._session.open_writer(table, write, False, wait)
-            assert writer is not None
+        writer = self._writers.get(table) or await self._session.open_writer(table, first, wait)
+        assert writer is not None
         await writer.wait_for_room(1, wait)
         writer.mark = 0  # time has passed, so this row may complete a chunk that is due
         return writer
-
-
-def _check_key(by: object) -> str | tuple[str, ...]:
-    if isinstance(by, tuple | list):
-        return tuple(check_name("a field", key) for key in by)
-    return check_name("a field", by)
-
-
-def _copy(values: Any) -> NDArray[Any]:
-    return np.asarray(values).copy()

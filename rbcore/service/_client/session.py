@@ -1,34 +1,33 @@
 """A client's life with its server, and with any server that takes the place of that one."""
 
 import asyncio
-import contextlib
-from collections.abc import Mapping
+import dataclasses
 from typing import Any
 
-from numpy.typing import NDArray
-
 import aionet
-from aionet._internal import ChannelSettings, Dialer, Pacer, Tasks, get_logger
-from rbcore._rows.chunks import ChunkBuilder
-from rbcore._rows.fields import infer_schema
-from rbcore.service._checks import check_name
+from aionet._internal import (
+    ChannelSettings,
+    Pacer,
+    Tasks,
+    Visit,
+    check_name,
+    get_logger,
+    time_limit,
+)
 from rbcore.service._client.connection import Connection, Wait
-from rbcore.service._client.reader import Reader
-from rbcore.service._client.rejoin import final_loss, redial, reopen
+from rbcore.service._client.remote_table import RemoteTable
 from rbcore.service._client.subscriber import Subscriber
 from rbcore.service._client.writer import Writer
-from rbcore.service._errors import ServerFinished, ServerRestarted
-from rbcore.service._protocol import SERVICE, Message
+from rbcore.service._protocol import SERVICE, ServerFinished, ServerRestarted
 
 _log = get_logger(__name__)
 
 _NOT_OPEN = "this ReplayClient is not open. Use it inside `async with ReplayClient(...)`."
+_REDIAL_PAUSE = 0.02  # so that a server which ends every session is not dialled in a tight loop
 
-Write = tuple[Mapping[str, Any], Any, Any]  # a row or columns, their priorities, their streams
 
-
-class Session:
-    """Owns the connection, and the writer and the reader of each table that has been used."""
+class ClientSession:
+    """Owns the connection, and the client's end of each table that has been used."""
 
     def __init__(
         self,
@@ -42,13 +41,10 @@ class Session:
         self.subscriber = Subscriber()
         self.pacer = Pacer()
         self.tasks = Tasks()
-        self._address = address
-        self._settings = settings
-        self._name = name
-        self._max_pending = max_pending
-        self._prefetch = prefetch
-        self._dialer = Dialer(address, settings, service=SERVICE, name=name)
-        self._readers: dict[str, Reader] = {}
+        self.visit = Visit(address, settings, SERVICE, name)
+        self._address, self._settings, self._name = address, settings, name
+        self._limits = max_pending, prefetch, settings.max_message_bytes
+        self._tables: dict[str, RemoteTable] = {}
         self._open: Connection | None = None
         self._parting: asyncio.Task[None] | None = None  # from a server that has finished
 
@@ -59,73 +55,54 @@ class Session:
         return self._open
 
     async def open(self) -> None:
-        channel = await self._dialer.open()
-        self._open = Connection(channel, self._address, self.pacer, self._report, self._resume)
-        self.tasks.spawn(self._stay(self._open))
+        self._open = Connection(await self.visit.open(), self._address, self.pacer)
+        self.tasks.spawn(self._follow_servers(self._open))
 
     async def close(self, error: BaseException | None) -> None:
-        self.connection.fail(RuntimeError(_NOT_OPEN))
+        self._end(self.connection, RuntimeError(_NOT_OPEN))
         self._open = None
-        for table, writer in self.writers.items():
-            writer.stop()
-            if writer.pending:
+        for name, table in self._tables.items():
+            if table.writer and table.writer.pending:
                 log = _log.warning if self._parting is None else _log.info
-                log("closed with unconfirmed rows", table=table, rows=writer.pending)
-        for table, reader in self._readers.items():
-            if reader.rows_lost:
-                _log.warning("closed with drawn rows unread", table=table, rows=reader.rows_lost)
+                log("closed with unconfirmed rows", table=name, rows=table.writer.pending)
+            if table.fetcher and (rows := table.fetcher.rows_lost):
+                _log.warning("closed with drawn rows unread", table=name, rows=rows)
         try:
             if self._parting is not None and (error is None or isinstance(error, Exception)):
                 await self._parting
             else:
-                await self._hang_up(error)
+                await self.visit.close(error)
         finally:
             await self.tasks.close()
 
-    async def _hang_up(self, error: BaseException | None) -> None:
-        # Unconfirmed rows have been reported by now, so a server that has gone adds nothing.
-        with contextlib.suppress(aionet.PeerLost):
-            await self._dialer.close(error)
-
-    # Calls
+    def table(self, name: str) -> RemoteTable:
+        connection = self.connection
+        if type(name) is not str or name not in self._tables:
+            name = check_name("a table", name)
+            self._tables.setdefault(name, RemoteTable(name, connection, *self._limits))
+        return self._tables[name]
 
     async def begin(self, *, alive: bool = True) -> Connection:
         """Start any call but a write, behind the rows that were written before it."""
         connection = self.connection
         await connection.pace()
         if alive:
-            connection.check()
+            connection.caller.check()
         for writer in self.writers.values():
             writer.seal()
         return connection
 
-    async def call(self, operation: str, table: str, timeout: float | None, *args: Any) -> Any:
-        table = check_name("a table", table)
-        wait = Wait(f"{operation} on table {table!r}", table, timeout)
-        return await (await self.begin()).call(wait, operation, table, *args)
-
-    async def _describe(self, table: str, schema: Any, wait: Wait) -> dict[str, Any]:
-        info: dict[str, Any] = await self.connection.call(wait, "open", table, schema)
-        return info
-
     # Writing
 
     async def open_writer(
-        self, table: str, first: Write, columns: bool, wait: Wait
+        self, name: str, first: tuple[Any, Any, Any, bool], wait: Wait
     ) -> Writer | None:
-        """Return None if the table has no schema, and `first` has no rows to give it one."""
-        table = check_name("a table", table)
-        info = await self._describe(table, None, wait)
-        if info["layout"]["schema"] is None:
-            if (schema := _propose(info["layout"], first, columns)) is None:
-                return None
-            info = await self._describe(table, schema, wait)
-        self.connection.check()  # a writer that came after the end would never be stopped
-        if table in self._readers:
-            self._readers[table].stop_prefetching()
-        limit = self._settings.max_message_bytes
-        writer = Writer(table, info, self.connection, self._max_pending, limit)
-        return self.writers.setdefault(table, writer)  # another task may have been quicker
+        table = self.table(name)
+        wait.table = table.name
+        await self.begin()
+        if writer := await table.open_writer(first, wait):
+            self.writers[table.name] = writer
+        return writer
 
     async def flush(self, timeout: float | None) -> None:
         wait = Wait("", None, timeout)
@@ -167,98 +144,115 @@ class Session:
     def _rows_pending(self) -> int:
         return sum(writer.pending for writer in self.writers.values())
 
-    # Sampling
-
-    async def reader(self, table: str, wait: Wait) -> Reader:
-        """Begin a draw from this table."""
-        connection = await self.begin()
-        if table in self._readers:
-            return self._readers[table]
-        table = check_name("a table", table)
-        info = await self._describe(table, None, wait)
-        # A client that also writes expects to draw what it has just flushed.
-        prefetch = 0 if table in self.writers else self._prefetch
-        reader = Reader(table, info, connection, prefetch, self._settings.max_message_bytes)
-        return self._readers.setdefault(table, reader)
-
-    def discard_prefetched(self, table: str, ids: NDArray[Any] | None) -> None:
-        if table in self._readers:
-            self._readers[table].discard(ids)
-
     # What the server does unasked
 
-    async def _stay(self, connection: Connection) -> None:
-        while loss := await connection.run():
+    async def _follow_servers(self, connection: Connection) -> None:
+        """Deliver what the server sends, and find its successor whenever it is lost."""
+        listening = self._listen(connection)
+        while True:
+            self.visit.conversation.tasks.spawn(connection.watch())
+            await asyncio.wait([listening])
+            if connection.caller.failure is not None:
+                return
+            if not isinstance(loss := listening.result(), aionet.PeerLost):
+                self._end(connection, loss)
+                return
             try:
-                await self._rejoin(connection, loss)
-            except ServerFinished:
-                connection.fail(self._finished())
-                break
+                listening = await self._rejoin(connection, loss)
             except Exception as obstacle:
-                connection.fail(final_loss(loss, obstacle, self._rows_pending()))
-                break
-        self._stop_writers()
+                self._end(connection, _final_loss(loss, obstacle, self._rows_pending()))
+                return
 
-    async def _rejoin(self, connection: Connection, loss: aionet.PeerLost) -> None:
-        await self._dialer.close(loss)
-        assert connection.broken_at is not None
-        dialer = await redial(self._address, self._settings, self._name, connection.broken_at)
-        try:
-            schemas = dict.fromkeys(self._readers) | {t: w.schema for t, w in self.writers.items()}
-            infos = await reopen(dialer.channel, schemas, self._settings.peer_timeout)
-            connection.check()
-            rows = {table: writer.restart(infos[table]) for table, writer in self.writers.items()}
-        except BaseException as error:
-            await dialer.close(error)
-            raise
-        self._dialer = dialer
-        connection.replace(dialer.channel, loss)
-        for table, reader in self._readers.items():
-            reader.restart(infos[table])
-        self.subscriber.restart()
-        _log.warning(
-            "in a new session: rows newer than the lost server's last snapshot may be gone",
-            cause=str(loss),
-            unconfirmed_rows=sum(rows.values()),
-        )
+    def _listen(self, connection: Connection) -> asyncio.Task[aionet.Error]:
+        def handle(message: Any) -> None:
+            if not connection.caller.handle(message):
+                self._take_report(connection, message)
 
-    def _resume(self) -> None:
-        for writer in self.writers.values():
-            writer.send_sealed()
+        conversation = connection.caller.conversation = self.visit.conversation
+        return conversation.tasks.spawn(conversation.run(handle))
 
-    def _report(self, message: Message) -> None:
+    def _take_report(self, connection: Connection, message: Any) -> None:
         match message:
             case ("written", table, rows, cost):
                 self.writers[table].confirm(rows, cost)
             case ("rejected", table, rows, kind, text):
                 self.writers[table].reject(rows, kind, text)
-            case ("finished",):
-                self._part()
-            case (str(kind), *_) if kind not in ("result", "error", "written", "rejected"):
-                pass  # from a later release
-            case _:
-                raise ValueError("a message of an unknown form")
+            case ("finished",) if connection.caller.failure is None:
+                rows = self._rows_pending()
+                tail = f" It did not take this client's last {rows} rows." if rows else ""
+                text = f"the server at {self._address} has finished its work.{tail}"
+                self._end(connection, ServerFinished(text, rows))
+                # The server waits for this, and the caller may be busy for long.
+                self._parting = self.tasks.spawn(self.visit.close(None))
+        # Any other kind comes from a later release.
+        connection.reported.notify()
 
-    def _part(self) -> None:
-        """End the session now: the server waits for that, and the caller may be busy for long."""
-        if self._open is not None and self._open.failure is None:
-            self._open.fail(self._finished())
-            self._stop_writers()
-            self._parting = self.tasks.spawn(self._hang_up(None))
+    async def _rejoin(
+        self, connection: Connection, loss: aionet.PeerLost
+    ) -> asyncio.Task[aionet.Error]:
+        """Open a new session within `peer_timeout` of the break, and return what listens to it."""
+        loop = asyncio.get_running_loop()
+        connection.is_ready = False
+        deadline = (connection.broken_at or loop.time()) + self._settings.peer_timeout
+        await self.visit.close(loss)
+        await asyncio.sleep(_REDIAL_PAUSE)
+        if (left := deadline - loop.time()) <= 0:
+            raise TimeoutError
+        settings = dataclasses.replace(self._settings, connect_timeout=left)
+        visit = Visit(self._address, settings, SERVICE, self._name)
+        await visit.open()
+        self.visit = visit
+        listening = self._listen(connection)
+        try:
+            infos = await self._reopen(connection, listening)
+            rows = sum(table.restart(infos.get(name)) for name, table in self._tables.items())
+        except BaseException as error:
+            if self._parting is None:
+                await visit.close(error)
+            raise
+        connection.restart(loss)
+        self.subscriber.restart()
+        _log.warning(
+            "in a new session: rows newer than the lost server's last snapshot may be gone",
+            cause=str(loss),
+            unconfirmed_rows=rows,
+        )
+        return listening
 
-    def _finished(self) -> ServerFinished:
-        rows = self._rows_pending()
-        tail = f" It did not take this client's last {rows} rows." if rows else ""
-        return ServerFinished(f"the server at {self._address} has finished its work.{tail}", rows)
+    async def _reopen(
+        self, connection: Connection, listening: asyncio.Task[aionet.Error]
+    ) -> dict[str, Any]:
+        """Describe the tables that are in use, offering each its schema."""
+        caller, infos = connection.caller, {}
+        listening.add_done_callback(lambda _: caller.changed.notify())
+        async with time_limit(self._settings.peer_timeout, lambda: "it does not answer"):
+            for name, table in list(self._tables.items()):
+                if table.writer or table.fetcher:
+                    schema = table.writer.schema if table.writer else None
+                    caller.send(call := caller.prepare("open", (name, schema), "reopen"))
+                    while not (call.done or listening.done() or caller.failure):
+                        await caller.changed.wait()
+                    caller.check()
+                    if not call.done:
+                        raise listening.result()
+                    infos[name] = call.result()
+        caller.check()
+        return infos
 
-    def _stop_writers(self) -> None:
+    def _end(self, connection: Connection, error: Exception) -> None:
+        connection.fail(error)
         for writer in self.writers.values():
             writer.stop()
 
 
-def _propose(layout: dict[str, Any], first: Write, columns: bool) -> Any:
-    """Infer a schema from the first write. A bad or an empty one must not set it."""
-    schema = infer_schema(layout["kind"], first[0], columns=columns)
-    builder = ChunkBuilder({**layout, "schema": schema})
-    rows = len(builder.prepare(*first)) if columns else builder.add(*first)
-    return schema if rows else None
+def _final_loss(loss: aionet.PeerLost, obstacle: Exception, rows: int) -> aionet.PeerLost:
+    """The error for a client whose search for a new server ended with `obstacle`.
+
+    It counts the unconfirmed `rows`, since a user cannot tell how many a message held.
+    """
+    if isinstance(obstacle, TimeoutError):
+        outcome = "no server took its place within peer_timeout"
+    else:
+        outcome = f"this client cannot go on with the server that took its place: {obstacle}"
+    tail = f"; {rows} rows were written and not confirmed" if rows else ""
+    return aionet.PeerLost(f"{loss}; {outcome}{tail}", loss.peer, rows)

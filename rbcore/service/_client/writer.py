@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore._rows.schema import Rows
 from rbcore.service._client.connection import Connection, Wait
-from rbcore.service._protocol import Message, chunk_cost, unpack_error
-from rbcore.service._trees import schema_bytes
+from rbcore.service._protocol import unpack_error
 
 LINGER = 0.004  # seconds between part-filled chunks
 _CHUNK_BYTES = 2 << 20
@@ -42,14 +41,11 @@ class Writer:
         self._connection = connection
         self._max_pending = max_pending
         self._max_bytes = max_bytes
-        self._sealed: deque[Message] = deque()
+        self._lane = connection.lane(table)
+        self._lane.on_sent = self._refresh
         self._rows_sealed = 0
-        self._cost_sealed = 0
-        self._rows_sent = 0
         self._rows_before_session = 0
         self._rejected_before_session = 0
-        self._cost_sent = 0
-        self._cost_done = 0
         self._rows_rejected = 0
         self._rows_reported = 0
         self._rejection: Exception | None = None
@@ -62,9 +58,9 @@ class Writer:
         self._fit_to_server(info)
 
     def _fit_to_server(self, info: dict[str, Any]) -> None:
-        self._window: int = info["window"]
+        window = self._lane.window = info["window"]
         table, max_pending = self._table, self._max_pending
-        row_bytes = schema_bytes(self.schema) + _ROW_OVERHEAD
+        row_bytes = self.builder.row_bytes + _ROW_OVERHEAD
         limit = min(self._max_bytes, info["max_message_bytes"])
         if row_bytes + _MESSAGE_OVERHEAD > limit:
             raise ValueError(
@@ -72,10 +68,10 @@ class Writer:
                 f"send, but max_message_bytes is {limit}. Raise it on the server and the client."
             )
         # Half the allowance, so that one chunk fills while another travels.
-        chunk_bytes = min(_CHUNK_BYTES, limit - _MESSAGE_OVERHEAD, self._window // 2)
+        chunk_bytes = min(_CHUNK_BYTES, limit - _MESSAGE_OVERHEAD, window // 2)
         self._chunk_rows = max(1, min(max_pending // 2, chunk_bytes // row_bytes))
         # The most that `extend` copies at once.
-        self._piece_rows = max(1, min(max_pending, self._window // row_bytes))
+        self._piece_rows = max(1, min(max_pending, window // row_bytes))
 
     @property
     def rows_accepted(self) -> int:
@@ -90,7 +86,8 @@ class Writer:
     def _room(self) -> int:
         """How many more rows may be accepted now."""
         # Chunks that wait for a broken connection may use the credit that they will get.
-        if self._sealed and self._cost_sent - self._cost_done + self._cost_sealed >= self._window:
+        lane = self._lane
+        if lane.cost_waiting and lane.cost_sent - lane.cost_done + lane.cost_waiting >= lane.window:
             return 0
         return self._max_pending - self.pending
 
@@ -100,12 +97,10 @@ class Writer:
         if self._room < rows:
             if len(self.builder) == self.pending:
                 self.seal()  # no confirmation is coming that could make room
-            await self._connection.until_reported(
-                lambda: self._room >= rows or self._rejection is not None, wait
-            )
+            await self._until(lambda: self._room >= rows or self._rejection is not None, wait)
             self._connection.pacer.reset()
         self.raise_rejection()
-        self._connection.check()
+        self._connection.caller.check()
 
     async def extend(self, rows: Rows, timeout: float | None) -> None:
         """Accept all of `rows` at once if they can ever fit, and otherwise chunk by chunk."""
@@ -141,7 +136,10 @@ class Writer:
         """Return once the server has dealt with the first `target` rows."""
         wait.table = self._table
         wait.operation = f"flushing {target - self.rows_done} rows to table {self._table!r}"
-        await self._connection.until_reported(lambda: self.rows_done >= target, wait)
+        await self._until(lambda: self.rows_done >= target, wait)
+
+    async def _until(self, ready: Callable[[], bool], wait: Wait) -> None:
+        await self._connection.until(ready, self._connection.reported, wait)
 
     def advance(self) -> None:
         """Send the gathered rows if they are enough or are due, or else see that they will be."""
@@ -156,17 +154,16 @@ class Writer:
     def seal(self) -> None:
         """Make a chunk of the gathered rows, which leaves as soon as there is credit."""
         if held := len(self.builder):
-            arrays = self.builder.take()
-            self._sealed.append(("chunk", self._table, held, arrays))
-            self._cost_sealed += chunk_cost(arrays)
             self._rows_sealed += held
             self._last_sealed = time.monotonic()
-            self.send_sealed()
+            self._lane.add_chunk(held, self.builder.take())
+            self._refresh()
 
     def confirm(self, rows_done: int, cost_done: int) -> None:
         self.rows_done = self._rows_before_session + rows_done
-        self._cost_done = cost_done
-        self.send_sealed()
+        self._lane.cost_done = cost_done
+        self._lane.advance()
+        self._refresh()
 
     def reject(self, rows_rejected: int, kind: str, text: str) -> None:
         self._rows_rejected = self._rejected_before_session + rows_rejected
@@ -190,11 +187,11 @@ class Writer:
         """
         self.seal()
         self._fit_to_server(info)
-        unconfirmed = self._rows_sent - self.rows_done
+        unconfirmed = self._lane.rows_sent - self.rows_done
         self.rows_in_doubt += unconfirmed
-        self.rows_done = self._rows_before_session = self._rows_sent
+        self.rows_done = self._rows_before_session = self._lane.rows_sent
         self._rejected_before_session = self._rows_rejected
-        self._cost_sent = self._cost_done = 0
+        self._lane.cost_sent = self._lane.cost_done = 0
         self._refresh()
         return unconfirmed
 
@@ -212,20 +209,6 @@ class Writer:
     def _on_timer(self) -> None:
         self._timer = None
         self.seal()
-        self._refresh()
-
-    def send_sealed(self) -> None:
-        while (
-            self._sealed
-            and self._cost_sent - self._cost_done < self._window
-            and self._connection.can_send()
-        ):
-            message = self._sealed.popleft()
-            self._rows_sent += message[2]
-            cost = chunk_cost(message[3])
-            self._cost_sealed -= cost
-            self._cost_sent += cost
-            self._connection.outbox.put(message)
         self._refresh()
 
     def _refresh(self) -> None:

@@ -13,20 +13,20 @@ from aionet._internal import (
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
     QUEUE_BYTES,
-    Channel,
     ChannelSettings,
-    Listener,
+    Conversation,
+    Host,
     Pacer,
     Tasks,
+    check_amount,
+    check_name,
     check_timeout,
     get_logger,
     time_limit,
     to_the_end,
 )
-from rbcore.service import _hosts
-from rbcore.service._checks import check_amount, check_name
 from rbcore.service._protocol import SERVICE
-from rbcore.service._server.session import Session
+from rbcore.service._server.session import ServerSession
 from rbcore.service._server.snapshots import Snapshots
 from rbcore.service._server.status import Meter
 from rbcore.service._table.table import Table
@@ -78,6 +78,7 @@ class ReplayServer:
         ssl: SSLContext | None = None,
     ) -> None:
         self._tables = _check_tables(tables)
+        self._gates = {name: table._gate for name, table in self._tables.items()}
         self._on_peer_lost = on_peer_lost
         self._settings = ChannelSettings(
             queue_bytes=queue_bytes,
@@ -86,14 +87,14 @@ class ReplayServer:
             token=token,
             ssl=ssl,
         )
-        self._listener = Listener(address, self._settings, service=SERVICE, on_channel=self._accept)
+        self._host = Host(address, self._settings, SERVICE, self._serve)
         self._weights = WeightStore()
         interval = check_amount("snapshot_interval", snapshot_interval) or None
         self._snapshots = None
         if snapshot_dir is not None:
-            self._snapshots = Snapshots(snapshot_dir, interval, self._tables, self._weights)
+            self._snapshots = Snapshots(snapshot_dir, interval, self._gates, self._weights)
         self._meter = Meter(self._tables)
-        self._sessions: set[Session] = set()
+        self._sessions: set[ServerSession] = set()
         self._tasks = Tasks()
         self._pacer = Pacer()
         self._entered = False
@@ -104,7 +105,7 @@ class ReplayServer:
     @property
     def address(self) -> str:
         """The address for clients, with the port that was bound."""
-        return self._listener.address
+        return self._host.address
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -113,16 +114,14 @@ class ReplayServer:
         try:
             if self._snapshots is not None:
                 await self._snapshots.open()
-            for table in self._tables.values():
-                await table._begin_serving()
-            await self._listener.open()
+            for gate in self._gates.values():
+                await gate.begin_serving()
+            await self._host.open()
         except BaseException:
             if self._snapshots is not None:
                 self._snapshots.abandon()
             raise
         self._serving = True
-        self._host = (asyncio.get_running_loop(), self.address)
-        _hosts.serving.add(self._host)
         self._meter.start()
         self._tasks.spawn(self._meter.run())
         if self._snapshots is not None:
@@ -136,9 +135,8 @@ class ReplayServer:
         traceback: TracebackType | None,
     ) -> None:
         self._closing = True
-        _hosts.serving.discard(self._host)
         try:
-            await self._listener.close(error)
+            await self._host.close(error)
         finally:
             await to_the_end(self._shut_down(failing=error is not None))
 
@@ -198,7 +196,7 @@ class ReplayServer:
         Rates are in rows a second, over about the last ten seconds. docs/service.md lists the
         keys; later releases may add more.
         """
-        clients = [session.status() for session in self._sessions]
+        clients = [session.summary() for session in self._sessions]
         return {
             "address": self.address,
             **self._meter.status(),
@@ -230,11 +228,11 @@ class ReplayServer:
         self._weights.put(name, published)
         return version
 
-    def _accept(self, channel: Channel) -> None:
-        self._tasks.spawn(self._serve(channel))
-
-    async def _serve(self, channel: Channel) -> None:
-        session = Session(channel, self._tables, self._weights, self.status, self._settings)
+    async def _serve(self, conversation: Conversation) -> None:
+        channel = conversation.channel
+        session = ServerSession(
+            conversation, self._gates, self._weights, self.status, self._settings
+        )
         self._sessions.add(session)
         if self._finished:
             session.finish()

@@ -5,7 +5,6 @@ docs/snapshot-format.md describes the file.
 
 import asyncio
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -14,11 +13,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from aionet._internal import get_logger, to_the_end
+from aionet._internal import get_logger, locked, on_thread, replacing, to_the_end
 from rbcore import SnapshotError
-from rbcore._snapshot.atomic import _where_supported, replacing
-from rbcore.service._table.table import Table
-from rbcore.service._threads import on_thread
+from rbcore.service._table.changes import Clear
+from rbcore.service._table.gate import Gate
+from rbcore.service._table.saving import read_table, write_table
 from rbcore.service._weights import WeightStore
 
 _log = get_logger(__name__)
@@ -33,15 +32,15 @@ class Snapshots:
         self,
         folder: str | os.PathLike[str],
         interval: float | None,
-        tables: Mapping[str, Table],
+        gates: Mapping[str, Gate],
         weights: WeightStore,
     ) -> None:
         self.path = Path(folder).absolute() / "server.snapshot"
         self._interval = interval
-        self._tables = tables
+        self._gates = gates
         self._weights = weights
-        self._claim: BinaryIO | None = None
-        self._restored: list[Table] = []
+        self._restored: list[Gate] = []
+        self._claim = contextlib.ExitStack()
         self._saving = asyncio.Lock()
         self._saved_at: float | None = None
         self._error: str | None = None
@@ -60,15 +59,12 @@ class Snapshots:
     def abandon(self) -> None:
         """Undo `open`, for a server that could not start."""
         self.release()
-        for table in self._restored:
-            table._reset()
+        for gate in self._restored:
+            gate.apply(Clear())
+            gate.contents.inserted = gate.contents.sampled = 0
 
     def release(self) -> None:
-        if self._claim is not None:
-            # Closing alone would leave the lock with any child that was forked meanwhile.
-            with self._claim, contextlib.suppress(OSError):
-                fcntl.flock(self._claim, fcntl.LOCK_UN)
-            self._claim = None
+        self._claim.close()
 
     async def run(self) -> None:
         """Save at each interval, until cancelled."""
@@ -94,19 +90,13 @@ class Snapshots:
     def _lock_folder(self) -> None:
         folder = self.path.parent
         folder.mkdir(parents=True, exist_ok=True)
-        claim = (folder / ".lock").open("ab")
         try:
-            with _where_supported():
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            claim.close()
-            if isinstance(error, BlockingIOError):
-                raise OSError(
-                    f"another server keeps its snapshots in {str(folder)!r}. "
-                    "Stop it, or give this one a folder of its own."
-                ) from None
-            raise
-        self._claim = claim
+            self._claim.enter_context(locked(folder / ".lock"))
+        except BlockingIOError:
+            raise OSError(
+                f"another server keeps its snapshots in {str(folder)!r}. "
+                "Stop it, or give this one a folder of its own."
+            ) from None
 
     async def _save(self) -> None:
         started = time.time()
@@ -120,14 +110,14 @@ class Snapshots:
         _log.info("snapshot saved", path=str(self.path), seconds=round(time.time() - started, 3))
 
     async def _write(self) -> None:
-        text = json.dumps({"tables": list(self._tables), "weights": self._weights.versions})
+        text = json.dumps({"tables": list(self._gates), "weights": self._weights.versions})
         header = b"%b %b %08x %b\n" % (_MAGIC, _VERSION, zlib.crc32(text.encode()), text.encode())
-        draft = replacing(self.path)
+        draft = replacing(await on_thread(self.path.resolve))
         file = await on_thread(draft.__enter__)
         try:
             await on_thread(lambda: file.write(header))
-            for table in self._tables.values():
-                await table._write_snapshot(file)
+            for gate in self._gates.values():
+                await write_table(gate, file)
         except BaseException as error:
             failure = type(error), error, error.__traceback__
             await on_thread(lambda: draft.__exit__(*failure))
@@ -136,23 +126,23 @@ class Snapshots:
 
     async def _restore(self, file: BinaryIO) -> None:
         header = await on_thread(lambda: self._read_header(file))
-        if missing := [name for name in header["tables"] if name not in self._tables]:
+        if missing := [name for name in header["tables"] if name not in self._gates]:
             raise self._refusal(
                 f"it holds the table {missing[0]!r}, which this server lacks. Add that table"
             )
         for name in header["tables"]:
-            table = self._tables[name]
-            if len(table):
+            gate = self._gates[name]
+            if gate.size:
                 raise self._refusal(
-                    f"table {name!r} already holds {len(table)} rows. Add rows only once the "
+                    f"table {name!r} already holds {gate.size} rows. Add rows only once the "
                     "server has started"
                 )
             try:
-                await table._read_snapshot(file)
+                await read_table(gate, file)
             except ValueError as error:
                 raise SnapshotError(f"table {name!r}: {error}") from None
-            self._restored.append(table)
-            _log.info("table restored", table=name, rows=len(table), path=str(self.path))
+            self._restored.append(gate)
+            _log.info("table restored", table=name, rows=gate.size, path=str(self.path))
         if await on_thread(lambda: file.read(1)):
             raise self._refusal("it is damaged: bytes follow its end. Put back a copy")
         self._weights.restore(header["weights"])

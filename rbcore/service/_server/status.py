@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rbcore.service._table.gate import Gate
 from rbcore.service._table.table import Table
-from rbcore.service._trees import schema_bytes
 
 _RATE_SECONDS = 10
 
@@ -47,41 +47,35 @@ class Meter:
 
     def _table_status(self, name: str) -> dict[str, Any]:
         table = self._tables[name]
+        gate = table._gate
         then, counts = self._marks[0]
         seconds = max(time.monotonic() - then, 1e-9)
         inserted, sampled = counts[name]
         return {
             "size": len(table),
             "capacity": table.buffer.capacity,
-            "memory_bytes": len(table) * _stored_row_bytes(table.buffer._layout()),
+            "memory_bytes": len(table) * gate.contents.core.stored_row_bytes,
             "limiter": repr(table.limiter),
             "rows_inserted": table.rows_inserted,
             "rows_sampled": table.rows_sampled,
             "stale_updates": table.buffer.stale_updates,
             "inserts_per_second": (table.rows_inserted - inserted) / seconds,
             "samples_per_second": (table.rows_sampled - sampled) / seconds,
-            "waiting_writers": sorted({feed.client for feed in table._feeds}),
-            "waiting_samplers": sorted({draw.client for draw in table._draws}),
-            "waiting": _who_waits(table),
+            "waiting_writers": sorted({feed.name for feed in gate.feeds}),
+            "waiting_samplers": sorted({waiter.name for waiter in gate.waiters}),
+            "waiting": _who_waits(gate),
         }
 
 
-def _who_waits(table: Table) -> str | None:
-    if table._paused:
+def _who_waits(gate: Gate) -> str | None:
+    if gate.paused:
         return "all wait for a snapshot"
-    starved = table._draws and table._next_of(table._draws) is None
-    if table._feeds:
+    starved = gate.is_starved()
+    if gate.feeds:
         return (
             "writers and samplers wait for each other" if starved else "writers wait for samplers"
         )
     return "samplers wait for writers" if starved else None
-
-
-def _stored_row_bytes(layout: dict[str, Any]) -> int:
-    schema = dict(layout["schema"] or {})
-    if layout["kind"] == "steps":
-        schema.pop("next_obs", None)
-    return schema_bytes(schema)
 
 
 def _resident_bytes() -> int:

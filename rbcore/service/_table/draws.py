@@ -1,119 +1,174 @@
-"""Requests for rows, windows and groups. Those that no wait would satisfy are refused."""
+"""Requests for rows, windows and groups, which tables and clients check and answer alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from aionet._internal import Signal
-from rbcore import Batch, ReplayBuffer
+from aionet._internal import check_count
+from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
-from rbcore.service._checks import check_amount, check_count
-from rbcore.service._table.feed import LOCAL_NAME
+from rbcore._core import Core, weigh
+from rbcore.service._table.changes import Ids
 
-_T = TypeVar("_T")
 Key = str | tuple[str, ...]
+# Columns, ids, the masses that weights come from (None if all are 1), and the mask of windows.
+Drawn = tuple[dict[str, Any], Ids, NDArray[np.float64] | None, NDArray[np.bool_] | None]
 
 
-@dataclass(eq=False, slots=True)
-class Draw(Generic[_T]):
-    """What a request costs the limiter, and how to get it from the buffer."""
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A request for `count` rows. Its subclasses ask for as many windows or groups.
 
-    what: str
-    rows: int  # what the limiter must allow first
-    least: int  # the fewest rows that it can turn out to have
-    probe: Callable[[], bool]
-    take: Callable[[], _T]
-    count: Callable[[_T], int]
-    client: str = LOCAL_NAME
-    turn: Signal = field(default_factory=Signal)
+    Whatever it asks for, the answer is a list of `Drawn`, with one item unless they are groups.
+    """
 
-    def possible(self) -> bool:
-        try:
-            return self.probe()
-        except (ValueError, TypeError, MemoryError):
-            return True  # `take` then raises it in the sampler, and not in some writer
+    operation: ClassVar[str] = "sample"
 
+    count: int
+    replace: bool
 
-def plan_rows(buffer: ArrayBuffer, batch_size: int, beta: float, replace: bool) -> Draw[Batch]:
-    rows = check_count("batch_size", batch_size)
-    beta = check_amount("beta", beta)
-    _check_capacity(buffer, f"a batch of {rows} rows", rows, 1 if replace else rows)
-    return Draw(
-        f"a batch of {rows}",
-        rows,
-        rows,
-        lambda: buffer._can_sample(rows, replace),
-        lambda: buffer.sample(rows, beta=beta, replace=replace),
-        lambda _: rows,
-    )
+    @classmethod
+    def of(cls, batch_size: Any, replace: Any) -> Self:
+        return cls(check_count("batch_size", batch_size), bool(replace))
 
+    def args(self) -> tuple[Any, ...]:
+        """What `of` takes, which is also how the request travels."""
+        return self.count, self.replace
 
-def plan_windows(
-    buffer: ArrayBuffer,
-    batch_size: int,
-    length: int,
-    by: Key,
-    pad: bool,
-    beta: float,
-    replace: bool,
-) -> Draw[Batch]:
-    _check_groups(buffer, by)
-    count = check_count("batch_size", batch_size)
-    length = check_count("length", length)
-    beta = check_amount("beta", beta)
-    what = f"{count} windows of {length} by {by!r}"
-    shortest = 1 if pad else length
-    _check_capacity(buffer, what, count * shortest, shortest + (0 if replace else count - 1))
-    return Draw(
-        what,
-        count * length,
-        count * shortest,
-        lambda: buffer._can_sample_windows(count, length, by, pad, replace),
-        lambda: buffer.sample_windows(
-            count, length=length, by=by, pad=pad, beta=beta, replace=replace
-        ),
-        lambda batch: int(np.count_nonzero(batch.ids >= 0)),
-    )
+    def __str__(self) -> str:
+        return f"{self.count} rows"
 
+    @property
+    def rows(self) -> int:
+        """How many rows the limiter must allow first."""
+        return self.count
 
-def plan_groups(
-    buffer: ArrayBuffer, count: int, by: Key, beta: float, replace: bool
-) -> Draw[list[Batch]]:
-    _check_groups(buffer, by)
-    count = check_count("count", count)
-    beta = check_amount("beta", beta)
-    what = f"{count} groups by {by!r}"
-    _check_capacity(buffer, what, count, 1 if replace else count)
-    return Draw(
-        what,
-        count,
-        count,
-        lambda: buffer._can_sample_groups(count, by, replace),
-        lambda: buffer.sample_groups(count, by=by, beta=beta, replace=replace),
-        lambda groups: sum(len(group.ids) for group in groups),
-    )
+    @property
+    def least(self) -> int:
+        """The fewest rows that it can turn out to have."""
+        return self.count
+
+    def check(self, buffer: ArrayBuffer) -> None:
+        """Refuse it, if the buffer could never give it. This takes no lock."""
+        self._check_capacity(buffer, distinct=1 if self.replace else self.count)
+
+    def is_possible(self, core: Core) -> bool:
+        return core.can_sample(self.count, self.replace)
+
+    def choose(self, core: Core) -> list[Drawn]:
+        """Draw it, without counting any row as used."""
+        return [core.sample(self.count, self.replace)]
+
+    def ids_in(self, drawn: list[Drawn]) -> Ids:
+        return drawn[0][1]
+
+    def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
+        ((columns, ids, masses, mask),) = drawn
+        weights = np.ones(len(ids), np.float32) if masses is None else weigh(masses, beta)
+        return [Batch(columns, ids, weights, mask)]
+
+    def _check_capacity(self, buffer: ArrayBuffer, distinct: int) -> None:
+        if distinct > buffer.capacity:
+            cause = f"that takes {distinct} different rows, given its length or replace=False"
+        elif buffer.max_uses is not None and self.least > buffer.max_uses * buffer.capacity:
+            cause = f"it has max_uses={buffer.max_uses}"
+        else:
+            return
+        raise ValueError(
+            f"a buffer of capacity {buffer.capacity} can never give {self}: {cause}. "
+            "Draw smaller batches, or use a larger buffer."
+        )
 
 
-def _check_groups(buffer: ArrayBuffer, by: Any) -> None:
-    if not isinstance(buffer, ReplayBuffer):
-        buffer._can_sample_groups(1, by, True)  # raises its TypeError, and takes no lock
+@dataclass(frozen=True, slots=True)
+class WindowDraw(Draw):
+    operation: ClassVar[str] = "sample_windows"
+
+    length: int
+    by: Key
+    pad: bool
+
+    @classmethod
+    def of(cls, batch_size: Any, length: Any, by: Any, pad: Any, replace: Any) -> Self:  # type: ignore[override]
+        count, length = check_count("batch_size", batch_size), check_count("length", length)
+        return cls(count, bool(replace), length, _check_key(by), bool(pad))
+
+    def args(self) -> tuple[Any, ...]:
+        return self.count, self.length, self.by, self.pad, self.replace
+
+    def __str__(self) -> str:
+        return f"{self.count} windows of {self.length} by {self.by!r}"
+
+    @property
+    def rows(self) -> int:
+        return self.count * self.length
+
+    @property
+    def least(self) -> int:
+        return self.count if self.pad else self.rows
+
+    def check(self, buffer: ArrayBuffer) -> None:
+        buffer._core.check_groups(self.by)
+        shortest = 1 if self.pad else self.length
+        self._check_capacity(buffer, shortest + (0 if self.replace else self.count - 1))
+
+    def is_possible(self, core: Core) -> bool:
+        return core.can_sample_windows(*self.args())
+
+    def choose(self, core: Core) -> list[Drawn]:
+        return [core.sample_windows(*self.args())]
+
+    def ids_in(self, drawn: list[Drawn]) -> Ids:
+        ids = drawn[0][1]
+        return ids[ids >= 0]
+
+
+@dataclass(frozen=True, slots=True)
+class GroupDraw(Draw):
+    operation: ClassVar[str] = "sample_groups"
+
+    by: Key
+
+    @classmethod
+    def of(cls, count: Any, by: Any, replace: Any) -> Self:  # type: ignore[override]
+        return cls(check_count("count", count), bool(replace), _check_key(by))
+
+    def args(self) -> tuple[Any, ...]:
+        return self.count, self.by, self.replace
+
+    def __str__(self) -> str:
+        return f"{self.count} groups by {self.by!r}"
+
+    def check(self, buffer: ArrayBuffer) -> None:
+        buffer._core.check_groups(self.by)
+        Draw.check(self, buffer)
+
+    def is_possible(self, core: Core) -> bool:
+        return core.can_sample_groups(*self.args())
+
+    def choose(self, core: Core) -> list[Drawn]:
+        return core.sample_groups(*self.args())
+
+    def ids_in(self, drawn: list[Drawn]) -> Ids:
+        return np.concatenate([group[1] for group in drawn])
+
+    def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
+        weights = weigh([1.0 if group[2] is None else group[2][0] for group in drawn], beta)
+        return [
+            Batch(columns, ids, np.full(len(ids), weight, np.float32))
+            for (columns, ids, _, _), weight in zip(drawn, weights, strict=True)
+        ]
+
+
+DRAWS: dict[str, type[Draw]] = {kind.operation: kind for kind in (Draw, WindowDraw, GroupDraw)}
+
+
+def _check_key(by: object) -> Key:
     keys = by if isinstance(by, tuple | list) else [by]
     if not keys or not all(isinstance(key, str) for key in keys):
         raise TypeError(
             f"by must be a field's name, or a tuple of keys for a nested one, not {by!r:.100}."
         )
-
-
-def _check_capacity(buffer: ArrayBuffer, what: str, uses: int, distinct: int) -> None:
-    if distinct > buffer.capacity:
-        cause = f"that takes {distinct} different rows, given its length or replace=False"
-    elif buffer.max_uses is not None and uses > buffer.max_uses * buffer.capacity:
-        cause = f"it has max_uses={buffer.max_uses}"
-    else:
-        return
-    raise ValueError(
-        f"a buffer of capacity {buffer.capacity} can never give {what}: {cause}. "
-        "Draw smaller batches, or use a larger buffer."
-    )
+    return str.__str__(by) if isinstance(by, str) else tuple(map(str.__str__, keys))

@@ -2,40 +2,36 @@
 
 import secrets
 import time
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rbcore._buffer import ArrayBuffer
+from rbcore.service._table.changes import Contents, Ids, SkipIds
 
 _FIRST_SERVED = 1 << 60  # the clock has passed this, so no server hands out a lower id
 FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
 _GONE = -1
 
 
-def renumber(buffer: ArrayBuffer) -> None:
-    """Move the ids up to the clock, which outruns any writer. All earlier ones go stale."""
-    count = time.time_ns() - buffer._next_id
-    if count <= len(buffer):  # the clock has been set back
+def renumbering(contents: Contents) -> SkipIds:
+    """Moves the ids up to the clock, which outruns any writer, so all earlier ones go stale."""
+    count = time.time_ns() - contents.core.next_id
+    if count <= len(contents.buffer):  # the clock has been set back
         count = (1 << 44) + secrets.randbits(44)
-    buffer._skip_ids(count)
+    return SkipIds(count)
 
 
 class Tag:
     """Gives clients other ids than the buffer's, whose user may hold those of its rows."""
 
-    def __init__(self, buffer: ArrayBuffer) -> None:
-        self._first_new = max(buffer._next_id, _FIRST_SERVED)
-        self._offset = FIRST_TAGGED + buffer.capacity + secrets.randbits(61) - buffer._next_id
+    def __init__(self, contents: Contents) -> None:
+        next_id = contents.core.next_id
+        self._first_new = max(next_id, _FIRST_SERVED)
+        self._offset = FIRST_TAGGED + contents.buffer.capacity + secrets.randbits(61) - next_id
 
-    def apply(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    def apply(self, ids: Ids) -> Ids:
         return np.where(ids < 0, ids, ids + self._offset)
 
-    def remove(self, ids: Any) -> Any:
+    def remove(self, ids: Ids) -> Ids:
         """Return the buffer's ids. Its own pass too, if no earlier server can have used them."""
-        given = np.asarray(ids)
-        if given.dtype != np.int64:
-            return ids  # too narrow for a tag, or else for the buffer to refuse
-        own = np.where(given < self._first_new, given, _GONE)
-        return np.where(given >= FIRST_TAGGED, given - np.int64(self._offset), own)
+        own = np.where(ids < self._first_new, ids, _GONE)
+        return np.where(ids >= FIRST_TAGGED, ids - np.int64(self._offset), own)

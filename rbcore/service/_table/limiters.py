@@ -3,13 +3,11 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rbcore import Fifo, ReplayBuffer
+from aionet._internal import check_amount, check_count
 from rbcore._buffer import ArrayBuffer
-from rbcore.service._checks import check_amount, check_count
-
-_SCANNED_SLOTS = 4096
+from rbcore._core import Core
 
 
 class Counts(NamedTuple):
@@ -37,25 +35,24 @@ class Limiter(ABC):
                 f"{buffer.capacity}. Lower min_size, or use a larger buffer."
             )
 
-    def _free(self, buffer: ArrayBuffer) -> int:
-        """How many rows the buffer itself can take next."""
-        return sys.maxsize
-
     @abstractmethod
-    def _room(self, counts: Counts, starved: bool) -> int:
+    def _room(self, counts: Counts, starved: bool, core: Core) -> int:
         """How many rows may go in now. `starved`: samplers wait, and none can be served."""
 
-    def _make_room(self, buffer: ArrayBuffer) -> bool:
-        """Writers and samplers both wait. Free some slots if possible, and say whether it did."""
+    def _would_requeue(self, core: Core) -> bool:
+        """Writers and samplers both wait: say whether moving the rows together would help."""
         return False
 
     def _allows(self, counts: Counts, rows: int) -> bool:
         """Whether that many rows may be drawn now."""
         return counts.size >= self._min_size
 
-    def _refusal(self, rows: int, least: int) -> str | None:
-        """Why a batch of `rows`, or `least` without its padding, could never be drawn, if so."""
-        return None
+    def _check_draw(self, rows: int, least: int) -> None:  # noqa: B027
+        """Refuse a batch of `rows`, or `least` without its padding, that could never be drawn."""
+
+    def _forgiven(self, counts: Counts) -> int:
+        """The count of drawn rows, changed if under this limiter it leaves one side in debt."""
+        return counts.sampled
 
     def _describe(self, counts: Counts) -> str:
         return (
@@ -70,7 +67,7 @@ class MinSize(Limiter):
     def __repr__(self) -> str:
         return f"MinSize({self._min_size})"
 
-    def _room(self, counts: Counts, starved: bool) -> int:
+    def _room(self, counts: Counts, starved: bool, core: Core) -> int:
         return sys.maxsize
 
 
@@ -117,28 +114,37 @@ class SamplesPerInsert(Limiter):
             f"tolerance={self._tolerance:.10g})"
         )
 
-    def _room(self, counts: Counts, starved: bool) -> int:
+    def _room(self, counts: Counts, starved: bool, core: Core) -> int:
+        return max(self._owed(counts), int(starved))
+
+    def _owed(self, counts: Counts) -> int:
         allowed = math.floor(min((counts.sampled + self._tolerance) / self._ratio, sys.maxsize))
-        return max(allowed - counts.inserted, self._min_size - counts.size, int(starved))
+        return max(allowed - counts.inserted, self._min_size - counts.size, 0)
 
     def _allows(self, counts: Counts, rows: int) -> bool:
         return counts.size >= self._min_size and rows <= self._credit(counts)
 
+    def _forgiven(self, counts: Counts) -> int:
+        due = self._ratio * counts.inserted
+        most_owed = max(self._tolerance, self._ratio * self._min_size)
+        return (
+            counts.sampled if -self._tolerance <= due - counts.sampled <= most_owed else round(due)
+        )
+
     def _credit(self, counts: Counts) -> float:
         return self._ratio * counts.inserted + self._tolerance - counts.sampled
 
-    def _refusal(self, rows: int, least: int) -> str | None:
-        if rows <= 2 * self._tolerance:
-            return None
-        return (
-            f"{self!r} can never allow a batch of {rows} rows, which is more than twice its "
-            f"tolerance. Draw smaller batches, or pass tolerance={rows} to the limiter."
-        )
+    def _check_draw(self, rows: int, least: int) -> None:
+        if rows > 2 * self._tolerance:
+            raise ValueError(
+                f"{self!r} can never allow a batch of {rows} rows, which is more than twice its "
+                f"tolerance. Draw smaller batches, or pass tolerance={rows} to the limiter."
+            )
 
     def _describe(self, counts: Counts) -> str:
         drawable = int(self._credit(counts)) if counts.size >= self._min_size else 0
         return (
-            f"{super()._describe(counts)}, so {self._room(counts, False)} more may be added "
+            f"{super()._describe(counts)}, so {self._owed(counts)} more may be added "
             f"and {drawable} more drawn"
         )
 
@@ -165,46 +171,28 @@ class Queue(Limiter):
         return f"Queue({self._size or ''})"
 
     def _check(self, buffer: ArrayBuffer) -> None:
-        if not isinstance(buffer.sampler, Fifo) or buffer.max_uses != 1:
-            raise ValueError(
-                f"a Queue gives each row once and in order, but this buffer has {buffer.sampler!r} "
-                f"and max_uses={buffer.max_uses}. Make it with sampler=rbcore.Fifo(), max_uses=1."
-            )
-        if getattr(buffer, "frame_stack", 1) > 1:
-            raise ValueError(
-                "a Queue reuses the room of drawn rows, whose frames later stacks would need. "
-                "Pass frame_stack=1, and stack the frames before adding them."
-            )
+        buffer._core.check_queue()
         if self._size is not None and self._size > buffer.capacity:
             raise ValueError(
                 f"{self!r} holds more rows than the buffer's capacity of {buffer.capacity}. "
                 "Lower its size, or use a larger buffer."
             )
 
-    def _free(self, buffer: ArrayBuffer) -> int:
+    def _room(self, counts: Counts, starved: bool, core: Core) -> int:
         # Slots are reused in a ring, and windows, groups and deletions free them out of turn.
-        def count(state: dict[str, Any]) -> int:
-            if unused := buffer.capacity - int(state["filled"]):
-                return unused
-            held = state["status"][state["head"] : state["head"] + _SCANNED_SLOTS] != 0
-            return int(held.argmax()) if held.any() else len(held)
+        free = core.free_slots()
+        return free if self._size is None else min(free, self._size - counts.size)
 
-        return buffer._with_state(count)
-
-    def _make_room(self, buffer: ArrayBuffer) -> bool:
+    def _would_requeue(self, core: Core) -> bool:
         # A slow writer's unfinished window may lie at the head, and bar the rows that finish it.
-        return isinstance(buffer, ReplayBuffer) and not self._free(buffer) and buffer._requeue()
+        return not core.free_slots() and core.can_requeue()
 
-    def _room(self, counts: Counts, starved: bool) -> int:
-        return sys.maxsize if self._size is None else self._size - counts.size
-
-    def _refusal(self, rows: int, least: int) -> str | None:
-        if self._size is None or least <= self._size:
-            return None
-        return (
-            f"{self!r} can never hold a batch of {least} rows. "
-            "Draw smaller batches, or use a larger queue."
-        )
+    def _check_draw(self, rows: int, least: int) -> None:
+        if self._size is not None and least > self._size:
+            raise ValueError(
+                f"{self!r} can never hold a batch of {least} rows. "
+                "Draw smaller batches, or use a larger queue."
+            )
 
     def _describe(self, counts: Counts) -> str:
         return f"{super()._describe(counts)}; a full queue waits for its oldest row to be drawn"

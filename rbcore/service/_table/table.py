@@ -1,23 +1,30 @@
-"""A buffer behind a limiter: its calls, and saving it."""
+"""`Table`: a buffer behind a limiter, as its own process calls it."""
 
-import os
-from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from aionet._internal import check_timeout
-from rbcore import Batch, _snapshot
+from aionet._internal import Pacer, Signal, check_amount, check_timeout, time_limit
+from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
 from rbcore._rows.chunks import ChunkBuilder
-from rbcore.service._table.draws import plan_groups, plan_rows, plan_windows
-from rbcore.service._table.ids import Tag, renumber
+from rbcore._rows.schema import Rows
+from rbcore.service._table.access import Access
+from rbcore.service._table.changes import Add, Contents, SetSchema
+from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+from rbcore.service._table.gate import Feed, Gate
 from rbcore.service._table.limiters import Limiter, MinSize
-from rbcore.service._table.turns import Turns
+
+_T = TypeVar("_T")
+
+_LOCAL_OWNER = 0  # also of what goes through the buffer's own add and extend
+_LOCAL_NAME = "local"  # what the status calls code in the server's own process
 
 
-class Table(Turns):
+class Table:
     """A buffer whose writers and samplers wait for each other, as `limiter` says.
 
     It fills the buffer that it is given. Go through the table from then on: the limiter does not
@@ -40,29 +47,33 @@ class Table(Turns):
                 f"not {type(limiter).__name__}."
             )
         limiter._check(buffer)
-        super().__init__(buffer, limiter)
-        self._served = False
-        self._tag: Tag | None = None
+        self._contents = Contents(buffer)
+        self._gate = Gate(self._contents, limiter)
+        self._access = Access(self._gate, _LOCAL_NAME)
+        self._pacer = Pacer()
+
+    def __len__(self) -> int:
+        return self._gate.size
 
     @property
     def buffer(self) -> ArrayBuffer:
         """The buffer that it was given."""
-        return self._buffer
+        return self._contents.buffer
 
     @property
     def limiter(self) -> Limiter:
         """The rule for who waits."""
-        return self._limiter
+        return self._gate.limiter
 
     @property
     def rows_inserted(self) -> int:
         """How many rows have gone in through this table, from all writers."""
-        return self._inserted
+        return self._contents.inserted
 
     @property
     def rows_sampled(self) -> int:
         """How many rows have been drawn through this table, prefetched ones included."""
-        return self._sampled
+        return self._contents.sampled
 
     async def add(
         self,
@@ -79,21 +90,19 @@ class Table(Turns):
         Raises:
             TimeoutError: the limiter held the row back for `timeout` seconds. It was not added.
         """
-        if timeout is not None:
-            check_timeout(timeout)
-        await self._pace()
-        if self._paused and self._buffer.schema is None:
-            await self._ready(timeout)
-        if self._paused or self._feeds or self._room(False) <= 0:
-            builder = ChunkBuilder(self._buffer._layout())
+        timeout = check_timeout(timeout)
+        if self._pacer.due():
+            await self._yield()
+        gate, checker = self._gate, self._contents.core.checker
+        if self._access.is_free and checker.has_schema and not gate.feeds and gate.room() > 0:
+            return gate.apply(Add(checker.row(row, priority, stream), _LOCAL_OWNER, 0, 1))
+
+        def copy() -> Rows:
+            builder = ChunkBuilder(self._contents.core.description())
             builder.add(row, priority, stream)
-            return int((await self._write(self._buffer._read_chunk(builder.take()), timeout))[0])
-        streams = {} if stream is None else {"stream": stream}
-        buffer: Any = self._buffer  # only a TransitionBuffer takes a stream
-        row_id: int = buffer.add(row, priority=priority, **streams)
-        self._inserted += 1
-        self._settle()
-        return row_id
+            return checker.chunk(builder.take())
+
+        return int((await self._write((row, priority, stream, True), copy, timeout))[0])
 
     async def extend(
         self,
@@ -110,10 +119,12 @@ class Table(Turns):
         Raises:
             TimeoutError: rows still waited after `timeout` seconds. It says how many went in.
         """
-        await self._pace()
-        if self._paused and self._buffer.schema is None:
-            await self._ready(timeout)
-        return await self._write(self._buffer._prepare(columns, priorities, stream), timeout)
+        timeout = check_timeout(timeout)
+        if self._pacer.due():
+            await self._yield()
+        checker = self._contents.core.checker
+        first = (columns, priorities, stream, False)
+        return await self._write(first, lambda: checker.rows(columns, priorities, stream), timeout)
 
     async def sample(
         self,
@@ -131,7 +142,7 @@ class Table(Turns):
             ValueError: the limiter or the buffer's capacity could never allow this batch.
             TimeoutError: it could not be drawn within `timeout` seconds.
         """
-        return await self._draw(plan_rows(self._buffer, batch_size, beta, replace), timeout)
+        return (await self._draw(Draw.of(batch_size, replace), beta, timeout))[0]
 
     async def sample_windows(
         self,
@@ -148,8 +159,8 @@ class Table(Turns):
 
         It raises what `sample` does, and cancelling it draws nothing.
         """
-        draw = plan_windows(self._buffer, batch_size, length, by, pad, beta, replace)
-        return await self._draw(draw, timeout)
+        draw = WindowDraw.of(batch_size, length, by, pad, replace)
+        return (await self._draw(draw, beta, timeout))[0]
 
     async def sample_groups(
         self,
@@ -165,86 +176,102 @@ class Table(Turns):
         All their rows count as drawn, so one call may pass a tolerance; the next then waits.
         It raises what `sample` does, and cancelling it draws nothing.
         """
-        return await self._draw(plan_groups(self._buffer, count, by, beta, replace), timeout)
+        return await self._draw(GroupDraw.of(count, by, replace), beta, timeout)
 
     async def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> None:
         """Set the priorities of these rows. Cancelling it changes nothing."""
-        await self._ready(timeout)
-        self._buffer.update_priorities(ids, priorities)
-        self._settle()
+        await self._call(timeout, self._access.update_priorities, ids, priorities)
 
     async def get(self, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
         """Return these rows, which do not count as drawn. Cancelling it changes nothing."""
-        await self._ready(timeout)
-        return self._buffer.get(ids)
+        return Batch(*await self._call(timeout, self._access.get, ids))
 
     async def update(
         self, ids: ArrayLike, columns: Mapping[str, Any], *, timeout: float | None = None
     ) -> None:
         """Overwrite fields of these rows. Cancelling it changes nothing."""
-        await self._ready(timeout)
-        self._buffer.update(ids, columns)
-        self._settle()  # rows may have changed their group
+        await self._call(timeout, self._access.update, ids, columns)
 
     async def delete(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove these rows. Cancelling it changes nothing."""
-        await self._ready(timeout)
-        self._buffer.delete(ids)
-        self._settle()
+        await self._call(timeout, self._access.delete, ids)
 
     async def clear(self, *, timeout: float | None = None) -> None:
         """Remove every row; the limiter keeps its counts. Cancelling it changes nothing."""
-        await self._ready(timeout)
-        self._buffer.clear()
-        self._settle()
+        await self._call(timeout, self._access.clear)
 
-    # Starting and saving. Cancelling any of these waits for its thread.
+    async def _yield(self) -> None:
+        await asyncio.sleep(0)
+        self._pacer.reset()
 
-    async def _begin_serving(self) -> None:
-        """Make sure that no id from an earlier server names a row that it did not name then."""
-        await self._until_resumed()
-        if not self._served:
-            if len(self._buffer):
-                self._tag = Tag(self._buffer)
-            else:
-                renumber(self._buffer)
-            self._served = True
+    async def _call(
+        self, timeout: float | None, call: Callable[..., Awaitable[_T]], *args: Any
+    ) -> _T:
+        timeout = check_timeout(timeout)
+        if self._pacer.due():
+            await self._yield()
+        if timeout is None or self._access.is_free:
+            return await call(*args)
+        async with time_limit(timeout, self._gate.describe):
+            return await call(*args)
 
-    async def _save(self, path: str | os.PathLike[str]) -> None:
-        """Save the rows and the counts, or raise `OSError` and leave `path` as it was."""
-        await self._lend(lambda: _snapshot.save(self._buffer, path, metadata=self._metadata()))
+    async def _draw(self, draw: Draw, beta: float, timeout: float | None) -> list[Batch]:
+        beta, timeout = check_amount("beta", beta), check_timeout(timeout)
+        if self._pacer.due():
+            await self._yield()
+        access = self._access
+        if timeout is None:
+            return draw.batches(await access.draw(draw), beta)
+        # A time limit costs more than a small draw, so try without one first.
+        drawn = await access.draw(draw, wait=False) if access.is_free else []
+        if not drawn:
+            async with time_limit(timeout, lambda: f"{draw}: {self._gate.describe()}"):
+                drawn = await access.draw(draw)
+        return draw.batches(drawn, beta)
 
-    async def _restore(self, path: str | os.PathLike[str]) -> None:
-        """Fill the empty buffer from what `_save` wrote. It raises what `rbcore.load` does."""
-        await self._fill(lambda: _snapshot.restore(path, into=self._buffer))
+    async def _write(
+        self, first: tuple[Any, Any, Any, bool], check: Callable[[], Rows], timeout: float | None
+    ) -> NDArray[np.int64]:
+        """Add what `check` returns. `first` is what sets the schema, if there is none."""
+        gate, checker = self._gate, self._contents.core.checker
+        ids = np.empty(0, np.int64)
+        all_in = Signal()
 
-    async def _write_snapshot(self, file: BinaryIO) -> None:
-        await self._lend(lambda: _snapshot.write(self._buffer, file, metadata=self._metadata()))
+        def offer() -> None:
+            nonlocal ids
+            if not checker.has_schema:
+                if (schema := checker.infer(*first)) is None:
+                    return
+                gate.apply(SetSchema(schema))
+            if len(rows := check()):
+                ids = np.empty(len(rows), np.int64)
+                gate.offer(feed, rows)
 
-    async def _read_snapshot(self, file: BinaryIO) -> None:
-        await self._fill(lambda: _snapshot.read(file, into=self._buffer))
+        def record(first_id: int, count: int, finished: bool) -> None:
+            stop = len(ids) - feed.waiting
+            ids[stop - count : stop] = np.arange(first_id, first_id + count)
+            if finished:
+                all_in.notify()
 
-    def _metadata(self) -> dict[str, int]:
-        return {"rows_inserted": self._inserted, "rows_sampled": self._sampled}
+        def describe() -> str:
+            added = f"{len(ids) - feed.waiting} of {len(ids)}" if len(ids) else "no"
+            return f"room to write ({added} rows were added): {gate.describe()}"
 
-    async def _fill(self, read: Callable[[], _snapshot.Snapshot]) -> None:
-        def fill() -> None:
-            if held := len(self._buffer):
-                raise ValueError(
-                    f"the buffer already holds {held} rows, so a snapshot cannot be restored into "
-                    "it. Start with an empty buffer, and add first rows only if it stays empty."
-                )
-            counts = read().metadata
-            _snapshot.close_writers(self._buffer)
-            renumber(self._buffer)
-            self._served, self._tag = True, None
-            self._inserted = counts.get("rows_inserted", len(self._buffer))
-            self._sampled = counts.get("rows_sampled", 0)
-
-        await self._lend(fill)
-
-    def _reset(self) -> None:
-        self._buffer.clear()
-        self._inserted = self._sampled = 0
+        feed = Feed(_LOCAL_OWNER, _LOCAL_NAME, record)
+        try:
+            if is_offered := self._access.is_free:
+                offer()
+            if feed.waiting or not is_offered:
+                async with time_limit(timeout, describe):
+                    if not is_offered:
+                        await self._access.in_order(offer)
+                    if feed.waiting:
+                        await all_in.wait()
+        except TimeoutError:
+            if feed.waiting or not len(ids):  # else the last row went in as the time ran out
+                raise
+        finally:
+            gate.withdraw(feed)
+        return ids

@@ -24,7 +24,7 @@ def numbers(start, stop):
 
 def held(table, field="n"):
     """One field of all the rows that have gone into a table, in order."""
-    ids = table.buffer._next_id + np.arange(-table.rows_inserted, 0)
+    ids = table.buffer._core.next_id + np.arange(-table.rows_inserted, 0)
     return table.buffer.get(ids)[field].tolist()
 
 

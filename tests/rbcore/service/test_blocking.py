@@ -13,8 +13,8 @@ import pytest
 
 import aionet
 import rbcore
+from aionet._calls.loop_thread import LoopThread
 from rbcore.service import BlockingReplayClient, ReplayClient, ReplayServer, SamplesPerInsert
-from rbcore.service._client.loop_thread import LoopThread
 from tests.rbcore.service.rig import LOOPBACK, held, numbers, table_of
 from tests.waiting import wait_until
 
@@ -24,7 +24,7 @@ class Host:
 
     def __init__(self, table, **options):
         self.server = ReplayServer(LOOPBACK, {"t": table}, **options)
-        self.thread = LoopThread(self.server, "Host")
+        self.thread = LoopThread(self.server, LOOPBACK, "Host", "a ReplayServer")
 
     def __enter__(self):
         self.thread.enter()
@@ -151,7 +151,7 @@ def test_leaving_ends_another_threads_wait():
     with Host(table) as host, concurrent.futures.ThreadPoolExecutor(1) as pool:
         with BlockingReplayClient(host.address) as client:
             waiting = pool.submit(client.sample, "t", 1)
-            wait_until(lambda: table._draws)
+            wait_until(lambda: table._gate.waiters)
         with pytest.raises(RuntimeError, match="is not open"):
             waiting.result()
 
@@ -196,10 +196,10 @@ def interrupt_when(request):
 def test_ctrl_c_withdraws_a_waiting_call_and_the_client_goes_on(interrupt_when):
     table = table_of()
     with Host(table) as host, BlockingReplayClient(host.address) as client:
-        interrupt_when(lambda: table._draws)
+        interrupt_when(lambda: table._gate.waiters)
         with pytest.raises(KeyboardInterrupt):
             client.sample("t", 1)
-        wait_until(lambda: not table._draws)
+        wait_until(lambda: not table._gate.waiters)
         assert client.size("t") == 0
 
 

@@ -46,7 +46,7 @@ async def test_each_flushed_row_of_eight_writers_arrives_once_through_cuts_withi
     total = 8 * rounds * rows
     table = table_of(total, SamplesPerInsert(ratio, min_size=50, tolerance=tolerance))
     leads, losses = [], []
-    settle = table._settle
+    settle = table._gate.settle
 
     def watched_settle():  # it follows every insertion and every draw
         settle()
@@ -64,7 +64,7 @@ async def test_each_flushed_row_of_eight_writers_arrives_once_through_cuts_withi
                 assert own.tolist() == list(range(flushed))
             assert await finish(writer) == 0
 
-    table._settle = watched_settle
+    table._gate.settle = watched_settle
     async with (
         ReplayServer(LOOPBACK, {"t": table}, on_peer_lost=losses.append) as server,
         CuttingProxy(server.address, cuts=100, max_bytes=(6000, 1500)) as proxy,

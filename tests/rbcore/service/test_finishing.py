@@ -32,7 +32,7 @@ async def test_held_back_actor_is_released_with_its_count_of_rows_and_nothing_is
     table, losses = stuck_table(), []
     async with ReplayServer(LOOPBACK, {"t": table}, on_peer_lost=losses.append) as server:
         actor = asyncio.create_task(asyncio.to_thread(act))
-        await until(lambda: sum(feed.waiting for feed in table._feeds) == 4)
+        await until(lambda: sum(feed.waiting for feed in table._gate.feeds) == 4)
         await server.finish()
         await table.sample(2)  # which would make room for them
     with pytest.raises(ServerFinished, match="last 4 rows") as raised:
@@ -49,13 +49,13 @@ async def test_waiting_and_later_calls_raise_and_a_flushed_client_leaves_quietly
         assert await client.poll_latest("policy") is None
         waiting = [client.sample("t", 2, replace=False), client.latest("policy")]
         waiting = asyncio.gather(*waiting, return_exceptions=True)
-        await until(lambda: table._draws)
+        await until(lambda: table._gate.waiters)
         await server.finish()
         assert [type(error) for error in await waiting] == [ServerFinished] * 2
         for call in (client.add("t", {"n": 1}), client.size("t"), client.poll_latest("policy")):
             with pytest.raises(ServerFinished):
                 await call
-        assert not table._draws
+        assert not table._gate.waiters
         assert server.status()["clients"] == []
 
 

@@ -47,7 +47,7 @@ async def test_each_row_of_two_processes_is_in_the_table_once_and_unchanged():
     ):
         assert [await first.wait(), await second.wait()] == [0, 0]
     assert (table.rows_inserted, losses) == (100_000, [])
-    rows = table.buffer.get(table.buffer._next_id - np.arange(table.rows_inserted, 0, -1))
+    rows = table.buffer.get(table.buffer._core.next_id - np.arange(table.rows_inserted, 0, -1))
     assert (rows["obs"] == rows["n"][:, None]).all()
     for number in (0, 1):
         assert (rows["n"][rows["actor"] == number] == np.arange(50_000)).all()

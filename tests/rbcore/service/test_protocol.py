@@ -15,6 +15,8 @@ from aionet._channels.listener import Listener
 from aionet._settings import ChannelSettings
 from rbcore.service import ReplayClient, ReplayServer
 from rbcore.service._protocol import SERVICE
+from rbcore.service._server.session import CHANGE_OPERATIONS, PORT_OPERATIONS, SESSION_OPERATIONS
+from rbcore.service._table.draws import DRAWS
 from tests.rbcore.service import capture
 from tests.rbcore.service.capture import CLIENT, FIRST_ID, SERVER
 from tests.rbcore.service.rig import LOOPBACK, raw_client, served, table_of
@@ -123,12 +125,10 @@ async def test_todays_client_asks_and_understands_a_recorded_server_as_version_1
 
 async def test_the_recording_has_every_operation_and_the_manual_describes_each():
     calls = {m[2] for m in (await decode(recorded(CLIENT)))[1:] if m[0] == "call"}
-    async with served(table_of()) as (server, client):
-        await client.size("t")
-        (session,) = server._sessions
-        assert calls == {*session._operations.instant, *session._operations.deferred}
+    served = {*PORT_OPERATIONS, *CHANGE_OPERATIONS, *DRAWS, *SESSION_OPERATIONS}
+    assert served - calls == {"draw"}  # which came after the recording
     page = (ROOT / "docs/service-protocol.md").read_text()
-    assert calls <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
+    assert served <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
 
 
 async def test_the_manual_lists_every_key_of_the_status(tmp_path):

@@ -92,7 +92,7 @@ async def test_what_could_never_be_drawn_is_refused_at_once():
 async def test_a_bad_field_that_shows_only_later_fails_the_sampler_and_not_the_writer():
     table = table_of()
     sample = asyncio.create_task(table.sample_groups(1, by="missing"))
-    await until(lambda: table._draws)
+    await until(lambda: table._gate.waiters)
     await table.extend(episodes([0]))
     with pytest.raises(rbcore.SchemaError, match="missing"):
         await sample

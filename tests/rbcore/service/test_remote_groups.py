@@ -61,7 +61,7 @@ async def test_rows_used_up_for_a_cancelled_call_go_to_the_next(draw):
     table = table_of(sampler=rbcore.Fifo(), max_uses=1)
     async with served(table) as (_, client):
         waiting = asyncio.create_task(draw(client))
-        await until(lambda: table._draws)
+        await until(lambda: table._gate.waiters)
         await table.extend(episode(0, [0, 1, 2]))
         while not table.rows_sampled:
             await asyncio.sleep(0)
@@ -77,7 +77,7 @@ async def test_bad_field_is_refused_and_the_client_goes_on():
         await client.extend("t", episode(0, [0, 1, 2]))
         with pytest.raises(rbcore.SchemaError):
             await client.sample_groups("t", 1, by="epsiode")
-        with pytest.raises(TypeError, match="must be a string"):
+        with pytest.raises(TypeError, match="must be a field's name"):
             await client.sample_windows("t", 1, length=2, by=["episode", 0])
         assert (await client.status())["tables"]["t"]["size"] == 3
 

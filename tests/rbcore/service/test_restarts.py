@@ -37,7 +37,7 @@ async def site():
 
 
 async def noticed(client):
-    await until(lambda: not client._session._dialer.channel.connected)
+    await until(lambda: not client._session.visit.conversation.channel.connected)
 
 
 async def test_rows_written_while_no_server_listens_reach_the_next_one(site):
@@ -83,7 +83,7 @@ async def test_waiting_sample_goes_on_and_batches_prefetched_from_the_lost_serve
         await client.sample("t", 2)
         await client.sample("t", 2)
         waiting = asyncio.create_task(client.sample("t", 5, replace=False))
-        await until(lambda: old._draws and old.rows_sampled == 8)
+        await until(lambda: old._gate.waiters and old.rows_sampled == 8)
         new = await site.start(table_of())
         await new.extend(numbers(100, 105))
         assert sorted((await waiting)["n"]) == [100, 101, 102, 103, 104]

@@ -157,7 +157,7 @@ async def test_batch_of_a_cancelled_sample_goes_to_the_next_call(sizes):
     table = table_of(max_uses=1)
     async with served(table) as (_, client):
         sample = asyncio.create_task(client.sample("t", 10))
-        await until(lambda: table._draws)
+        await until(lambda: table._gate.waiters)
         ids = await table.extend(numbers(0, 20))
         while not table.rows_sampled:
             await asyncio.sleep(0)
@@ -190,7 +190,7 @@ async def test_more_waiting_calls_than_slots_keep_out_no_other_call():
     table = table_of(limiter=MinSize(2))
     async with served(table) as (_, client):
         samples = [asyncio.create_task(client.sample("t", 1)) for _ in range(600)]
-        await until(lambda: len(table._draws) == 256)
+        await until(lambda: len(table._gate.waiters) == 256)
         assert await client.size("t") == 0
         await client.extend("t", numbers(0, 2))
         assert len(await asyncio.gather(*samples)) == 600

@@ -30,7 +30,7 @@ from tests.waiting import until
 
 
 def chunk_of(table, rows):
-    builder = ChunkBuilder(table.buffer._layout())
+    builder = ChunkBuilder(table.buffer._core.description())
     builder.extend(builder.prepare(numbers(0, rows)), 0, rows)
     return "chunk", "t", rows, builder.take()
 
@@ -59,9 +59,9 @@ async def test_lost_clients_waiting_draw_and_rows_are_withdrawn(caplog):
                 await client.sample("empty", 1)
 
         actor = asyncio.create_task(act())
-        await until(lambda: table._feeds and empty._draws)
+        await until(lambda: table._gate.feeds and empty._gate.waiters)
         await cancel(actor)
-        await until(lambda: not table._feeds and not empty._draws)
+        await until(lambda: not table._gate.feeds and not empty._gate.waiters)
     assert "unconfirmed rows dropped client='a' table='t' rows=3" in caplog.text
 
 
@@ -117,7 +117,6 @@ async def test_no_task_or_socket_outlives_the_blocks(ending):
         ("chunk", "missing", 1, []),
         ("chunk", "t", 1, [None]),
         ("chunk", "t", -1, []),
-        ("call", 0, "sample", ([0] * 100,)),
     ],
 )
 async def test_malformed_message_ends_only_that_session(message):
@@ -133,7 +132,14 @@ async def test_malformed_message_ends_only_that_session(message):
 
 @pytest.mark.parametrize(
     ("operation", "args"),
-    [("_table", ()), ("sample", ()), ("open", ("t", {"x": "object"})), ("size", ([],))],
+    [
+        ("_table", ()),
+        ("sample", ()),
+        ("open", ("t", {"x": "object"})),
+        ("size", ([],)),
+        ("sample", ([0] * 100,)),
+        ("draw", ("t", "shuffle", (), True, 1)),
+    ],
 )
 async def test_malformed_call_gets_an_error(operation, args):
     async with served(table_of()) as (server, _), raw_client(server) as channel:
@@ -150,7 +156,7 @@ async def test_writer_that_ignores_its_credit_is_disconnected():
             channel.try_send(chunk_of(table, 100))
         await until(lambda: losses)
     assert "credit" in str(losses[0])
-    assert not table._feeds
+    assert not table._gate.feeds
 
 
 async def test_client_that_opens_too_many_calls_is_disconnected():
@@ -162,7 +168,7 @@ async def test_client_that_opens_too_many_calls_is_disconnected():
             channel.try_send(("call", number, "sample", ("t", 1, True, True, 1 << 30)))
         await until(lambda: losses)
     assert "too many calls" in str(losses[0])
-    assert not table._draws
+    assert not table._gate.waiters
 
 
 async def test_client_that_stops_reading_is_owed_little_and_holds_up_nobody():
@@ -194,9 +200,9 @@ async def test_closing_server_ends_waiting_calls_and_logs_no_error(caplog):
 
     async with ReplayServer(LOOPBACK, {"t": table}) as server:
         learner = asyncio.create_task(learn())
-        await until(lambda: table._draws)
+        await until(lambda: table._gate.waiters)
     assert [type(result) for result in await learner] == [aionet.PeerLost] * 2
-    assert not table._draws
+    assert not table._gate.waiters
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -209,7 +215,7 @@ async def test_rows_arrive_once_across_broken_connections():
 
     async with served(table, max_pending_rows=256) as (_, client):
         learner = asyncio.create_task(learn())
-        channel = client._session._dialer.channel
+        channel = client._session.visit.conversation.channel
         for n in range(20_000):
             await client.add("t", {"n": n})
             if n % 1000 == 999 and channel.connected:
@@ -244,7 +250,7 @@ async def test_a_departed_clients_memory_goes_without_the_garbage_collector():
                     async with ReplayClient(server.address) as client:
                         await client.add("t", {"x": 1})
                         await client.sample("t", 2)
-                        [channel] = [weakref.ref(each._channel) for each in server._sessions]
+                        [channel] = [weakref.ref(each.channel) for each in server._sessions]
                         with pytest.raises(TimeoutError):
                             await client.latest("unpublished", timeout=0)
                         if fails:

@@ -13,6 +13,7 @@ import pytest
 import rbcore
 from rbcore import _snapshot
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
+from rbcore.service._table.saving import restore_table, save_table
 from rbcore.service._weights import WeightStore, freeze
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
 from tests.waiting import PATIENCE, until
@@ -121,7 +122,7 @@ async def test_a_save_pauses_its_table_and_nothing_else(tmp_path, slow_disk):
             await leaver.add("t", {"n": 4})
             await leaver.flush()
             save = asyncio.create_task(server.snapshot())
-            await until(lambda: table._paused)
+            await until(lambda: table._gate.paused)
         calls = asyncio.gather(
             client.update("t", ids[:1], {"n": [50]}),
             client.update_priorities("t", ids, np.ones(4)),
@@ -130,7 +131,12 @@ async def test_a_save_pauses_its_table_and_nothing_else(tmp_path, slow_disk):
             table.add({"n": 5}),
             table.get(ids),
         )
-        await until(lambda: len(table._draws) == 1 and len(server.status()["clients"]) == 1)
+        await until(
+            lambda: (
+                [each["waiting_for"] for each in server.status()["clients"]]
+                == [["a batch from 't'"]]
+            )
+        )
         await client.add("other", {"n": 7})
         await client.flush()
         await server.publish("policy", 1)
@@ -240,9 +246,9 @@ async def test_a_restore_closes_the_streams_of_old_writers(tmp_path):
     async with served(table) as (_, client):
         await client.add("t", step(0))
         await client.flush()
-        await table._save(tmp_path / "table")
+        await save_table(table, tmp_path / "table")
         assert table.buffer._with_state(_snapshot.sections.owners)
-    await again._restore(tmp_path / "table")
+    await restore_table(again, tmp_path / "table")
     assert (len(again), again.rows_inserted) == (1, 1)
     assert not again.buffer._with_state(_snapshot.sections.owners)
 
@@ -261,13 +267,13 @@ async def test_the_status_says_who_waits_for_whom():
     table = table_of(limiter=SamplesPerInsert(1, tolerance=4))
     async with served(table, name="actor") as (server, client):
         sample = asyncio.create_task(table.sample(2))
-        await until(lambda: table._draws)
+        await until(lambda: table._gate.waiters)
         status = server.status()["tables"]["t"]
         assert status["waiting"] == "samplers wait for writers"
         assert status["waiting_samplers"] == ["local"]
         await cancel(sample)
         await client.extend("t", numbers(0, 6))
-        await until(lambda: table._feeds)
+        await until(lambda: table._gate.feeds)
         status = json.loads(json.dumps(server.status()))
         await table.sample(4)
     summary, (actor,) = status["tables"]["t"], status["clients"]

@@ -32,7 +32,7 @@ async def test_sampler_waits_for_min_size():
     with pytest.raises(TimeoutError, match=r"MinSize\(3\).*holds 2 rows"):
         await table.sample(1, timeout=0.01)
     sample = asyncio.create_task(table.sample(4))
-    await until(lambda: table._draws)
+    await until(lambda: table._gate.waiters)
     await table.add({"n": 2})
     assert len((await sample).ids) == 4
 
@@ -43,7 +43,7 @@ async def test_sampler_waits_while_every_priority_is_zero():
     with pytest.raises(TimeoutError, match="only 0 of its rows can be drawn"):
         await table.sample(1, timeout=0)
     sample = asyncio.create_task(table.sample(1))
-    await until(lambda: table._draws)
+    await until(lambda: table._gate.waiters)
     await table.update_priorities([0], [1])
     assert (await sample)["n"].tolist() == [7]
 
@@ -63,7 +63,7 @@ async def test_held_back_step_keeps_its_stream_and_gets_its_id():
     table = Table(buffer, limiter=SamplesPerInsert(1, min_size=1))
     await table.add(step(0, reward=1), stream=3)
     add = asyncio.create_task(table.add(step(1, reward=10), stream=3))
-    await until(lambda: table._feeds)
+    await until(lambda: table._gate.feeds)
     await table.sample(1)
     assert await add == 1
     assert held(table, "reward") == [11, 10]
@@ -72,11 +72,11 @@ async def test_held_back_step_keeps_its_stream_and_gets_its_id():
 async def test_cancelled_waits_leave_nothing_behind():
     table = table_of(limiter=SamplesPerInsert(1, min_size=2))
     sample = asyncio.create_task(table.sample(1))
-    await until(lambda: table._draws)
+    await until(lambda: table._gate.waiters)
     await cancel(sample)
     await table.extend(numbers(0, 2))
     add = asyncio.create_task(table.add({"n": 2}))
-    await until(lambda: table._feeds)
+    await until(lambda: table._gate.feeds)
     await cancel(add)
     await table.sample(2)
     assert (table.rows_inserted, table.rows_sampled) == (2, 2)
@@ -85,7 +85,7 @@ async def test_cancelled_waits_leave_nothing_behind():
 async def test_sampler_that_is_cancelled_as_its_turn_comes_passes_it_on():
     table = table_of(max_uses=1)
     first, second = (asyncio.create_task(table.sample(1)) for _ in range(2))
-    await until(lambda: len(table._draws) == 2)
+    await until(lambda: len(table._gate.waiters) == 2)
     await table.add({"n": 7})
     await cancel(first)
     assert (await second)["n"].tolist() == [7]
@@ -128,9 +128,9 @@ async def test_small_batches_do_not_starve_a_large_one():
     table = table_of(limiter=SamplesPerInsert(1, min_size=1, tolerance=4))
     await table.add({"n": 0})
     large = asyncio.create_task(table.sample(8))
-    await until(lambda: table._draws)
+    await until(lambda: table._gate.waiters)
     small = asyncio.create_task(table.sample(1))
-    await until(lambda: len(table._draws) == 2)
+    await until(lambda: len(table._gate.waiters) == 2)
     await table.extend(numbers(1, 4))
     await large
     assert not small.done()
@@ -189,7 +189,7 @@ async def test_tight_sampling_loop_lets_other_tasks_run():
     ("make", "error", "message"),
     [
         (lambda: MinSize(0), ValueError, "at least 1"),
-        (lambda: MinSize(1.5), TypeError, "integer"),
+        (lambda: MinSize(1.5), TypeError, "whole number"),
         (lambda: SamplesPerInsert(0), ValueError, "above 0"),
         (lambda: SamplesPerInsert(np.inf), ValueError, "finite"),
         (lambda: SamplesPerInsert(8, tolerance=2), ValueError, "at least 8"),

@@ -9,6 +9,7 @@ import aionet
 import rbcore
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._client.writer import LINGER
+from rbcore.service._table.changes import EndStreams
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
 from tests.waiting import until
 
@@ -37,7 +38,7 @@ async def test_row_may_be_changed_as_soon_as_add_returns():
         for n in range(50):
             obs[:] = n
             await client.add("t", {"deep": {"obs": obs}})
-    stored = table.buffer.get(table.buffer._next_id - np.arange(table.rows_inserted, 0, -1))[
+    stored = table.buffer.get(table.buffer._core.next_id - np.arange(table.rows_inserted, 0, -1))[
         "deep"
     ]["obs"]
     assert (stored == np.arange(50)[:, None]).all()
@@ -69,8 +70,8 @@ async def test_rows_travel_in_chunks_and_frames_cross_once(monkeypatch):
         for n in range(500):
             await client.add("t", step(0) | {"obs": frames[n], "next_obs": frames[n + 1]})
         await client.flush()
-        assert client._writers["t"]._cost_sent < 1.1 * frames.nbytes
-    batch = table.buffer.get(table.buffer._next_id - np.arange(table.rows_inserted, 0, -1))
+        assert client._writers["t"]._lane.cost_sent < 1.1 * frames.nbytes
+    batch = table.buffer.get(table.buffer._core.next_id - np.arange(table.rows_inserted, 0, -1))
     assert (batch["obs"] == frames[:-1]).all()
     assert (batch["next_obs"] == frames[1:]).all()
 
@@ -159,7 +160,7 @@ async def test_held_back_writer_holds_back_nothing_else():
         await client.add("other", {"n": 1})
         await until(lambda: len(tables["other"]) == 1)
         assert not extend.done()
-        assert sum(feed.waiting for feed in tables["t"]._feeds) * 4000 <= 2 * 65536
+        assert sum(feed.waiting for feed in tables["t"]._gate.feeds) * 4000 <= 2 * 65536
         while tables["t"].rows_inserted < 300:
             await client.sample("t", 10)
         await extend
@@ -205,7 +206,9 @@ async def test_row_that_the_server_rejects_raises_once_by_the_next_flush():
         await client.flush()
         # As a client of another version might, this one lets through what the server will not.
         writer = client._writers["t"]
-        writer.builder = type(writer.builder)(table.buffer._layout() | {"priority_limit": np.inf})
+        writer.builder = type(writer.builder)(
+            table.buffer._core.description() | {"priority_limit": np.inf}
+        )
         await client.add("t", {"n": 1}, priority=1e300)
         with pytest.raises(ValueError, match="priorit") as raised:
             await client.flush()
@@ -239,14 +242,15 @@ async def test_two_writers_on_stream_zero_do_not_mix():
 
 
 async def test_streams_close_when_their_writer_goes():
-    closed = []
+    table, closed = Table(rbcore.TransitionBuffer(100, n_step=2, gamma=1.0)), []
+    apply = table._contents.apply
 
-    class Watched(rbcore.TransitionBuffer):
-        def _close_owner(self, owner):
-            closed.append(owner)
-            super()._close_owner(owner)
+    def watched_apply(change):
+        if isinstance(change, EndStreams):
+            closed.append(change.owner)
+        return apply(change)
 
-    table = Table(Watched(100, n_step=2, gamma=1.0))
+    table._contents.apply = watched_apply
     async with ReplayServer(LOOPBACK, {"t": table}) as server:
         async with ReplayClient(server.address) as client:
             await client.add("t", step(0, 1))
@@ -277,7 +281,7 @@ async def test_waiting_writer_hears_that_the_server_has_closed(caplog):
                     await client.add("t", {"n": n})
 
         actor = asyncio.create_task(act())
-        await until(lambda: sum(feed.waiting for feed in server._tables["t"]._feeds) == 4)
+        await until(lambda: sum(feed.waiting for feed in server._tables["t"]._gate.feeds) == 4)
     with pytest.raises(aionet.PeerLost, match="4 rows were written and not confirmed") as raised:
         await actor
     assert raised.value.unconfirmed == 4

@@ -5,7 +5,8 @@ import math
 from typing import Any, NoReturn
 
 from aionet._internal import get_logger
-from rbcore.service import SamplesPerInsert, Table
+from rbcore._internal import restore_table, save_table
+from rbcore.service import Table
 from training._folder.run_folder import LAST
 from training._recipes.recipe import RecipeRun
 
@@ -33,11 +34,10 @@ class BufferSaver:
             self._path.unlink()
             return
         try:
-            await table._restore(self._path)
+            await restore_table(table, self._path)
         except (OSError, ValueError) as error:
             _log.warning(f"the replay buffer is not restored: {error}")
             return
-        _rebalance(table)
         self._sampled_when_saved = table.rows_sampled
         _log.info(f"Restored the replay buffer, with {len(table):,} steps.")
 
@@ -61,18 +61,8 @@ class BufferSaver:
         if sampled == self._sampled_when_saved:
             return
         try:
-            await self._table._save(self._path)
+            await save_table(self._table, self._path)
         except OSError as error:
             _log.warning(f"the replay buffer could not be saved for --resume: {error}")
         else:
             self._sampled_when_saved = sampled
-
-
-def _rebalance(table: Table) -> None:
-    """Forgive the debt that either side would have, if the run goes on with another ratio."""
-    limiter = table.limiter
-    assert isinstance(limiter, SamplesPerInsert)
-    due = limiter.ratio * table.rows_inserted
-    most_owed = max(limiter.tolerance, limiter.ratio * limiter.min_size)
-    if not -limiter.tolerance <= due - table.rows_sampled <= most_owed:
-        table._sampled = round(due)
