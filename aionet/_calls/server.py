@@ -74,6 +74,7 @@ class Server:
         )
         self._host = Host(address, settings, SERVICE, self._serve)
         self._was_entered = False
+        self._logged: BaseException | None = None
 
     @property
     def address(self) -> str:
@@ -99,7 +100,8 @@ class Server:
             await self._batches.close()
 
     async def _serve(self, conversation: Conversation) -> None:
-        answerer = Answerer(conversation, self._start, _describe, slots=CALL_SLOTS, copy=True)
+        conversation.channel.expects_replies = True
+        answerer = Answerer(conversation, self._start, self._describe, slots=CALL_SLOTS, copy=True)
         try:
             await conversation.run(answerer.handle)
         finally:
@@ -124,6 +126,13 @@ class Server:
         else:
             _run(handler, request)
 
+    def _describe(self, request: Request, error: BaseException) -> tuple[str, str]:
+        if error is not self._logged:  # the calls of a batch share theirs
+            _log.warning("a call failed", handler=request.operation[:100], exc_info=error)
+            self._logged = error
+            asyncio.get_running_loop().call_soon(setattr, self, "_logged", None)  # it pins frames
+        return type(error).__name__, _text_of(error)
+
 
 def _run(handler: Callable[[Any], Any], request: Request) -> None:
     try:
@@ -137,8 +146,7 @@ def _run(handler: Callable[[Any], Any], request: Request) -> None:
         request.answer(result)
 
 
-def _describe(request: Request, error: BaseException) -> tuple[str, str]:
-    _log.warning("a call failed", handler=request.operation[:100], exc_info=error)
+def _text_of(error: BaseException) -> str:
     # The summary copes with an error whose own __str__ fails.
     summary = traceback.TracebackException(type(error), error, None, compact=True)
     notes = [note for note in summary.__notes__ or () if isinstance(note, str)]
@@ -146,4 +154,4 @@ def _describe(request: Request, error: BaseException) -> tuple[str, str]:
     if notes:
         # The path to an unsendable result starts at the answer, which the user has never seen.
         text = text.replace("cannot send data[2]", "cannot send result", 1)
-    return type(error).__name__, text
+    return text

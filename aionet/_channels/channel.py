@@ -23,6 +23,9 @@ from aionet._tasks import PeerDeadline, Signal
 _log = get_logger(__name__)
 
 _BUSY_PEER_RECHECK_SECONDS = 0.5
+# The most that `expects_replies` keeps unacknowledged, and for how long.
+_DELAYED_BYTES = 32 << 10
+_DELAY_SECONDS = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,8 @@ class Channel:
         progress: notified on acknowledgements, and when the connection or the session changes.
         state: changed only by `handle`.
         failure: how the peer went, once it has.
+        expects_replies: set it if a message usually leads to one in return. Acknowledgements then
+            wait a little to go with that, which saves half of the system calls.
     """
 
     parser_type = FrameParser
@@ -77,10 +82,13 @@ class Channel:
         self.on_closed: Callable[[Channel], None] | None = None
         self.failure: PeerLost | None = None
         self.state = ChannelState.DISCONNECTED
+        self.expects_replies = False
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._pump: Pump | None = None
         self._deadline: PeerDeadline | None = None
+        self._delayed_ack: asyncio.TimerHandle | None = None
+        self._prompt_ack_bytes = _DELAYED_BYTES
         self._connections = 0
         self._send_order = asyncio.Lock()
         self._waiting_sends = 0
@@ -243,12 +251,21 @@ class Channel:
             outbox.acknowledge(parser.acknowledged)
             self.progress.notify()
         if parser.received != outbox.received:
-            # At once: whoever gets the message may then compute for long without yielding.
             outbox.received = parser.received
-            self._write_now()
+            is_urgent = parser.ended or parser.received_bytes >= self._prompt_ack_bytes
+            if is_urgent or not self.expects_replies:
+                # At once: whoever gets the message may then compute for long without yielding.
+                self._prompt_ack_bytes = parser.received_bytes + _DELAYED_BYTES
+                self._write_now()
+            elif self._delayed_ack is None:
+                self._delayed_ack = self._loop.call_later(_DELAY_SECONDS, self._acknowledge_late)
             self.arrivals.notify()
             if parser.ended:
                 self.on_end_of_stream()
+
+    def _acknowledge_late(self) -> None:
+        self._delayed_ack = None
+        self._write_now()
 
     def on_end_of_stream(self) -> None:
         self._finish_inbox(EndOfStream(f"{self.peer} has ended its stream"))
@@ -375,9 +392,10 @@ class Channel:
         self._write_now()
 
     def _detach(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
+        for timer in (self._deadline, self._delayed_ack):
+            if timer is not None:
+                timer.cancel()
         if self._pump is not None:
             self._pump.close()
-        self._pump = self._deadline = None
+        self._pump = self._deadline = self._delayed_ack = None
         self.parser.restart()

@@ -238,6 +238,8 @@ cdef class Outbox(Pacer):
         if position == self._end_of(self.written):
             if not self._control:
                 self._add_acknowledgement()
+            elif self.received != self._received_told:
+                stop = position  # a newer acknowledgement goes before any further message
             if self._control:
                 views.append(self._control)
                 self._control_gathered = True

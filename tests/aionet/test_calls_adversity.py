@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import aionet
+from aionet._session.outbox import Outbox
 from tests.aionet import raw, wire
 from tests.aionet.calling import OPEN_CALLS, Held, cancel, outcomes, served, settle, start
 from tests.aionet.pairs import LOOPBACK, events, peer_process
@@ -229,3 +230,35 @@ async def test_a_flood_of_quick_calls_lets_another_clients_call_through():
         await asyncio.gather(*calls)
     assert order.index("quiet") - before <= 2 * OPEN_CALLS
     assert [each for each in order if each != "quiet"] == list(range(5000))
+
+
+async def test_a_call_that_gets_no_answer_is_acknowledged_all_the_same():
+    call = wire.encode(("call", 0, "held", (0,)))
+    async with (
+        served({"held": Held()}) as (server, _),
+        raw.raw_client(server, HELLO + call) as (reader, _),
+    ):
+        await raw.read_frame(reader)
+        assert raw.parse_ack(await raw.read_frame(reader)) == 1
+
+
+async def test_neither_large_values_nor_leaving_wait_for_a_delayed_acknowledgement(monkeypatch):
+    monkeypatch.setattr("aionet._channels.channel._DELAY_SECONDS", 1e6)
+    held, limits = Held(), {"queue_bytes": 100_000, "peer_timeout": 1e6}
+    async with served({"held": held}, server=limits, client=limits) as (_, client):
+        calls = start(client, "held", [bytes(5000)] * 200)
+        await held.has_started(200)
+        held.release()
+        assert await asyncio.gather(*calls) == [bytes(5000)] * 200
+
+
+def test_a_message_never_overtakes_the_acknowledgement_of_one_that_came_before_it():
+    """Or a client that keeps to its bound on open calls could seem to be over it."""
+    outbox = Outbox(wire.LARGE, wire.LARGE)
+    outbox.received = 1
+    outbox.gather()
+    outbox.advance(0)  # the socket is full
+    outbox.received = 2
+    outbox.put("reply", True)
+    acks = [raw.frame(raw.ACK + count.to_bytes(8, "little")) for count in (1, 2)]
+    assert wire.drain(outbox) == b"".join(acks) + wire.encode("reply")

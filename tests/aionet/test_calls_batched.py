@@ -9,6 +9,7 @@ import torch
 
 import aionet
 from tests.aionet.calling import Held, cancel, outcomes, served, settle, start
+from tests.aionet.pairs import events
 from tests.aionet.values import assert_same
 from tests.waiting import until
 
@@ -78,7 +79,9 @@ async def test_a_tuple_an_array_or_a_tensor_gives_each_call_its_row(stack):
         (lambda values: np.array(3), "must return a list"),
     ],
 )
-async def test_a_bad_batch_fails_its_own_calls_and_the_server_goes_on(wrong, text, is_coroutine):
+async def test_a_bad_batch_fails_its_own_calls_and_the_server_goes_on(
+    wrong, text, is_coroutine, caplog
+):
     def act(values):
         return wrong(values) if "bad" in values else values
 
@@ -92,6 +95,7 @@ async def test_a_bad_batch_fails_its_own_calls_and_the_server_goes_on(wrong, tex
     for error in got[3:6]:
         assert isinstance(error, aionet.RemoteError)
         assert text in str(error)
+    assert len(events(caplog, "a call failed")) == 1
 
 
 async def test_one_result_that_cannot_be_sent_spares_the_rest_of_its_batch():
