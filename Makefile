@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := AIONET_COMPILE=0 $(BIN)/pip install --quiet --no-compile -c constraints.txt
 CYTHON_SOURCES := $(sort $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd'))
 
-.PHONY: build dev demo test test-checked test-installs test-released lint bench interop
+.PHONY: build dev demo test test-checked test-installs test-released lint bench bench-released interop
 
 # pip does not byte-compile, so Python must be free to keep the bytecode of what it imports.
 build dev demo test-released: export PYTHONDONTWRITEBYTECODE =
@@ -52,7 +52,10 @@ lint: dev
 
 bench: dev
 	$(MAKE) -C bench peers
-	$(BIN)/python -m bench $(CASE)
+	$(BIN)/python -m bench $(CASE); peers=$$?; $(BIN)/python -m bench --released $(CASE) && exit $$peers
+
+bench-released: dev
+	$(BIN)/python -m bench --released $(CASE)
 
 interop: dev
 	$(MAKE) -C bench peers

@@ -12,10 +12,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
-from bench.harness import network, report
-from bench.harness.case import Case
+from bench.harness import network, released, report
+from bench.harness.case import Case, Contender
 from bench.harness.results import Result
 from bench.harness.rounds import run_case
+from tools.releases import RELEASES, BuildError, build_release
 
 
 def find_cases(package: ModuleType) -> list[Case]:
@@ -43,6 +44,8 @@ def choose(names: Sequence[str], patterns: Sequence[str], kind: str) -> set[str]
 def main(cases: Sequence[Case], argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(argv)
+    if options.released and (options.only or options.json):
+        parser.error("--released runs only our own side, and takes neither --only nor --json")
     try:
         names = choose([case.name for case in cases], options.cases, "case")
         cases = [case for case in cases if case.name in names]
@@ -56,12 +59,34 @@ def main(cases: Sequence[Case], argv: Sequence[str] | None = None) -> int:
         for case in cases:
             print(f"{case.name}: {case.title} ({', '.join(c.name for c in case.contenders)})")
         return 0
+    rounds, seconds = options.rounds, options.seconds
+    cases = [replace(c, rounds=rounds or c.rounds, seconds=seconds or c.seconds) for c in cases]
+    if options.released:
+        try:
+            passed = [_compare_with(each, cases, every=not options.cases) for each in RELEASES]
+        except BuildError as error:
+            parser.exit(1, f"error: {error}\n")
+        return 0 if all(passed) else 1
     _note_shared_network(cases)
-    results = [_run_and_print(case, options, wanted) for case in cases]
+    results = [_run_and_print(case, wanted) for case in cases]
     print(report.target_table(results))
     if options.json:
         options.json.write_text(json.dumps(report.as_json(results), indent=2) + "\n")
     return 0 if all(result.passed for result in results) else 1
+
+
+def _compare_with(release: str, cases: Sequence[Case], *, every: bool) -> bool:
+    """Print the comparison. With `every`, a released case that `cases` lacks is a failure."""
+    programs = released.released_programs(build_release(release))
+    comparisons = []
+    for case in cases:
+        if case.name in programs:
+            comparisons.append(released.compare(case, Contender(release, programs.pop(case.name))))
+            print(*filter(None, released.row(comparisons[-1])), sep="  ", file=sys.stderr)
+    print(released.table(release, comparisons) if comparisons else f"{release} has no such case.")
+    if gone := every and programs:
+        print(f"\nFAILED: these released cases have gone: {', '.join(gone)}")
+    return not gone and all(comparison.passed for comparison in comparisons)
 
 
 def _note_shared_network(cases: Sequence[Case]) -> None:
@@ -73,9 +98,8 @@ def _note_shared_network(cases: Sequence[Case]) -> None:
         )
 
 
-def _run_and_print(case: Case, options: argparse.Namespace, wanted: set[str]) -> Result:
-    rounds, seconds = options.rounds or case.rounds, options.seconds or case.seconds
-    result = run_case(replace(case, rounds=rounds, seconds=seconds), wanted.__contains__)
+def _run_and_print(case: Case, wanted: set[str]) -> Result:
+    result = run_case(case, wanted.__contains__)
     for name, outcome in result.outcomes.items():
         if outcome.broken and outcome.log:
             print(f"Last output of {name} in {case.name}:\n{outcome.log}", file=sys.stderr)
@@ -101,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="a name, prefix or glob (default: all)")
     add("--list", action="store_true", help="show the cases and their contenders; run nothing")
+    add("--released", action="store_true", help="compare with the released code, not the peers")
     add("--only", action="append", default=[], metavar="NAME", help="a contender; repeat for more")
     add("--rounds", type=positive(int), help="counted rounds (default: the case's own)")
     add("--seconds", type=positive(float), help="length of a round (default: the case's own)")

@@ -73,7 +73,7 @@ def _contender_row(result: Result, name: str) -> list[str]:
         name,
         case.unit.show(outcome.median),
         f"{case.unit.show(min(outcome.values))} to {case.unit.show(max(outcome.values))}",
-        "" if advantage is None else _times(three_digits(advantage)),
+        "" if advantage is None else times(three_digits(advantage)),
         ", ".join(extras),
     ]
 
@@ -83,7 +83,7 @@ def _show_target(target: Ratio | Limit, unit: Unit) -> str:
         return f"{'at least' if unit.higher_is_better else 'at most'} {unit.show(target.value)}"
     # Names may hold commas.
     rivals = ("the best of " if len(target.against) > 1 else "") + "; ".join(target.against)
-    return f"{_times(f'{target.times:.3g}')} {rivals}"
+    return f"{times(f'{target.times:.3g}')} {rivals}"
 
 
 def _show_reached(verdict: Verdict, result: Result) -> str:
@@ -91,10 +91,10 @@ def _show_reached(verdict: Verdict, result: Result) -> str:
         return ", ".join(f"{name}: {result.outcomes[name].status}" for name in verdict.lacking)
     if verdict.best is None:
         return result.case.unit.show(verdict.reached)
-    return f"{_times(three_digits(verdict.reached))} {verdict.best}"
+    return f"{times(three_digits(verdict.reached))} {verdict.best}"
 
 
-def _times(number: str) -> str:
+def times(number: str) -> str:
     return number + "\N{MULTIPLICATION SIGN}"
 
 
