@@ -1,10 +1,9 @@
 from ._epochs.runner import EpochRunner
-from ._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
+from ._errors import CheckpointError, NonFiniteError, RankError, RunFolderError, SetupError
 from ._events import EpochEvent, RunResult, StepEvent
 from ._metrics.base import Metric
 from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, Mean, WeightedTotal
 from ._metrics.recorder import ErrorRecorder
-from ._ranks import RankError
 from ._recipes import load_policy
 from ._trainer import Trainer
 from .sources._replay import ReplayLoader

@@ -24,6 +24,10 @@ class NonFiniteError(ArithmeticError):
     """A loss or a gradient is NaN or infinite."""
 
 
+class RankError(RuntimeError):
+    """Another rank of the run failed, was cancelled, or cannot be reached."""
+
+
 class DataError(ValueError):
     """A file of data is damaged or of another kind, or its converter failed. `path` is the file."""
 

@@ -4,12 +4,13 @@ import argparse
 import time
 
 from training._cli import interrupts
-from training._cli.options import Commands, add_client_options, client_context, read_token, seconds
+from training._cli.options import add_client_options, client_context, read_token, seconds
 from training._cli.output import print_result
 
 _GRACE_SECONDS = 1.5
 
-_DESCRIPTION = """\
+SUMMARY = "join a run of `aionet train` as one more actor, from any machine"
+DESCRIPTION = """\
 Join a cartpole or atari run of `aionet train` as one more actor, until that run
 is over. The run sends its settings, so this machine needs only the same release
 of aionet, and the environment's packages.
@@ -18,7 +19,7 @@ The run prints its address as it starts, after "Actors join with". By default
 that is a free port on 127.0.0.1, which other machines cannot reach: for them,
 set the run's address, and give it a token.
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   # on the learner's machine, 10.0.0.1
   aionet train cartpole --set address=tcp://0.0.0.0:7000 --token-file token
@@ -27,13 +28,7 @@ examples:
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "act",
-        help="join a run of `aionet train` as one more actor, from any machine",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", metavar="ADDRESS", help="the run's, as tcp://host:port")
     parser.add_argument(
         "--allow-import",
@@ -50,10 +45,9 @@ def add_parser(commands: Commands) -> None:
         help="how long to wait for the server, at the start and after losing it (default: 30)",
     )
     add_client_options(parser)
-    parser.set_defaults(execute=_execute)
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     from training._cli.progress import CommandDisplay
     from training._recipes.remote_actor import RemoteActor
 

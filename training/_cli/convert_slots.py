@@ -1,6 +1,7 @@
 """`aionet convert-slots`"""
 
 import argparse
+import codecs
 import difflib
 import os
 import re
@@ -9,16 +10,15 @@ from collections import Counter
 from collections.abc import Collection
 from functools import partial
 
-from training._cli.options import Commands
 from training._errors import InputError
 from training.sources.timesplit._notation import expand_ranges
 
 _MAX_LINE_BYTES = 1 << 20
 _MAX_NAMES_KEPT = 100_000
 _MAX_NAMES_SHOWN = 10
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
-_DESCRIPTION = """\
+SUMMARY = "turn raw click logs into the MultiSlot lines that aionet reads"
+DESCRIPTION = """\
 Turn raw click logs on standard input into MultiSlot lines on standard output.
 A raw line is a list of slot:value tokens. A MultiSlot line has, for each slot
 in order, the number of its values and then the values. TimeSplitDataset and the
@@ -29,20 +29,14 @@ with --slots click,1-2,dense:
   in:   click:1 dense:0.5 dense:0.25 1:715353 2:42
   out:  1 1 1 715353 1 42 2 0.5 0.25
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   aionet convert-slots --slots click,1-26,dense_feature < raw.txt > slots.txt
   aionet convert-slots --form value:slot --slots 1-301 < raw.txt
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "convert-slots",
-        help="turn raw click logs into the MultiSlot lines that aionet reads",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--slots",
         required=True,
@@ -58,7 +52,6 @@ def add_parser(commands: Commands) -> None:
         default="slot:value",
         help="which side of a token's colon names the slot (default: slot:value)",
     )
-    parser.set_defaults(execute=_execute)
 
 
 def _slot_names(text: str) -> list[bytes]:
@@ -76,14 +69,14 @@ def _slot_names(text: str) -> list[bytes]:
     return [os.fsencode(name) for name in names]
 
 
-def _execute(arguments: argparse.Namespace) -> int:
-    longest = _MAX_LINE_BYTES + len(_BYTE_ORDER_MARK + b"\r\n")
+def execute(arguments: argparse.Namespace) -> int:
+    longest = _MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
     lines = iter(partial(sys.stdin.buffer.readline, longest), b"")
     absent = _AbsentSlots(arguments.slots)
     # Its own buffer: PYTHONUNBUFFERED would cost a system call a line.
     with open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
         for number, line in enumerate(lines, 1):
-            line = line.removeprefix(_BYTE_ORDER_MARK) if number == 1 else line
+            line = line.removeprefix(codecs.BOM_UTF8) if number == 1 else line
             try:
                 output.write(_convert(line, arguments.slots, arguments.form, absent))
             except InputError as error:

@@ -7,11 +7,20 @@ from collections.abc import Sequence
 from training._cli import act, config, convert_slots, evaluate, report, serve, status, train
 from training._cli.options import CommandParser
 from training._cli.output import print_error
-from training._errors import InputError, NonFiniteError, RunFailed, SetupError
+from training._errors import DataError, InputError, NonFiniteError, RankError, RunFailed, SetupError
 
-# Each has `add_parser(commands)`, which sets `execute` to a function from the arguments to the
-# exit status. They keep heavy imports inside that function, so that `--help` is instant.
-_COMMANDS = (train, serve, act, status, evaluate, report, config, convert_slots)
+# Each has a `SUMMARY`, a `DESCRIPTION`, `EXAMPLES`, `add_arguments(parser)`, and `execute`, from
+# the arguments to the exit status. Heavy imports stay inside that, so that `--help` is instant.
+_COMMANDS = {
+    "train": train,
+    "serve": serve,
+    "act": act,
+    "status": status,
+    "eval": evaluate,
+    "report": report,
+    "config": config,
+    "convert-slots": convert_slots,
+}
 
 _DESCRIPTION = """\
 Train models from experience that actors stream into a replay buffer.
@@ -41,10 +50,10 @@ def dispatch(argv: Sequence[str] | None) -> int:
             parser.print_help(sys.stderr)
             return 2
         exit_status: int = arguments.execute(arguments)
-    except (InputError, SetupError) as error:
+    except (InputError, SetupError, DataError) as error:
         print_error(error)
         return 2
-    except (RunFailed, NonFiniteError, OSError, MemoryError) as error:
+    except (RunFailed, RankError, NonFiniteError, OSError, MemoryError) as error:
         print_error(error)
         return 1
     return exit_status
@@ -54,6 +63,10 @@ def _build_parser() -> argparse.ArgumentParser:
     parser = CommandParser(prog="aionet", description=_DESCRIPTION, epilog=_EPILOG)
     parser.add_argument("--version", action="store_true", help="show the release and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in _COMMANDS:
-        command.add_parser(commands)
+    for name, command in _COMMANDS.items():
+        own = commands.add_parser(
+            name, help=command.SUMMARY, description=command.DESCRIPTION, epilog=command.EXAMPLES
+        )
+        command.add_arguments(own)
+        own.set_defaults(execute=command.execute)
     return parser

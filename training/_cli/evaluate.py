@@ -4,29 +4,23 @@ import argparse
 from pathlib import Path
 
 from training._cli.choice import CONFIG_FILE, stored_choice
-from training._cli.options import Commands
 from training._cli.output import print_result
 from training._errors import InputError, whole_number
 
-_DESCRIPTION = """\
+SUMMARY = "score the best policy of a run on fresh episodes"
+DESCRIPTION = """\
 Score the best policy of a cartpole, atari or go run of `aionet train` on fresh
 episodes, and print the figures as one line of JSON. A clicks run, or a run of
 your own EpochRunner, has no episodes to play: use `aionet report` for those.
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   aionet eval runs/cartpole-1
   aionet eval runs/go-1 --episodes 400 --seed 0
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "eval",
-        help="score the best policy of a run on fresh episodes",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="made by `aionet train`")
     parser.add_argument(
         "--episodes", type=int, default=100, metavar="N", help="how many to play (default: 100)"
@@ -34,10 +28,9 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument(
         "--seed", type=int, metavar="N", help="play the same episodes each time (default: random)"
     )
-    parser.set_defaults(execute=_execute)
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     run_dir, episodes = arguments.run_dir, whole_number("--episodes", arguments.episodes, least=1)
     seed = None if arguments.seed is None else whole_number("--seed", arguments.seed, least=0)
     if not (run_dir / CONFIG_FILE).exists():

@@ -4,12 +4,12 @@ import argparse
 import os
 import ssl
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 from training._errors import InputError
 from training._recipes.settings import read_text
 
-Commands: TypeAlias = "argparse._SubParsersAction[CommandParser]"
+TOKEN_VARIABLE = "AIONET_TOKEN"
 
 _MAX_SECONDS = 10**9
 
@@ -35,9 +35,6 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a finite number of seconds above 0, not {text!r}")
-
-
-TOKEN_VARIABLE = "AIONET_TOKEN"
 
 
 class _RefuseToken(argparse.Action):

@@ -4,34 +4,27 @@ import argparse
 import sys
 from pathlib import Path
 
-from training._cli.options import Commands
 from training._cli.output import print_result
 from training._errors import InputError
 from training._text import one_line
 
-_DESCRIPTION = """\
+SUMMARY = "write a run's curves, settings and failures to report.html"
+DESCRIPTION = """\
 Write a run's curves, settings and failures to report.html in its folder, and
 print a summary as one line of JSON. It takes the folder of any run, finished or
 not, from `aionet train` or from your own EpochRunner.
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   aionet report runs/cartpole-1
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "report",
-        help="write a run's curves, settings and failures to report.html",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the folder with lc.csv")
-    parser.set_defaults(execute=_execute)
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     from training._report import REPORT_FILE, write_report
 
     run_dir = arguments.run_dir

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from training._cli import options
-from training._cli.options import Commands
 from training._cli.output import in_command_terms, print_result
 from training._errors import InputError
 
 if TYPE_CHECKING:
     from rbcore.service import ReplayServer, Table
 
-_DESCRIPTION = """\
+SUMMARY = "serve the replay tables that a TOML file describes"
+DESCRIPTION = """\
 Serve replay tables to rbcore.service clients. Once it listens, it prints its
 address and its tables' sizes as one line of JSON. Ctrl-C or SIGTERM ends it,
 after a last snapshot if there is a snapshot_dir.
@@ -45,25 +45,18 @@ each table's keys, under [tables.NAME] (the first choice is the default):
   max_uses           draws after which a row is removed (default: no limit)
   seed               seeds the sampler (default: random)
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   aionet serve server.toml
   aionet serve server.toml --token-file token
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "serve",
-        help="serve the replay tables that a TOML file describes",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config", type=Path, metavar="CONFIG.toml", help="the address, tables and snapshots"
     )
     options.add_token_option(parser)
-    parser.set_defaults(execute=_execute)
 
 
 class _Formatter(logging.Formatter):
@@ -71,7 +64,7 @@ class _Formatter(logging.Formatter):
         return in_command_terms(super().formatMessage(record))
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     import asyncio
 
     token = options.read_token(arguments.token_file)

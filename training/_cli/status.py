@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from training._cli import interrupts, options
-from training._cli.options import Commands, seconds
+from training._cli.options import seconds
 from training._cli.output import print_result
 from training._errors import InputError, RunFailed
 from training._text import printable
@@ -15,24 +15,19 @@ _MAX_CLIENTS = 20
 
 _Status = Mapping[str, Any]
 
-_DESCRIPTION = """\
+SUMMARY = "show a replay server's tables and clients, and who waits for whom"
+DESCRIPTION = """\
 Show a replay server's sizes, rates, memory and clients, and who waits for whom.
 It may be a server of `aionet serve`, of `aionet train` or of your own.
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   aionet status tcp://127.0.0.1:7000
   aionet status tcp://10.0.0.1:7000 --token-file token --tls-ca cert.pem --json
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "status",
-        help="show a replay server's tables and clients, and who waits for whom",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", metavar="ADDRESS", help="tcp://HOST:PORT or unix://PATH")
     parser.add_argument("--json", action="store_true", help="print it all as one JSON object")
     parser.add_argument(
@@ -43,10 +38,9 @@ def add_parser(commands: Commands) -> None:
         help="how long to wait for the server (default: 5)",
     )
     options.add_client_options(parser)
-    parser.set_defaults(execute=_execute)
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     status = interrupts.run(lambda: _fetch(arguments), _GRACE_SECONDS)
     if arguments.json:
         print_result(status)

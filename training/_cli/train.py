@@ -15,7 +15,7 @@ from training._cli.choice import (
     choose_with_ranks,
     stored_choice,
 )
-from training._cli.options import Commands, add_token_option, read_token, server_context
+from training._cli.options import add_token_option, read_token, server_context
 from training._cli.output import print_result
 from training._errors import InputError
 from training._recipes.ranks import Place
@@ -27,7 +27,8 @@ _GRACE_SECONDS = 1.5
 
 _RUNS = Path("runs")
 
-_DESCRIPTION = """\
+SUMMARY = "train with a recipe until it reaches its goal or spends its budget"
+DESCRIPTION = """\
 Train with a recipe until it reaches its goal or spends its budget. Progress
 goes to standard error, and the result to standard output, as one line of JSON.
 After Ctrl-C, --resume goes on from the last whole epoch.
@@ -44,7 +45,7 @@ recipes:
 
 Install an extra from aionet's clone, as in: pip install '.[atari]'
 """
-_EXAMPLES = """\
+EXAMPLES = """\
 examples:
   aionet train cartpole
   aionet train cartpole --set env=Acrobot-v1 --run-dir runs/a
@@ -52,13 +53,7 @@ examples:
 """
 
 
-def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "train",
-        help="train with a recipe until it reaches its goal or spends its budget",
-        description=_DESCRIPTION,
-        epilog=_EXAMPLES,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument(
         "--run-dir",
@@ -80,10 +75,9 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument(
         "--tls-key", type=Path, metavar="FILE", help="its key, unless that file holds it too"
     )
-    parser.set_defaults(execute=_execute)
 
 
-def _execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
     place, security = Place.from_environment(), _security(arguments)

@@ -12,8 +12,7 @@ from training._epochs.feeds import Loader, check_loader
 from training._epochs.loop import EpochLoop, RunPlan
 from training._errors import SetupError, SetupTypeError, flag, unknown, whole_number
 from training._events import EpochEvent, RunResult, StepEvent
-from training._folder.columns import ColumnGuide
-from training._folder.config import plain_config
+from training._folder.description import ColumnGuide, plain_config
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
 from training._trainer import Stepper, Trainer

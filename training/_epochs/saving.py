@@ -8,7 +8,7 @@ from typing import Any
 
 from aionet._internal import get_logger
 from training._folder.checkpoint import read_checkpoint, write_checkpoint
-from training._folder.config import config_as_toml
+from training._folder.description import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder
 from training._ranks import Failure, Ranks
 from training._state.hyperparameters import reconcile

@@ -19,7 +19,7 @@ from typing import Any
 from aionet._internal import locked, replacing
 from training._errors import CheckpointError, RunFolderError
 from training._events import Row
-from training._folder.config import MARK
+from training._folder.description import CONFIG_MARK
 
 FIRST = "checkpoint_0.pth"
 LAST = "checkpoint_last.pth"
@@ -106,7 +106,7 @@ def _must_resume(path: Path, resume: bool) -> bool:
             )
         return True
     if "config.toml" in found:
-        is_ours = (path / "config.toml").read_bytes().startswith(MARK.encode())
+        is_ours = (path / "config.toml").read_bytes().startswith(CONFIG_MARK.encode())
         foreign = [] if is_ours else ["config.toml"]
     else:
         foreign = [] if LAST in found else found

@@ -13,23 +13,6 @@ from training._errors import SetupError, flag, unknown
 from training._events import Figures
 from training._metrics.base import Average, Derived, Floats, Metric, Outputs, as_floats, output
 
-__all__ = [
-    "AUC",
-    "MAE",
-    "RMSE",
-    "Accuracy",
-    "ComponentRMSE",
-    "Derived",
-    "Floats",
-    "LogLoss",
-    "Mean",
-    "Metric",
-    "Outputs",
-    "WeightedTotal",
-    "as_floats",
-    "metric_from_settings",
-]
-
 
 class Mean(Average):
     """The mean of the output `key`.

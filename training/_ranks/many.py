@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from training._errors import Abandoned, SetupError
+from training._errors import Abandoned, RankError, SetupError
 from training._ranks.codec import decode, encode
-from training._ranks.one import AlarmListener, Failure, RankError, Ranks, StepVote
+from training._ranks.one import AlarmListener, Failure, Ranks, StepVote
 
 T = TypeVar("T")
 

@@ -7,13 +7,9 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from torch import Tensor, nn
 
-from training._errors import CheckpointError, NonFiniteError, RunFolderError, SetupError
+from training._errors import CheckpointError, NonFiniteError, RankError, RunFolderError, SetupError
 
 T = TypeVar("T")
-
-
-class RankError(RuntimeError):
-    """Another rank of the run failed, was cancelled, or cannot be reached."""
 
 
 _SHARED_ERRORS = {

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from training._events import Figures
-from training._metrics.metrics import Derived, Floats, Metric, Outputs
+from training._metrics.base import Derived, Floats, Metric, Outputs
 from training._recipes.ranks import Place
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from training._folder.columns import GUIDE_FILE, ColumnGuide
+from training._folder.description import GUIDE_FILE, ColumnGuide
 from training._report.curves import Values, read_curves, read_text
 
 T = TypeVar("T")

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from aionet._internal import get_logger
 from training._errors import Abandoned, SetupError
 from training._events import Row
-from training._folder.columns import ColumnGuide
+from training._folder.description import ColumnGuide
 from training._report import write_report
 from training._watch.display import LineDisplay, open_display
 from training._watch.observers import Observer, Observers, TensorBoardLog, require_tensorboard
@@ -20,31 +21,23 @@ _QUICK_REPORT_BYTES = 250_000
 log = get_logger(__name__)
 
 
+@dataclass(frozen=True)
 class Watch:
     """The ways in which the user has asked to see a run."""
 
-    def __init__(
-        self,
-        guide: ColumnGuide,
-        *,
-        train_loader: str,
-        epochs: int,
-        run_dir: Path | None,
-        resume: bool,
-        progress: bool,
-        tensorboard: bool,
-    ) -> None:
-        if tensorboard:
-            if run_dir is None:
+    guide: ColumnGuide
+    train_loader: str
+    epochs: int
+    run_dir: Path | None
+    resume: bool
+    progress: bool
+    tensorboard: bool
+
+    def __post_init__(self) -> None:
+        if self.tensorboard:
+            if self.run_dir is None:
                 raise SetupError("tensorboard=True needs a run_dir to write to.")
             require_tensorboard()
-        self._guide = guide
-        self._train_loader = train_loader
-        self._epochs = epochs
-        self._run_dir = run_dir
-        self._resume = resume
-        self._progress = progress
-        self._tensorboard = tensorboard
 
     @contextlib.contextmanager
     def open(self, history: list[Row], changes: Sequence[str]) -> Iterator[Observer]:
@@ -56,14 +49,14 @@ class Watch:
                 observers.append(observer)
                 stack.callback(observer.close)
 
-            if self._run_dir is not None:
-                folder = self._run_dir.absolute()
-                self._guide.write(folder)
+            if self.run_dir is not None:
+                folder = self.run_dir.absolute()
+                self.guide.write(folder)
                 stack.enter_context(_reporting(folder))
-                if self._tensorboard:
-                    add(TensorBoardLog(folder / "tensorboard", self._guide, history))
-            if self._progress:
-                add(display := open_display(self._guide, self._epochs))
+                if self.tensorboard:
+                    add(TensorBoardLog(folder / "tensorboard", self.guide, history))
+            if self.progress:
+                add(display := open_display(self.guide, self.epochs))
                 stack.enter_context(self._announcing(display, history, changes))
             yield observers[0] if len(observers) == 1 else Observers(observers)
 
@@ -72,13 +65,13 @@ class Watch:
         self, display: LineDisplay, history: list[Row], changes: Sequence[str]
     ) -> Iterator[None]:
         """Say where the run starts, and where a cancelled one can go on."""
-        folder, before = repr(str(self._run_dir)), history[-1]["epoch"] if history else 0
-        if before >= self._epochs and history:
+        folder, before = repr(str(self.run_dir)), history[-1]["epoch"] if history else 0
+        if before >= self.epochs and history:
             display.notice(f"{folder} has completed epoch {before}. To go on, raise epochs.")
         else:
             if history:
                 display.notice(f"resuming {folder} after epoch {before}")
-            elif self._resume:
+            elif self.resume:
                 display.notice(f"{folder} holds no completed epoch, so the run starts afresh")
             display.notice(self._plan())
         for change in changes:
@@ -86,18 +79,18 @@ class Watch:
         try:
             yield
         except Abandoned:
-            if self._run_dir is not None and (saved := display.last_epoch or before):
+            if self.run_dir is not None and (saved := display.last_epoch or before):
                 display.notice(
                     f"cancelled. Epoch {saved} is saved in {folder}: go on with resume=True."
                 )
             raise
 
     def _plan(self) -> str:
-        plan = f"training on {self._train_loader}"
-        if self._guide.best is None:
+        plan = f"training on {self.train_loader}"
+        if self.guide.best is None:
             return plan
-        end = "highest" if self._guide.maximize else "lowest"
-        return f"{plan}; best is the {end} {' '.join(self._guide.best)}"
+        end = "highest" if self.guide.maximize else "lowest"
+        return f"{plan}; best is the {end} {' '.join(self.guide.best)}"
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from training._events import EpochEvent
-from training._folder.columns import ColumnGuide
+from training._folder.description import ColumnGuide
 from training._text import figure, one_line, with_unit
 from training._watch.observers import Observer
 

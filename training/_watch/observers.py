@@ -8,7 +8,7 @@ from typing import Any
 from training._distribution import missing
 from training._errors import SetupError
 from training._events import EpochEvent, Row
-from training._folder.columns import ColumnGuide
+from training._folder.description import ColumnGuide
 
 
 class Observer:

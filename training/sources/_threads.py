@@ -44,9 +44,6 @@ class Threads:
         job.add_done_callback(self._forget)
         return job
 
-    async def run(self, function: Callable[..., _T], *arguments: object) -> _T:
-        return await outcome(self.start(function, *arguments))
-
     async def close(self) -> None:
         """Stop the jobs and wait for the threads. A cancellation is raised only after that."""
         self.stop.set()
@@ -59,6 +56,12 @@ class Threads:
     def _forget(self, job: asyncio.Future[Any]) -> None:
         self._jobs.discard(job)
         job.exception()  # Only the first failure is raised, and asyncio would log the others.
+
+
+async def run_stoppable(function: Callable[[Stop], _T]) -> _T:
+    """Call `function` on a thread. Cancelling sets the `Stop` that it is given, and then waits."""
+    async with Threads() as threads:
+        return await outcome(threads.start(function, threads.stop))
 
 
 async def outcome(job: asyncio.Future[_T]) -> _T:

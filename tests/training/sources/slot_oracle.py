@@ -6,7 +6,8 @@ from itertools import cycle, pairwise
 
 import numpy as np
 
-from training.sources.timesplit._slots import MAX_LINE_BYTES, SlotFormatError, SlotParser
+from training.sources.timesplit._parser import SlotFormatError
+from training.sources.timesplit._slots import MAX_LINE_BYTES, SlotParser
 
 FLOAT = re.compile(rb"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 

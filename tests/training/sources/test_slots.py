@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from tests.training.sources.slot_oracle import expected, parsed, rows_of
 from tests.waiting import PATIENCE
-from training.sources.timesplit._slots import Batcher, SlotFormatError, SlotParser, concatenate
+from training.sources.timesplit._parser import SlotFormatError
+from training.sources.timesplit._slots import Batcher, SlotParser, concatenate
 
 SLOTS = {"ids": "uint64", "dense": "float"}
 FLOATS = {"dense": "float"}

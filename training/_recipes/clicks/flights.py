@@ -20,8 +20,8 @@ from typing import NamedTuple
 from aionet._internal import on_thread
 from training._distribution import missing
 from training._errors import InputError
-from training._recipes.clicks.settings import DAY_MINUTES, ClickSettings
-from training.sources.timesplit._notation import parse_time
+from training._recipes.clicks.settings import ClickSettings
+from training.sources.timesplit._notation import MINUTES_A_DAY, parse_time
 
 _BEGIN, _END = datetime(2013, 1, 1), datetime(2014, 1, 1)
 _LATE_MINUTES = 15
@@ -78,7 +78,7 @@ def _with_times(settings: ClickSettings) -> tuple[ClickSettings, list[date]]:
     begin_time = settings.begin_time or f"{_BEGIN:%Y%m%d}"
     begin = parse_time(begin_time, name="begin_time")
     minutes, available = (
-        settings.time_window_min or DAY_MINUTES,
+        settings.time_window_min or MINUTES_A_DAY,
         (_END - begin) // timedelta(minutes=1),
     )
     windows = settings.windows or max(available // minutes, 1)

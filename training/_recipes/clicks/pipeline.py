@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from training._errors import InputError, RunFailed
+from training._errors import InputError
 from training._events import EpochEvent
 from training._metrics.recorder import ErrorRecorder
-from training._ranks import RankError
 from training._recipes.clicks import flights
 from training._recipes.clicks.model import ClickModel, step
 from training._recipes.clicks.predictions import Predictions, quality_metrics
@@ -19,7 +18,7 @@ from training._recipes.clicks.settings import ClickSettings
 from training._recipes.recipe import Outcome, RecipeRun
 from training._recipes.settings import read_toml
 from training._trainer import Trainer
-from training.sources.timesplit import DataError, OnlineTraining, TimeSplitDataset
+from training.sources.timesplit import OnlineTraining, TimeSplitDataset
 from training.sources.timesplit._notation import format_time, parse_time
 
 _PREFETCH = 8
@@ -31,23 +30,19 @@ async def train(run: RecipeRun[ClickSettings]) -> Outcome:
     Cancelling it leaves the checkpoint and the predictions of the last whole window.
 
     Raises:
-        InputError: the settings or a file of logs cannot be used.
+        InputError: the settings cannot be used.
+        DataError: a file of logs cannot be used.
         TimeoutError: a window did not land in time.
-        RunFailed: another rank has failed.
+        RankError: another rank has failed.
     """
     if run.security.context or run.security.token_file:
         raise InputError("the clicks recipe serves nothing. Drop --tls-cert and --token-file.")
     run.settings.check()
     logging.getLogger("training.sources.timesplit").setLevel(logging.INFO)  # to say what is awaited
-    try:
-        if run.settings.data_path:
-            return await _train_on_logs(run, run.settings)
-        async with flights.as_logs(run.settings, run.place.size) as settings:
-            return await _train_on_logs(run, settings)
-    except DataError as error:
-        raise InputError(str(error)) from None
-    except RankError as error:
-        raise RunFailed(str(error)) from None
+    if run.settings.data_path:
+        return await _train_on_logs(run, run.settings)
+    async with flights.as_logs(run.settings, run.place.size) as settings:
+        return await _train_on_logs(run, settings)
 
 
 async def _train_on_logs(run: RecipeRun[ClickSettings], settings: ClickSettings) -> Outcome:

@@ -8,7 +8,8 @@ import numpy as np
 
 from aionet._internal import replacing
 from training._errors import RunFailed
-from training._metrics.metrics import AUC, Floats, LogLoss, Metric, Outputs, as_floats
+from training._metrics.base import Floats, Metric, Outputs, as_floats
+from training._metrics.metrics import AUC, LogLoss
 from training._metrics.recorder import ErrorRecorder
 
 FORMAT = 1

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 from training._errors import InputError
 from training._recipes.settings import setting
-from training.sources.timesplit._notation import expand_ranges
+from training.sources.timesplit._notation import MINUTES_A_DAY, expand_ranges
 
-DAY_MINUTES = 24 * 60
-
-_MAX_MINUTES = 366 * DAY_MINUTES
+_MAX_MINUTES = 366 * MINUTES_A_DAY
 
 # What describes the user's logs, and has no meaning for the flights.
 _OF_LOGS = (
@@ -47,7 +45,7 @@ class ClickSettings:
         "", "A TOML file of fsspec's options, such as endpoint_url. Only its name is stored."
     )
     split_interval: int = setting(
-        DAY_MINUTES, "The minutes of one partition.", at_least=1, at_most=DAY_MINUTES
+        MINUTES_A_DAY, "The minutes of one partition.", at_least=1, at_most=MINUTES_A_DAY
     )
     streaming: bool = setting(False, "Read each window twice, and never hold it in memory.")
     begin_time: str = setting(

@@ -15,7 +15,6 @@ import torch
 import training
 from aionet._internal import get_logger
 from rbcore.service import ReplayServer, Table
-from training._errors import RunFailed
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
 from training._recipes.dqn.settings import WEIGHTS
@@ -86,16 +85,13 @@ class DQNLearner:
         """Train, and score the best policy. Cancelling it cancels the epoch runner.
 
         Raises:
-            RunFailed: another rank has failed or gone.
+            RankError: another rank has failed or gone.
         """
         rng = np.random.default_rng([self._settings.seed, 1, self._earlier_steps])
         with self._variant.scorer(rng) as self._scorer:
             if not self._finished():
                 self._announce()
-                try:
-                    await self._runner.run()
-                except training.RankError as error:
-                    raise RunFailed(str(error)) from None
+                await self._runner.run()
             elif self._is_first:
                 _log.info("This run has already reached its goal or spent its budget.")
             if not self._is_first:

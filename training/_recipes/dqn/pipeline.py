@@ -37,7 +37,8 @@ async def train(run: RecipeRun[Any], variant: Variant) -> Outcome:
 
     Raises:
         InputError: the settings or the address cannot be used.
-        RunFailed: every local actor has died, or another rank has.
+        RunFailed: every local actor has died.
+        RankError: another rank has failed or gone.
     """
     run = with_security_required(run)
     table = _make_table(run.settings, variant, run.place)

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from training._recipes.go.games import Floats
 from training._recipes.go.settings import GoSettings
-
-Floats = NDArray[np.float32]
 
 _PLANES = 18
 _SUMMARY_WIDTH = 64

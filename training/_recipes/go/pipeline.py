@@ -11,7 +11,7 @@ from training._recipes.children import Children
 from training._recipes.go.settings import GoSettings
 from training._recipes.recipe import Outcome, RecipeRun
 from training._recipes.settings import as_mapping
-from training.sources.selfplay import DataError, Game, SelfPlayLoader
+from training.sources.selfplay import Game, SelfPlayLoader
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import scan_games
 
@@ -29,7 +29,8 @@ async def train(run: RecipeRun[GoSettings]) -> Outcome:
     Cancelling it ends the workers, and leaves the checkpoint of the last whole iteration.
 
     Raises:
-        InputError: the settings or the records cannot be used.
+        InputError: the settings cannot be used.
+        DataError: the records cannot be used.
         RunFailed: every worker has died, or no iteration ended in time.
     """
     if run.place.size > 1:
@@ -40,10 +41,7 @@ async def train(run: RecipeRun[GoSettings]) -> Outcome:
         raise InputError("with records, the go recipe has no workers to admit. Drop --token-file.")
     deadline = asyncio.get_running_loop().time() + run.settings.max_seconds
     learn = _learn_from_records if run.settings.records else _learn_from_self_play
-    try:
-        learner = await learn(run, deadline)
-    except DataError as error:
-        raise InputError(str(error)) from None
+    learner = await learn(run, deadline)
     return await asyncio.to_thread(learner.outcome)
 
 

@@ -29,14 +29,14 @@ Scan = Callable[..., Iterator[Game | DataError]]
 class Packer:
     """Makes one block, without the games that cannot be used. It belongs on a thread."""
 
-    def __init__(self, board_size: int, scan_file: Scan, stop: Stop) -> None:
+    def __init__(self, board_size: int, scan_file: Scan) -> None:
         self.skipped = 0
         self._causes: list[ValueError] = []
-        self._board_size, self._scan_file, self._stop = board_size, scan_file, stop
+        self._board_size, self._scan_file = board_size, scan_file
 
-    def pack(self, what: str, records: Sequence[Path | Game]) -> Block:
+    def pack(self, what: str, records: Sequence[Path | Game], stop: Stop) -> Block:
         """Refuse `records`, which messages call `what`, if they have no usable move."""
-        block = Block(self._board_size, self._good(self._scan(records)))
+        block = Block(self._board_size, self._good(self._scan(records), stop))
         causes = " | ".join(map(str, self._causes))
         if self.skipped:
             _log.warning("games skipped", source=what, count=self.skipped, causes=causes)
@@ -63,9 +63,9 @@ class Packer:
             else:
                 yield ValueError(f"record {number} has size {record.size}, not {size}")
 
-    def _good(self, games: Iterable[Game | ValueError]) -> Iterator[Game]:
+    def _good(self, games: Iterable[Game | ValueError], stop: Stop) -> Iterator[Game]:
         for game in games:
-            self._stop.check()
+            stop.check()
             if isinstance(game, Game):
                 yield game
                 continue

@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 
 from aionet._internal import PEER_TIMEOUT, ChannelSettings, check_timeout, get_logger
 from training._errors import DataError, SetupError, SetupTypeError, whole_number
-from training.sources._threads import Threads
+from training.sources._threads import Threads, run_stoppable
 from training.sources.selfplay._batches import BatchArrays, Draws, IterationPass, Packer, Scan
 from training.sources.selfplay._board import MAX_SIZE, MIN_SIZE
 from training.sources.selfplay._coordinator import Tally, WorkerPort
@@ -265,9 +265,8 @@ class SelfPlayLoader:
         )
 
     async def _pack(self, what: str, find: Callable[[], list[Path | Game]], scan: Scan) -> Block:
-        async with Threads() as reader:
-            packer = Packer(self._board_size, scan, reader.stop)
-            block = await reader.run(lambda: packer.pack(what, find()))
+        packer = Packer(self._board_size, scan)
+        block = await run_stoppable(lambda stop: packer.pack(what, find(), stop))
         self._skipped += packer.skipped
         return block
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from aionet._internal import check_timeout, get_logger, time_limit, to_the_end, together
-from training.sources._threads import Stop, Threads
+from training.sources._threads import Stop, run_stoppable
 from training.sources.timesplit._reading import read_file
 from training.sources.timesplit._settings import WindowRequest, read_settings
 from training.sources.timesplit._storage import LogStorage, shown
@@ -107,8 +107,7 @@ class TimeSplitDataset:
         wait = _Awaiting(f"looking for the done-files of {request}")
         async with time_limit(timeout, lambda: wait.awaited):
             if request not in self._loads:
-                async with Threads() as threads:
-                    await threads.run(self._wait_until_ready, request, wait, threads.stop)
+                await run_stoppable(functools.partial(self._wait_until_ready, request, wait))
             wait.awaited = f"reading the files of {request}"
             return await self._join(request, self._begin(request, is_preload=False))
 
@@ -149,12 +148,10 @@ class TimeSplitDataset:
             paths = self._settings.done_files(request)
             return all(self._storage.exists(path, stop) for path in reversed(paths))
 
-        async with Threads() as threads:
-            return await threads.run(look, threads.stop)
+        return await run_stoppable(look)
 
     async def _list(self, request: WindowRequest, *, is_ready: bool) -> list[str]:
-        async with Threads() as threads:
-            return await threads.run(self._storage.files, request, is_ready, threads.stop)
+        return await run_stoppable(functools.partial(self._storage.files, request, is_ready))
 
     def _wait_until_ready(self, request: WindowRequest, wait: _Awaiting, stop: Stop) -> None:
         is_local = self._settings.protocol == "file"

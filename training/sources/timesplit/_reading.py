@@ -15,8 +15,9 @@ from typing import IO, cast
 from aionet._internal import get_logger
 from training._errors import DataError
 from training.sources._threads import Stop
+from training.sources.timesplit._parser import SlotFormatError
 from training.sources.timesplit._settings import DatasetSettings
-from training.sources.timesplit._slots import SlotBatch, SlotFormatError, SlotParser
+from training.sources.timesplit._slots import SlotBatch, SlotParser
 from training.sources.timesplit._storage import LogStorage, OpenFile, shown
 
 __all__ = ["DataError", "read_file"]

@@ -7,17 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from training.sources.timesplit._parser import LineScanner, SlotFormatError
-
-__all__ = [
-    "MAX_LINE_BYTES",
-    "Batcher",
-    "Slot",
-    "SlotBatch",
-    "SlotFormatError",
-    "SlotParser",
-    "concatenate",
-]
+from training.sources.timesplit._parser import LineScanner
 
 MAX_LINE_BYTES = 1 << 20
 
