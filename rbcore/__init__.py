@@ -4,6 +4,7 @@ from rbcore._batch import Batch
 from rbcore._buffer import ReplayBuffer, TransitionBuffer
 from rbcore._deque_buffer import DequeBuffer
 from rbcore._errors import NotEnoughData, SchemaError, SnapshotError
+from rbcore._samplers.heap import MaxHeap, MinHeap
 from rbcore._samplers.ordered import Fifo, Lifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
@@ -18,6 +19,8 @@ __all__ = [
     "DequeBuffer",
     "Fifo",
     "Lifo",
+    "MaxHeap",
+    "MinHeap",
     "NotEnoughData",
     "Prioritized",
     "ReplayBuffer",

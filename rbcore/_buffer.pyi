@@ -1,6 +1,6 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Never, SupportsFloat, SupportsIndex, TypeVar
+from typing import Any, Never, SupportsFloat, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,8 +9,6 @@ from rbcore._batch import Batch
 from rbcore._core import Core
 from rbcore._rows.schema import Rows
 from rbcore._samplers.base import Sampler
-
-_T = TypeVar("_T")
 
 class ArrayBuffer:
     @property
@@ -67,8 +65,6 @@ class ArrayBuffer:
     def _insert(self, rows: Rows, owner: int, start: int, stop: int) -> int: ...
     def _close_owner(self, owner: int) -> None: ...
     def _skip_ids(self, count: int) -> None: ...
-    def _with_state(self, visit: Callable[[dict[str, Any]], _T]) -> _T: ...
-    def _load(self, fill: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None: ...
 
 class ReplayBuffer(ArrayBuffer):
     def __init__(
@@ -123,3 +119,5 @@ class TransitionBuffer(ArrayBuffer):
     # These only raise TypeError, so no call passes a type checker.
     def sample_windows(self, batch_size: Never) -> Never: ...  # type: ignore[override]
     def sample_groups(self, count: Never) -> Never: ...  # type: ignore[override]
+
+BUFFERS: dict[str, type[ArrayBuffer]]

@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from rbcore._core cimport Core, as_size, empty, integers, weights_of
 from rbcore._rows.schema cimport Rows
 from rbcore._store.groups cimport WHOLE
-from rbcore._store.storage cimport BufferStorage, RowStorage
+from rbcore._store.storage cimport BufferStorage
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from aionet._internal import check_count
 from rbcore._batch import Batch
 from rbcore._core import NO_GROUPS
 from rbcore._store.episodes import StepStorage
+from rbcore._store.storage import RowStorage
 
 cnp.import_array()
 
@@ -66,7 +67,7 @@ cdef class ArrayBuffer:
 
     @property
     def sampler(self):
-        return self._core.sampler
+        return self._core.ledger.sampler
 
     @property
     def stale_updates(self):
@@ -172,8 +173,6 @@ cdef class ArrayBuffer:
             "_insert": "insert",
             "_close_owner": "end_streams",
             "_skip_ids": "skip_ids",
-            "_with_state": "with_state",
-            "_load": "load",
         }
         if name in former:
             return getattr(core, former[name])
@@ -327,6 +326,10 @@ schema=None, max_uses=None, seed=None)\n--\n
         They go in whole or not at all, and it raises what `add` does.
         """
         return self.add_many(columns, priorities, stream)
+
+
+# By the kinds that their storages give.
+BUFFERS = {"rows": ReplayBuffer, "steps": TransitionBuffer}
 
 
 cdef inline int check_beta(double beta) except -1:

@@ -5,9 +5,8 @@ from libc.stdint cimport int64_t
 
 from rbcore._rows.checker cimport Checker
 from rbcore._rows.schema cimport Rows, Schema
-from rbcore._store.indexes cimport Indexes
+from rbcore._store.indexes cimport Indexes, RunDraw
 from rbcore._store.ledger cimport Ledger
-from rbcore._store.runs cimport RunDraw
 from rbcore._store.storage cimport BufferStorage
 
 
@@ -15,7 +14,6 @@ from rbcore._store.storage cimport BufferStorage
 cdef class Core:
     cdef cython.pymutex lock
     cdef readonly Checker checker  # its schema is set last, so the storage is open once it has one
-    cdef object sampler
     cdef Ledger ledger
     cdef BufferStorage storage
     cdef Indexes indexes  # None until windows or groups are drawn
@@ -30,6 +28,8 @@ cdef class Core:
     cpdef delete(self, ids)
     cpdef get(self, ids)
     cdef int64_t count_held(self) except -1
+    cdef int forget(self) except -1
+    cdef Schema saved_schema(self, header)
     cdef int warn(self) except -1
     cdef int fetch(self, const int64_t* slots, Rows batch) except -1
 

@@ -13,6 +13,7 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.kernels cimport LARGE_COPY
 from rbcore._primitives.slotset cimport size_of
+from rbcore._rows.packing cimport RowFormat
 from rbcore._rows.schema cimport read_integers, read_priorities
 from rbcore._store.groups cimport NONE, WHOLE
 from rbcore._store.ledger cimport GONE, HIDDEN
@@ -46,11 +47,11 @@ cdef class Core:
     def __init__(self, BufferStorage storage, capacity, sampler, schema, max_uses, seed):
         capacity = as_size("capacity", capacity)
         max_uses = 0 if max_uses is None else as_size("max_uses", max_uses)
-        self.sampler = Uniform() if sampler is None else sampler
-        if not isinstance(self.sampler, Sampler):
+        sampler = Uniform() if sampler is None else sampler
+        if not isinstance(sampler, Sampler):
             raise TypeError(f"sampler must be one such as rbcore.Prioritized(), not {sampler!r}.")
         self.storage = storage
-        self.ledger = Ledger(capacity, self.sampler._selector(capacity), max_uses, seed)
+        self.ledger = Ledger(capacity, sampler, max_uses, seed)
         storage.ledger = self.ledger
         limit = self.ledger.selector.priority_limit
         self.checker = Checker({"kind": storage.kind, "schema": None, "priority_limit": limit})
@@ -88,8 +89,8 @@ cdef class Core:
         """Raise `ValueError` unless the buffer gives each row once, in order."""
         if not self.ledger.selector.oldest_first or self.ledger.max_uses != 1:
             raise ValueError(
-                f"a Queue gives each row once and in order, but this buffer has {self.sampler!r} "
-                f"and max_uses={self.ledger.max_uses or None}. "
+                f"a Queue gives each row once and in order, but this buffer has "
+                f"{self.ledger.sampler!r} and max_uses={self.ledger.max_uses or None}. "
                 "Make it with sampler=rbcore.Fifo(), max_uses=1."
             )
         self.storage.check_queue()
@@ -137,7 +138,8 @@ cdef class Core:
     def can_requeue(self):
         """Whether `requeue` would free any slot."""
         with self.lock:
-            return self.storage.rows_stand_alone and bool(self.ledger.state()["uses"].any())
+            uses = self.ledger.use_array[: self.ledger.ring.filled]
+            return self.storage.rows_stand_alone and bool(uses.any())
 
     def can_sample(self, int64_t count, bint replace):
         with self.lock:
@@ -210,7 +212,8 @@ cdef class Core:
                         self.indexes.follow_removals(integers(ids), count)
                     ledger.to_ids(integers(ids), count)
         if possible:
-            return self.storage.arrange(batch), ids, masses if ledger.selector.weighted else None, None
+            columns = self.storage.arrange(batch)
+            return columns, ids, masses if ledger.selector.weighted else None, None
         held, drawable = self.count_held(), self.drawable
         message = f"cannot draw {count} rows{'' if replace else ' without replacement'}: "
         message += f"the buffer holds {held}"
@@ -255,8 +258,8 @@ cdef class Core:
         if self.checker.schema is None:
             return None
         if self.indexes is None:
-            self.indexes = Indexes(self.storage, self.sampler)
-        return RunDraw(self.indexes.groups_by(by), count, length, pad, replace)
+            self.indexes = Indexes(self.storage)
+        return self.indexes.plan(count, length, by, pad, replace)
 
     cdef tuple fetch_runs(self, RunDraw runs):
         cdef cnp.npy_intp[2] shape = [runs.count, runs.length]
@@ -373,7 +376,7 @@ cdef class Core:
         cdef cnp.ndarray values = read_priorities(priorities, count, self.checker.priority_limit)
         with self.lock:
             count = self.ledger.prioritize(integers(slots), doubles(values), count)
-            if self.indexes is not None and self.ledger.selector.weighted:
+            if self.indexes is not None and self.ledger.selector.masses:
                 self.indexes.follow_priorities(integers(slots), doubles(values), count)
 
     cpdef delete(self, ids):
@@ -400,34 +403,29 @@ cdef class Core:
 
     def requeue(self):
         """Add a queue's undrawn rows again, under new ids, to free the drawn rows' slots."""
-        cdef Ledger ledger = self.ledger
         if not self.can_requeue():
             return
         with self.lock:
-            state = ledger.state()
-            slots = np.roll(np.arange(ledger.ring.filled), -ledger.ring.head)
             # Deleted rows come along, so that no window closes over their gap.
-            slots = slots[state["uses"][slots] == 0]
-            deleted = np.flatnonzero(state["status"][slots] == GONE)
+            slots = self.ledger.undrawn()
             self.storage.move_to_front(slots)
             self.indexes = None
-            ledger.clear()
-            if len(slots):
-                ledger.append(len(slots), NULL)
-            for slot in deleted:
-                ledger.remove(slot)
+            self.ledger.move_to_front(slots)
 
     def clear(self):
         """Forget all rows, priorities and open episodes."""
         with self.lock:
-            self.indexes = None
-            self.ledger.clear()
-            self.storage.clear()
+            self.forget()
+
+    cdef int forget(self) except -1:
+        self.indexes = None
+        self.ledger.clear()
+        return self.storage.clear()
 
     def end_streams(self, int64_t owner):
         """End a writer's open episodes as truncated."""
         with self.lock:
-            self.storage.close_owner(owner)
+            self.storage.end_streams(owner)
 
     def skip_ids(self, count):
         """Raise the id of every row, held or still to come, so that earlier ids go stale."""
@@ -436,27 +434,56 @@ cdef class Core:
                 raise ValueError(f"cannot skip {count} ids: they must rise, and stay below 2**62.")
             self.ledger.next_id += count
 
-    # Snapshots.
+    # Snapshots. Each part saves and checks its own state: first the ledger, then the selector,
+    # then the storage. Indexes have none, as they follow from the rest.
 
-    def with_state(self, visit):
-        """Call `visit` with the whole state, as numbers and live arrays, while nothing changes."""
+    def settings(self):
+        """Return the arguments, but for the sampler, that a snapshot's must match."""
+        capacity, max_uses = self.ledger.ring.capacity, self.ledger.max_uses or None
+        return {"capacity": capacity, "max_uses": max_uses} | self.storage.settings
+
+    def owners(self):
+        """Return the writers that have an open stream, or that wrote rows which can be grouped."""
         with self.lock:
-            stored = {} if self.checker.schema is None else self.storage.state()
-            return visit(self.ledger.state() | stored)
+            return self.storage.owners()
 
-    def load(self, fill):
-        """Let `fill` write into an empty buffer's arrays, and take on the state that it returns."""
+    def measure(self, header):
+        """Check the parts' entries in a header, and return how many bytes they announce."""
+        schema = self.saved_schema(header)
+        format = None if schema is None else RowFormat(schema)
+        return self.ledger.measure(header) + self.storage.measure(header, format)
+
+    cdef Schema saved_schema(self, header):
+        schema, inferred = header["schema"], header["inferred"]
+        return None if schema is None else Schema(self.checker.kind, schema, inferred)
+
+    def save(self, begin):
+        """Give `begin` the parts' entries, and write to the `Sections` that it returns."""
+        with self.lock:
+            sections = begin(self.ledger.counters(), self.storage.counts())
+            self.ledger.save(sections)
+            if self.checker.schema is not None:
+                self.storage.save(sections)
+        return sections
+
+    def load(self, header, sections):
+        """Fill an empty buffer, after `measure`. If the sections are refused, it stays empty."""
+        if header["schema"] is not None:
+            self.adopt(self.saved_schema(header))
         with self.lock:
             if self.ledger.held:
                 raise ValueError("a snapshot loads only into an empty buffer. Clear it first.")
+            if self.ledger.ring.filled:  # or else clearing would only touch unused memory
+                self.forget()
             self.indexes = None
-            if self.ledger.ring.filled:
-                self.ledger.clear()
-                self.storage.clear()
-            state = fill({} if self.checker.schema is None else self.storage.room())
-            self.ledger.restore(state)
-            if self.checker.schema is not None:
-                self.storage.restore(state)  # NumPy skips copying an array onto itself
+            try:
+                self.ledger.load(header, sections)
+                if self.checker.schema is not None:
+                    self.storage.load(header, sections)
+            except BaseException:
+                self.forget()
+                raise
+            self.ledger.load_counters(header)
 
 
 def weigh(masses, double beta):

@@ -7,12 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from rbcore._objects.draws import draw, is_enough, refuse_or_warn
+from aionet._internal import check_count
+from rbcore._objects.draws import copy_repeats, draw, is_enough, refuse_or_warn
 from rbcore._objects.fast_copy import fastcopy
 from rbcore._objects.groups import MetaIndex
-from rbcore._objects.results import copy_repeats
 from rbcore._objects.store import Positions, Store
-from rbcore._rows.casting import as_count
 from rbcore.buffer import Buffer, BufferedData, apply_middleware
 
 
@@ -24,7 +23,7 @@ class DequeBuffer(Buffer):
     """
 
     def __init__(self, size: int, sliced: bool = False) -> None:
-        self.storage = Store(as_count("size", size, sys.maxsize))
+        self.storage = Store(check_count("size", size, most=sys.maxsize))
         super().__init__(self.storage.maxlen)
         self.indices = Positions(self.storage)
         self.sliced = sliced
@@ -80,7 +79,7 @@ class DequeBuffer(Buffer):
         positions = self._positions(sample_range)
         if ids:
             return copy_repeats([self._find_among(positions, index) for index in ids])
-        size = as_count("size", size, sys.maxsize)
+        size = check_count("size", size, most=sys.maxsize)
         if groupby:
             return copy_repeats(self._sample_groups(positions, size, replace, groupby, length))
         if not is_enough(len(positions), size, replace):
@@ -195,7 +194,7 @@ def _as_ids(indices: str | Iterable[str]) -> list[str]:
 
 
 def _as_length(what: str, value: int | None) -> int | None:
-    return as_count(what, value, sys.maxsize) if value else None
+    return check_count(what, value, most=sys.maxsize) if value else None
 
 
 def _as_pair(item: Any) -> tuple[Any, dict[Any, Any]]:

@@ -1,6 +1,5 @@
 """Exact conversion of the values that cannot be copied as they are, and the errors for the rest."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ from rbcore._rows.fields import (
     Path,
     as_array,
     export_schema,
-    is_implied,
     is_storable,
     label,
     natural_dtype,
 )
+from rbcore._rows.kinds import RowKind
 
 _UNCHANGED = "Nothing was changed."
 
@@ -25,7 +24,7 @@ _UNCHANGED = "Nothing was changed."
 class Caster:
     """Fits values to the fields of one schema."""
 
-    def __init__(self, kind: str, fields: Sequence[Field], inferred: bool) -> None:
+    def __init__(self, kind: RowKind, fields: Sequence[Field], inferred: bool) -> None:
         self._kind = kind
         self._fields = fields
         self._inferred = inferred
@@ -52,18 +51,15 @@ class Caster:
         return result
 
     def _advice(self, field: Field, value: object, array: NDArray[Any]) -> str:
-        if not self._inferred or is_implied(self._kind, field) or not is_storable(array.dtype):
+        path, implied = self._kind.declared_as(field), self._kind.implied
+        if not self._inferred or path[0] in implied or not is_storable(array.dtype):
             return ""
         wider = natural_dtype(value, array)
         if wider.kind != "f" or field.dtype.kind in "fc":
             wider = np.promote_types(wider, field.dtype)
         if _cast(array, wider)[1].any():
             wider = array.dtype
-        path = field.path
-        fields = self._fields
-        if self._kind == "steps":
-            path = ("obs", *path[1:]) if path[0] == "next_obs" else path
-            fields = [f for f in fields if f.path[0] != "next_obs" and not is_implied("steps", f)]
+        fields = [f for f in self._fields if f.path[0] not in implied]
         schema = export_schema([f._replace(dtype=wider) if f.path == path else f for f in fields])
         return f" The dtype came from the first row; to widen it, pass schema={schema}"
 
@@ -88,16 +84,6 @@ def as_integers(what: str, values: object) -> NDArray[np.int64]:
     if array.ndim > 1:
         raise ValueError(f"{what} must have one axis, not the shape {array.shape}.")
     return array.astype(np.int64)
-
-
-def as_count(what: str, value: Any, largest: int) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{what} must be an integer, not {value!r}.") from None
-    if not 1 <= count <= largest:
-        raise ValueError(f"{what} must be from 1 to {largest:,}, not {count}.")
-    return count
 
 
 def _check_shape(field: Field, shape: tuple[int, ...], count: int | None) -> None:

@@ -9,6 +9,6 @@ cdef class Checker:
     cdef RowFormat format  # how rows of that schema are packed
 
     cdef int adopt(self, Schema schema) except -1
-    cdef Schema propose(self, data, priorities, streams, bint single)
+    cdef Schema propose(self, data, bint single)
     cdef Rows read(self, data, priorities, streams, bint single)
     cdef Rows read_patch(self, columns, Py_ssize_t count)

@@ -17,7 +17,7 @@ from rbcore._rows.schema cimport (
 import numpy as np
 
 from rbcore._errors import SchemaError
-from rbcore._rows.fields import infer_schema
+from rbcore._rows.kinds import KINDS
 
 cnp.import_array()
 
@@ -42,27 +42,21 @@ cdef class Checker:
         self.schema = schema
         return 0
 
-    cdef Schema propose(self, data, priorities, streams, bint single):
-        cdef Schema schema = Schema(
-            self.kind, infer_schema(self.kind, data, columns=not single), True
-        )
-        rows = schema.read(data, priorities, streams, single, self.priority_limit)
-        return schema if rows.count else None
-
     cdef Rows read(self, data, priorities, streams, bint single):
-        cdef Schema schema = self.schema
-        if schema is None:
-            schema = Schema(self.kind, infer_schema(self.kind, data, columns=not single), True)
+        cdef Schema schema = self.schema if self.schema is not None else self.propose(data, single)
         return schema.read(data, priorities, streams, single, self.priority_limit)
+
+    cdef Schema propose(self, data, bint single):
+        return Schema(self.kind, KINDS[self.kind].infer(data, columns=not single), True)
 
     cdef Rows read_patch(self, columns, Py_ssize_t count):
         cdef Rows rows = self.schema.read_some(columns, count)
         cdef Py_ssize_t index
-        for index, field in enumerate(self.schema.fields if self.format.has_frames else ()):
-            name = field.path[0]
-            if rows.cells[index].data and name in ("obs", "next_obs", "terminated", "truncated"):
+        fixed = self.schema.kind.fixed
+        for index, field in enumerate(self.schema.fields if fixed else ()):
+            if rows.cells[index].data and field.path[0] in fixed:
                 raise SchemaError(
-                    f"field {name!r} links steps into episodes, so it cannot be updated. "
+                    f"field {field.path[0]!r} links steps into episodes, so it cannot be updated. "
                     "Add the steps again instead. Nothing was changed."
                 )
         return rows
@@ -73,8 +67,9 @@ cdef class Checker:
 
     def infer(self, data, priorities, stream, bint single):
         """Check a first write, and return the schema that it would set: None if it has no rows."""
-        schema = self.propose(data, priorities, stream, single)
-        return None if schema is None else schema.export()
+        schema = self.propose(data, single)
+        rows = schema.read(data, priorities, stream, single, self.priority_limit)
+        return schema.export() if rows.count else None
 
     def row(self, row, priority=None, stream=None):
         """Check one row. While there is no schema, it is checked against the one it would set."""

@@ -17,8 +17,7 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.keymap cimport KeyMap
 from rbcore._rows.checker cimport Checker
-from rbcore._rows.outputs cimport Recycler
-from rbcore._rows.packing cimport RowFormat
+from rbcore._rows.packing cimport Recycler, RowFormat
 from rbcore._rows.schema cimport Rows, next_obs_index, obs_index
 
 import numpy as np

@@ -13,12 +13,6 @@ Path = tuple[str, ...]
 
 MAX_AXES = 30
 _MAX_DEPTH = 32
-_STEP_SCALARS = {"reward": "float32", "terminated": "bool", "truncated": "bool"}
-_STEP_FIELDS = ("obs", "next_obs", *_STEP_SCALARS)
-_FOREIGN_NAMES = {
-    "rew": "Rename 'rew' to 'reward'.",
-    "done": "Replace 'done' with 'terminated' (a true end) and 'truncated' (a time limit).",
-}
 
 
 class Field(NamedTuple):
@@ -33,10 +27,8 @@ def label(path: Path) -> str:
     return f"field {'.'.join(path)!r}" if path else "a row"
 
 
-def parse_schema(kind: str, schema: object) -> list[Field]:
-    """Return the fields of a `schema=`. Those of "steps" include the ones that every step has."""
-    fields = [_parse_field(path, entry) for path, entry in _leaves(schema)]
-    return _complete_step(fields) if kind == "steps" else fields
+def parse_fields(schema: object) -> list[Field]:
+    return [_parse_field(path, entry) for path, entry in _leaves(schema)]
 
 
 def export_schema(fields: Sequence[Field]) -> dict[str, Any]:
@@ -49,17 +41,10 @@ def export_schema(fields: Sequence[Field]) -> dict[str, Any]:
     return schema
 
 
-def infer_schema(kind: str, row: object, *, columns: bool = False) -> dict[str, Any]:
-    """Return the schema that fits one row, or a batch of columns."""
-    if columns and not isinstance(row, Mapping):
-        raise not_columns(row)
-    if kind == "steps" and isinstance(row, Mapping):
-        _check_first_step(row)
-    implied = {"next_obs", *_STEP_SCALARS} if kind == "steps" else set()
-    fields = [
-        _infer_field(path, value, columns) for path, value in _leaves(row) if path[0] not in implied
-    ]
-    return export_schema(_complete_step(fields) if kind == "steps" else fields)
+def infer_fields(data: object, columns: bool, skipped: Sequence[str]) -> list[Field]:
+    """Return the fields of one row, or of a batch of columns."""
+    leaves = [(path, value) for path, value in _leaves(data) if path[0] not in skipped]
+    return [_infer_field(path, value, columns) for path, value in leaves]
 
 
 def not_columns(given: object) -> SchemaError:
@@ -140,36 +125,3 @@ def _checked_field(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> 
             f"{label(path)} has shape {shape}. Give at most {MAX_AXES} axes, none negative."
         )
     return Field(path, np.dtype(dtype.name), shape)
-
-
-def _check_first_step(step: Mapping[Any, object]) -> None:
-    if missing := [name for name in _STEP_FIELDS if name not in step]:
-        faults = ", and ".join(f"{label((name,))} is missing" for name in missing)
-        advice = "".join(f" {fix}" for name, fix in _FOREIGN_NAMES.items() if name in step)
-        raise SchemaError(f"{faults}: every step has {list(_STEP_FIELDS)}.{advice}")
-
-
-def _complete_step(fields: list[Field]) -> list[Field]:
-    names = {field.path[0] for field in fields}
-    if "obs" not in names:
-        raise SchemaError("field 'obs' is missing: every step has one.")
-    if "discount" in names:
-        raise SchemaError("field 'discount' is computed by the buffer. Give yours another name.")
-    implied = [
-        field._replace(path=("next_obs", *field.path[1:]))
-        for field in fields
-        if field.path[0] == "obs"
-    ]
-    implied += [Field((name,), np.dtype(dtype), ()) for name, dtype in _STEP_SCALARS.items()]
-    for field in fields:
-        if field.path[0] == "next_obs" and field not in implied:
-            raise SchemaError(f"{label(field.path)} is not like 'obs'. Leave it out of the schema.")
-        if field.path[0] in _STEP_SCALARS and (field.shape or len(field.path) > 1):
-            raise SchemaError(f"field {field.path[0]!r} must be one value for each step.")
-    own = [field for field in fields if field.path[0] not in {"next_obs", *_STEP_SCALARS}]
-    return own + implied
-
-
-def is_implied(kind: str, field: Field) -> bool:
-    """Whether a buffer of this kind fixes the field's dtype, whatever the schema says."""
-    return kind == "steps" and field.path[0] in _STEP_SCALARS

@@ -1,4 +1,6 @@
-from rbcore._rows.schema cimport Cell, Schema
+cimport numpy as cnp
+
+from rbcore._rows.schema cimport Cell, Rows, Schema
 
 cdef struct Span:
     Py_ssize_t field, offset, nbytes
@@ -27,3 +29,17 @@ cdef class RowFormat:
     cdef Packing rest  # all but the observations
     cdef Packing extras  # the rest, less reward and flags
     cdef Py_ssize_t reward, terminated, truncated
+
+
+cdef class Recycler:
+    cdef list kept
+    cdef Py_ssize_t most_kept
+
+    cdef cnp.ndarray take(self, int type_number, int ndim, cnp.npy_intp* shape, double nbytes)
+
+
+cdef class Outputs:
+    cdef Schema schema
+    cdef list stacks, recyclers
+
+    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length)

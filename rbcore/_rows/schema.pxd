@@ -45,7 +45,8 @@ cdef class Node:
 
 
 cdef class Schema:
-    cdef readonly str kind
+    cdef readonly object kind
+    cdef bint has_episodes  # the kind's
     cdef readonly list fields
     cdef readonly bint inferred
     cdef readonly int64_t fingerprint

@@ -22,7 +22,8 @@ import numpy as np
 
 from rbcore._errors import SchemaError
 from rbcore._rows.casting import Caster, as_integers, wrong_fields
-from rbcore._rows.fields import export_schema, not_columns, parse_schema
+from rbcore._rows.fields import export_schema, not_columns
+from rbcore._rows.kinds import KINDS
 
 cnp.import_array()
 
@@ -58,7 +59,7 @@ cdef class Rows:
     cdef int set_streams(self, streams, bint single) except -1:
         cdef cnp.ndarray array
         cdef int overflow = 1
-        if self.schema.kind != "steps":
+        if not self.schema.has_episodes:
             raise TypeError(
                 "a ReplayBuffer has no streams. Drop stream=, or use a TransitionBuffer."
             )
@@ -99,15 +100,16 @@ cdef class Node:
 
 @cython.final
 cdef class Schema:
-    """The fields of a buffer of the kind "rows" or "steps"."""
+    """The fields of a buffer of one of the `KINDS`."""
 
     def __init__(self, str kind, schema, bint inferred):
-        self.kind = kind
+        self.kind = KINDS[kind]
+        self.has_episodes = self.kind.has_episodes
         self.inferred = inferred
-        self.given_order = parse_schema(kind, schema)
+        self.given_order = self.kind.parse(schema)
         # Sorted, so that writers whose dicts differ only in order pack the same bytes.
         self.fields = sorted(self.given_order)
-        self.caster = Caster(kind, self.given_order, inferred)
+        self.caster = Caster(self.kind, self.given_order, inferred)
         self.root = Node((), self.export(), {f.path: i for i, f in enumerate(self.fields)})
         described = repr((kind, [(f.path, f.dtype.str, f.shape) for f in self.fields]))
         digest = hashlib.blake2b(described.encode(), digest_size=8).digest()

@@ -3,6 +3,7 @@
 import inspect
 
 from rbcore._samplers.base import Sampler
+from rbcore._samplers.heap import MaxHeap, MinHeap
 from rbcore._samplers.ordered import Fifo, Lifo
 from rbcore._samplers.prioritized import Prioritized
 from rbcore._samplers.uniform import Uniform
@@ -13,6 +14,8 @@ SAMPLERS: dict[str, type[Sampler]] = {
     "prioritized": Prioritized,
     "fifo": Fifo,
     "lifo": Lifo,
+    "max_heap": MaxHeap,
+    "min_heap": MinHeap,
 }
 
 

@@ -1,10 +1,17 @@
-"""What a sampler has to provide.
+"""What all samplers share. base.pxd explains each field and call.
 
 A `Sampler` is a setting, which buffers may share. Each buffer builds its own `Selector` from it.
-Drawing without replacement, use counts and weights are built on top of that, once, in the ledger.
+Drawing without replacement and use counts are built on top of that, once, in the ledger.
 """
 
+cimport numpy as cnp
 from libc.float cimport DBL_MAX
+
+import numpy as np
+
+from rbcore._errors import require
+
+cnp.import_array()
 
 
 class Sampler:
@@ -20,14 +27,17 @@ class Sampler:
 
 
 cdef class Selector:
-    """Knows which slots can be drawn. Only `draw` has to be overridden."""
-
     def __init__(self, int64_t capacity):
         self.drawable = SlotSet(capacity)
-        self.priority_limit = DBL_MAX
+        self.arrays = [self.drawable.bit_array, self.drawable.count_array]
+        self.priority_limit = self.mass_limit = DBL_MAX
+
+    cdef int keep_masses(self, cnp.ndarray array) except -1:
+        self.mass_array, self.masses = array, <double*>cnp.PyArray_DATA(array)
+        self.arrays.append(array)
+        return 0
 
     cdef void admit(self, int64_t slot, int64_t count, const double* priorities) noexcept nogil:
-        """Take new rows in place of what these slots held. Priorities come only if `weighted`."""
         self.drawable.add(slot, count)
 
     cdef void prioritize(
@@ -35,28 +45,47 @@ cdef class Selector:
     ) noexcept nogil:
         pass
 
-    cdef double mass(self, int64_t slot) noexcept nogil:
-        return 1
-
     cdef void withdraw(self, int64_t slot) noexcept nogil:
         self.drawable.discard(slot)
 
     cdef void withdraw_many(self, const int64_t* slots, Py_ssize_t count) noexcept nogil:
-        """As `withdraw`, but cache misses overlap. The slots need not be drawable."""
         cdef Py_ssize_t index
         for index in range(count):
-            self.drawable.discard(slots[index])
+            self.withdraw(slots[index])
 
     cdef void restore(self, int64_t slot, double mass) noexcept nogil:
-        """Make a slot drawable, with a mass that `draw` or `mass` gave."""
         self.drawable.add(slot, 1)
 
+    cdef void begin(self) noexcept nogil:
+        self.cursor = self.ring.head
+
     cdef void draw(
-        self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
+        self, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil:
-        """Choose slots with replacement, and give their masses if `weighted`. Some can be drawn."""
         pass
 
-    cdef dict arrays(self):
-        """Return the whole state. All zeros must mean empty."""
-        return {"drawable": self.drawable.bit_array, "drawable_counts": self.drawable.count_array}
+    cdef Py_ssize_t saved_row_bytes(self) noexcept:
+        return sizeof(double) if self.masses else 0
+
+    cdef int save(self, sections) except -1:
+        if self.masses:
+            sections.write_slots(self.mass_array)
+        return 0
+
+    cdef int load(self, sections, cnp.ndarray is_open) except -1:
+        cdef cnp.ndarray saved = np.zeros(len(is_open) if self.masses else 0)
+        cdef const double* masses = <double*>cnp.PyArray_DATA(saved)
+        cdef int64_t slot
+        if self.masses:
+            sections.read_slots(saved)
+            in_range = saved.min(initial=0) >= 0 and saved.max(initial=0) <= self.mass_limit
+            require(in_range, "a priority is negative, NaN or too large")
+        for slot in range(len(is_open)):
+            if cnp.PyArray_BYTES(is_open)[slot]:
+                self.restore(slot, masses[slot] if self.masses else 1)
+        return 0
+
+    cdef int clear(self) except -1:
+        for array in self.arrays:
+            array.fill(0)
+        return 0

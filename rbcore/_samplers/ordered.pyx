@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from rbcore._samplers.base cimport Ring, Selector
+from rbcore._samplers.base cimport Selector
 
 from rbcore._samplers.base import Sampler
 
@@ -36,7 +36,7 @@ cdef class OrderedSelector(Selector):
         self.oldest_first = not newest_first
 
     cdef void draw(
-        self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
+        self, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil:
         cdef Py_ssize_t index
         if not self.oldest_first:
@@ -46,4 +46,4 @@ cdef class OrderedSelector(Selector):
             return
         for index in range(count):
             slots[index] = self.drawable.first_from(self.cursor)
-            self.cursor = 0 if slots[index] + 1 == ring.capacity else slots[index] + 1
+            self.cursor = 0 if slots[index] + 1 == self.ring.capacity else slots[index] + 1

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._primitives.kernels cimport random_unit
 from rbcore._primitives.slotset cimport contains
-from rbcore._samplers.base cimport Ring, Selector
+from rbcore._samplers.base cimport Selector
 from rbcore._samplers.sumtree cimport SumTree
 
 from rbcore._samplers.base import Sampler
@@ -47,7 +47,8 @@ cdef class PrioritizedSelector(Selector):
         Selector.__init__(self, capacity)
         self.tree = SumTree(capacity)
         self.alpha = alpha
-        self.weighted = True
+        self.keep_masses(self.tree.nodes)  # which begin with the leaves
+        self.weighted, self.mass_limit = True, 2 * LARGEST_MASS
         if alpha > 0:
             self.priority_limit = min(pow(LARGEST_MASS, 1 / alpha), DBL_MAX)
 
@@ -55,7 +56,7 @@ cdef class PrioritizedSelector(Selector):
         if priority != self.last_priority:
             self.last_priority = priority
             self.last_mass = max(pow(priority, self.alpha), DBL_MIN) if priority > 0 else 0
-        self.tree.levels[0][slot] = self.last_mass
+        self.masses[slot] = self.last_mass
         if priority == 0:
             self.drawable.discard(slot)
         elif not contains(self.drawable, slot):
@@ -75,12 +76,9 @@ cdef class PrioritizedSelector(Selector):
             self.set_leaf(slots[index], priorities[index])
         self.tree.sum_slots(slots, count)
 
-    cdef double mass(self, int64_t slot) noexcept nogil:
-        return self.tree.levels[0][slot]
-
     cdef void withdraw(self, int64_t slot) noexcept nogil:
         self.drawable.discard(slot)
-        self.tree.levels[0][slot] = 0
+        self.masses[slot] = 0
         self.tree.sum_range(slot, 1)
 
     cdef void withdraw_many(self, const int64_t* slots, Py_ssize_t count) noexcept nogil:
@@ -90,12 +88,13 @@ cdef class PrioritizedSelector(Selector):
         self.tree.sum_slots(slots, count)
 
     cdef void restore(self, int64_t slot, double mass) noexcept nogil:
-        self.drawable.add(slot, 1)
-        self.tree.levels[0][slot] = mass
-        self.tree.sum_range(slot, 1)
+        if mass > 0:
+            self.drawable.add(slot, 1)
+            self.masses[slot] = mass
+            self.tree.sum_range(slot, 1)
 
     cdef void draw(
-        self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
+        self, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil:
         cdef double total = self.tree.levels[self.tree.top][0]
         cdef Py_ssize_t index
@@ -103,7 +102,4 @@ cdef class PrioritizedSelector(Selector):
             masses[index] = random_unit(random) * total
         self.tree.descend(masses, slots, count)
         for index in range(count):
-            masses[index] = self.tree.levels[0][slots[index]]
-
-    cdef dict arrays(self):
-        return {**Selector.arrays(self), "sum_tree": self.tree.nodes}
+            masses[index] = self.masses[slots[index]]

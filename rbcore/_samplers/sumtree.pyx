@@ -7,8 +7,9 @@ from rbcore._primitives.kernels cimport prefetch
 
 import numpy as np
 
+from aionet._internal import check_count
 from rbcore._primitives.memory import allocate
-from rbcore._rows.casting import as_count, as_integers
+from rbcore._rows.casting import as_integers
 
 cnp.import_array()
 
@@ -23,7 +24,7 @@ cdef class SumTree:
 
     def __init__(self, capacity):
         cdef int64_t start = 0, size
-        size = self.capacity = as_count("capacity", capacity, 2**31 - 1)
+        size = self.capacity = check_count("capacity", capacity, most=2**31 - 1)
         sizes = []
         while size > 1 or not sizes:
             size = (size + 7) // 8

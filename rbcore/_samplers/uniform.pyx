@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._primitives.kernels cimport random_below
 from rbcore._primitives.slotset cimport contains, size_of
-from rbcore._samplers.base cimport Ring, Selector
+from rbcore._samplers.base cimport Selector
 
 from rbcore._samplers.base import Sampler
 
@@ -20,9 +20,9 @@ class Uniform(Sampler):
 
 cdef class UniformSelector(Selector):
     cdef void draw(
-        self, const Ring* ring, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
+        self, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil:
-        cdef int64_t slot, size = size_of(self.drawable), filled = ring.filled
+        cdef int64_t slot, size = size_of(self.drawable), filled = self.ring.filled
         cdef Py_ssize_t index
         if size < filled // 8:
             for index in range(count):

@@ -1,15 +1,16 @@
 """Saving buffers, and loading them again. docs/snapshot-format.md describes the file."""
 
+import errno
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from aionet._internal import replacing
 from rbcore._buffer import ArrayBuffer
 from rbcore._errors import SnapshotError
-from rbcore._snapshot import sections
-from rbcore._snapshot.atomic import replacing
-from rbcore._snapshot.container import Reader, Writer, invalid
-from rbcore._snapshot.header import Header, describe
+from rbcore._snapshot.container import Sections, SnapshotReader, SnapshotWriter
+from rbcore._snapshot.header import describe, encode, read_header
 
 
 class Snapshot(NamedTuple):
@@ -21,7 +22,16 @@ def save(
     buffer: ArrayBuffer, path: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None
 ) -> None:
     """Write a snapshot. If that fails, or the process dies, `path` keeps what it had."""
-    with replacing(path) as file:
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot save to {str(target)!r}: it is not a regular file. Name one.")
+    if not target.parent.exists():
+        raise FileNotFoundError(
+            errno.ENOENT,
+            f"cannot save to {str(target)!r}: there is no folder {str(target.parent)!r}. "
+            "Create it first.",
+        )
+    with replacing(target) as file:
         write(buffer, file, metadata=metadata)
 
 
@@ -52,61 +62,53 @@ def write(
     Other threads run meanwhile, but their calls on this buffer wait.
     """
 
-    def visit(state: dict[str, Any]) -> None:
-        header = Header(describe(buffer, state, metadata or {}) | sections.count(buffer, state))
-        text = header.encode()
-        writer = Writer(file, len(text) + sections.size(header))
+    def begin(counters: dict[str, Any], counts: dict[str, int]) -> Sections:
+        header = describe(buffer) | counters | {"metadata": dict(metadata or {})} | counts
+        text = encode(header)
+        writer = SnapshotWriter(file, len(text) + buffer._core.measure(header))
         writer.write(text)
-        sections.write(writer, header, state)
-        writer.finish()
+        return Sections(writer, header)
 
-    buffer._with_state(visit)
+    buffer._core.save(begin).stream.finish()
 
 
-def read(file: BinaryIO, *, into: ArrayBuffer | None = None, alone: bool = False) -> Snapshot:
+def read(
+    file: BinaryIO, *, into: ArrayBuffer | None = None, alone: bool = False, clear: bool = False
+) -> Snapshot:
     """Read the snapshot at a seekable file's position, and stop at its end. Raises as `load` does.
 
-    `into` is an empty buffer with the same settings, to fill instead of a new one. It stays empty
-    if the snapshot is refused. `alone` refuses anything after the snapshot.
+    Args:
+        into: an empty buffer with the same settings, to fill instead of a new one. It stays empty
+            if the snapshot is refused.
+        alone: refuse anything after the snapshot.
+        clear: empty `into` first, once the checksums and the settings have passed.
     """
     name = getattr(file, "name", None)
     what = f"the snapshot {name!r}" if isinstance(name, str) else "the snapshot"
     try:
-        return _read(file, into, alone)
+        if into is not None:
+            # A buffer cannot give a schema back, so find any damage before it takes one.
+            start = file.tell()
+            SnapshotReader(file, alone).verify()
+            file.seek(start)
+        reader = SnapshotReader(file, alone)
+        header, buffer = read_header(reader, into)
+        if clear:
+            buffer.clear()
+        buffer._core.load(header, Sections(reader, header))
     except SnapshotError as error:
         raise SnapshotError(f"cannot load {what}: {error}") from None
     except MemoryError as error:
         raise MemoryError(f"cannot load {what}: {error}") from None
-
-
-def _read(file: BinaryIO, into: ArrayBuffer | None, alone: bool) -> Snapshot:
-    if into is not None:
-        # A buffer cannot give a schema back, so find any damage before it takes one.
-        start = file.tell()
-        Reader(file, alone).verify()
-        file.seek(start)
-    reader = Reader(file, alone)
-    header = Header.read(reader)
-    if sections.size(header) != reader.left:
-        raise invalid(
-            f"its header announces {sections.size(header):,} bytes of rows, "
-            f"but it holds {reader.left:,}"
-        )
-    buffer = header.new_buffer() if into is None else header.prepare(into)
-    buffer._load(lambda room: sections.read(reader, header, room))
-    return Snapshot(buffer, header.metadata)
+    return Snapshot(buffer, header["metadata"])
 
 
 def overwrite(buffer: ArrayBuffer, file: BinaryIO) -> None:
     """Replace a buffer's contents from a file that holds a snapshot and nothing else.
 
-    If the snapshot has other settings, it is refused, and the buffer keeps its rows.
+    If the snapshot is damaged or has other settings, it is refused, and the buffer keeps its rows.
     """
-    start = file.tell()
-    Header.read(Reader(file, True)).prepare(buffer)
-    file.seek(start)
-    buffer.clear()
-    read(file, into=buffer, alone=True)
+    read(file, into=buffer, alone=True, clear=True)
     close_writers(buffer)
 
 
@@ -116,7 +118,7 @@ def close_writers(buffer: ArrayBuffer) -> int:
     Returns the highest writer's number in the buffer, or 0. Number new writers from above it, so
     that their groups do not join the old ones.
     """
-    owners = buffer._with_state(sections.owners)
+    owners = buffer._core.owners()
     for owner in owners - {0}:
-        buffer._close_owner(owner)
+        buffer._core.end_streams(owner)
     return max(owners | {0})

@@ -1,18 +1,19 @@
 """A stream of bytes in checksummed chunks. No byte is handed on before it has been checked.
 
-Errors here and in the other modules give only the cause: `read` puts the file's name before it.
+`Sections` is the side of it that a buffer's parts see.
 """
 
 import math
 import os
 import struct
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rbcore._errors import SnapshotError
+from rbcore._errors import SNAPSHOT_ADVICE, SnapshotError, require
 from rbcore._primitives.memory import allocate
 
 MAGIC = b"\x89RBCORE\n"
@@ -21,19 +22,10 @@ CHUNK = 4 << 20
 
 _PREAMBLE = struct.Struct("<8sIQ")
 _CHECKSUM = struct.Struct("<I")
-_ADVICE = "Use another copy, or an earlier snapshot."
+_BLOCK_ROWS = 65536
 
 
-def invalid(fault: str) -> SnapshotError:
-    return SnapshotError(f"it is invalid: {fault}. {_ADVICE}")
-
-
-def require(condition: object, fault: str) -> None:
-    if not condition:
-        raise invalid(fault)
-
-
-class Writer:
+class SnapshotWriter:
     """Writes a payload of `size` bytes."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
@@ -73,7 +65,7 @@ class Writer:
                 part = part[self._file.write(part) :]
 
 
-class Reader:
+class SnapshotReader:
     """Reads a payload, of which `left` bytes remain. `alone` says that it must end the file."""
 
     def __init__(self, file: BinaryIO, alone: bool) -> None:
@@ -96,7 +88,9 @@ class Reader:
         self.left: int = size
         needed = _PREAMBLE.size + size + _CHECKSUM.size * (1 + -(-size // CHUNK))
         if found < needed:
-            raise SnapshotError(f"it is cut short, at {found:,} of {needed:,} bytes. {_ADVICE}")
+            raise SnapshotError(
+                f"it is cut short, at {found:,} of {needed:,} bytes. {SNAPSHOT_ADVICE}"
+            )
         require(found == needed or not alone, f"{found - needed:,} bytes follow its end")
 
     def read(self, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
@@ -113,6 +107,13 @@ class Reader:
             self.left -= count
         return result
 
+    def read_into(self, rows: NDArray[Any]) -> None:
+        """Fill an array that need not be contiguous, with no second copy of all of it."""
+        step = max(1, CHUNK // max(1, rows[:1].nbytes))
+        for start in range(0, len(rows), step):
+            block = rows[start : start + step]
+            block[...] = self.read(block.dtype, *block.shape)
+
     def verify(self) -> None:
         """Check all that is left, and keep none of it."""
         while self.left:
@@ -122,12 +123,39 @@ class Reader:
         start = self._file.tell()
         data = self._file.read(size + _CHECKSUM.size)
         if len(data) < size + _CHECKSUM.size:
-            raise SnapshotError(f"it is cut short, at {start + len(data):,} bytes. {_ADVICE}")
+            raise SnapshotError(
+                f"it is cut short, at {start + len(data):,} bytes. {SNAPSHOT_ADVICE}"
+            )
         chunk = np.frombuffer(data, np.uint8, size)
         self._checksum = zlib.crc32(chunk.data, self._checksum)
         if (self._checksum,) != _CHECKSUM.unpack_from(data, size):
             raise SnapshotError(
                 f"it is damaged: bytes {start:,} to {start + len(data):,} fail their checksum. "
-                f"{_ADVICE}"
+                f"{SNAPSHOT_ADVICE}"
             )
         return chunk
+
+
+class Sections:
+    """Moves arrays that have an entry for each slot, oldest row first and a block at a time."""
+
+    def __init__(self, stream: Any, header: Mapping[str, Any]) -> None:
+        self.stream = stream  # a writer or a reader, for whatever does not go by slot
+        self._capacity = int(header["settings"]["capacity"])
+        self._stored: int = header["stored"]
+        self._oldest: int = header["head"] - self._stored
+
+    def blocks(self, width: int = 1) -> Iterator[NDArray[np.int64]]:
+        """Yield the stored slots, in blocks that suit entries of `width` bytes."""
+        step = max(1, min(_BLOCK_ROWS, CHUNK // max(1, width)))
+        for start in range(0, self._stored, step):
+            positions = np.arange(start, min(start + step, self._stored))
+            yield (positions + self._oldest) % self._capacity
+
+    def write_slots(self, array: NDArray[Any]) -> None:
+        for slots in self.blocks(array[:1].nbytes):
+            self.stream.write(array.take(slots, axis=0))
+
+    def read_slots(self, array: NDArray[Any]) -> None:
+        for slots in self.blocks(array[:1].nbytes):
+            array[slots] = self.stream.read(array.dtype, len(slots), *array.shape[1:])

@@ -7,18 +7,19 @@ on to the next step as the episode grows. Returns and stacks follow the links wh
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from rbcore._primitives.kernels cimport mix, prefetch
-from rbcore._primitives.keymap cimport ABSENT, KeyMap
-from rbcore._rows.outputs cimport Outputs
-from rbcore._rows.packing cimport Packing, RowFormat
+from rbcore._primitives.keymap cimport ABSENT, Entry, KeyMap
+from rbcore._rows.packing cimport Outputs, Packing, RowFormat
 from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
+from rbcore._store.ledger cimport slot_from_head
 from rbcore._store.storage cimport BufferStorage
 
 import numpy as np
 
+from rbcore._errors import invalid, require, require_integer
 from rbcore._primitives.memory import allocate
 
 cnp.import_array()
@@ -43,6 +44,12 @@ cdef struct Link:
     int32_t previous  # a slot, FIRST or LOST; kept true only for stacks
     float reward
     int32_t terminated
+
+cdef packed struct SavedLink:  # a link in a snapshot
+    uint32_t ahead  # how far on the next step lies, or 0
+    float reward
+    uint8_t terminated
+    uint8_t orphan  # the step before is LOST
 
 cdef struct Tail:  # its frame follows
     int64_t owner  # in a free tail, the next free one
@@ -82,7 +89,7 @@ cdef class StepStorage(BufferStorage):
     cdef int open(self, Schema schema) except -1:
         cdef Py_ssize_t stack = self.stack
         frames = {"obs": stack, "next_obs": stack, "terminated": None, "truncated": None}
-        self.schema, self.format = schema, RowFormat(schema)
+        BufferStorage.open(self, schema)
         self.outputs = Outputs(schema, [frames.get(field.path[0], 1) for field in schema.fields])
         self.width = self.format.obs.width + self.format.extras.width
         self.tail_width = sizeof(Tail) + (self.format.obs.width + 7) // 8 * 8
@@ -235,12 +242,13 @@ cdef class StepStorage(BufferStorage):
         columns["discount"] = batch.arrays[len(batch.arrays) - 1]
         return columns
 
-    cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil:
+    cdef int fetch(self, const int64_t* slots, Rows batch) except -1 nogil:
         cdef Py_ssize_t count, done = 0
         while done < batch.count:
             count = min(batch.count - done, self.block)
             self.fetch_block(slots + done, count, batch.cells, done)
             done += count
+        return 0
 
     cdef void fetch_block(
         self, const int64_t* slots, Py_ssize_t count, Cell* cells, Py_ssize_t first
@@ -335,7 +343,10 @@ cdef class StepStorage(BufferStorage):
         if rows.cells[self.format.reward].data:
             memcpy(&self.links[slot].reward, value(rows, self.format.reward, row), sizeof(float))
 
-    cdef int close_owner(self, int64_t owner) except -1:
+    cdef set owners(self):
+        return set(self.streams.items()[:, 0].tolist())
+
+    cdef int end_streams(self, int64_t owner) except -1:
         return self.streams.remove_owner(owner)
 
     cdef int clear(self) except -1:
@@ -344,25 +355,108 @@ cdef class StepStorage(BufferStorage):
         self.free_tail = -1
         return 0
 
-    cdef dict state(self):
-        return {
-            "rows": self.row_array[: self.ledger.ring.filled],
-            "links": self.link_array[: self.ledger.ring.filled],
-            "tails": self.tail_array[: self.tails_used],
-            "free_tail": self.free_tail,
-            "streams": self.streams.items(),
-        }
+    # Snapshots name a step by its position among the stored ones, and leave out what follows.
 
-    cdef dict room(self):
-        return {"rows": self.row_array, "links": self.link_array, "tails": self.tail_array}
+    cdef dict counts(self):
+        cdef int64_t slot, ends = 0
+        for slot in range(self.ledger.ring.filled):
+            ends += self.links[slot].next < 0
+        # A deleted step still serves its neighbours, so all are stored.
+        return {"stored": self.ledger.ring.filled, "ends": ends, "streams": self.streams.count}
 
-    cdef int restore(self, state) except -1:
-        self.row_array[: self.ledger.ring.filled] = state["rows"]
-        self.link_array[: self.ledger.ring.filled] = state["links"]
-        self.tails_used = len(state["tails"])
-        self.tail_array[: self.tails_used] = state["tails"]
-        self.free_tail = state["free_tail"]
-        return self.streams.reset(state["streams"])
+    cdef object measure(self, header, RowFormat format):
+        stored = require_integer(header, "stored", header["filled"], header["filled"])
+        ends = require_integer(header, "ends", 0, stored)
+        streams = require_integer(header, "streams", 0, 0 if format is None else 2**40)
+        if format is None:
+            return 0
+        step_bytes = format.obs.width + format.extras.width + sizeof(SavedLink)
+        return stored * step_bytes + ends * format.obs.width + streams * sizeof(Entry)
+
+    cdef object tail_frames(self):
+        return self.tail_array[:, sizeof(Tail) : sizeof(Tail) + self.format.obs.width]
+
+    cdef int save(self, sections) except -1:
+        cdef int64_t slot, capacity = self.ledger.ring.capacity
+        cdef cnp.ndarray slots, block
+        cdef Py_ssize_t index
+        cdef Link link
+        sections.write_slots(self.row_array)
+        for slots in sections.blocks():
+            block = np.empty((len(slots), sizeof(SavedLink)), np.uint8)
+            for index in range(len(slots)):
+                slot = (<int64_t*>cnp.PyArray_DATA(slots))[index]
+                link = self.links[slot]
+                (<SavedLink*>cnp.PyArray_DATA(block))[index] = SavedLink(
+                    0 if link.next < 0 else (link.next - slot + capacity) % capacity,
+                    link.reward,
+                    link.terminated,
+                    link.previous == LOST,
+                )
+            sections.stream.write(block)
+        for slots in sections.blocks(self.format.obs.width):
+            following = self.link_array.view(np.int32)[slots, 0]  # each link's `next`
+            sections.stream.write(self.tail_frames()[~following[following < 0]])
+        streams = self.streams.items()
+        streams = streams[np.lexsort(streams.T[::-1])]
+        held, oldest = streams[:, 2] >= 0, self.ledger.ring.head - self.ledger.ring.filled
+        streams[held, 2] = (streams[held, 2] - oldest) % capacity
+        sections.stream.write(streams)
+        return 0
+
+    cdef int load(self, header, sections) except -1:
+        cdef cnp.ndarray block
+        cdef int64_t index, back = self.ledger.ring.filled
+        self.clear()
+        sections.read_slots(self.row_array)
+        for index in range(back):
+            self.links[index].previous = FIRST
+        for slots in sections.blocks():
+            block = sections.stream.read(np.uint8, len(slots), sizeof(SavedLink))
+            for index in range(len(block)):
+                self.load_link(back, <SavedLink*>cnp.PyArray_DATA(block) + index)
+                back -= 1
+        require(self.tails_used == header["ends"], "its episodes are miscounted")
+        sections.stream.read_into(self.tail_frames()[: self.tails_used])
+        ends = set()
+        for owner, stream, newest in sections.stream.read(np.int64, header["streams"], 3).tolist():
+            self.load_stream(owner, stream, newest, ends)
+        return 0
+
+    cdef int load_link(self, int64_t back, const SavedLink* saved) except -1:
+        """Enter the step that lies `back` slots before the head. All older ones are in."""
+        cdef int64_t slot = slot_from_head(self.ledger, back)
+        cdef Link* link = &self.links[slot]
+        link.reward, link.terminated = saved.reward, saved.terminated != 0
+        if saved.orphan:
+            if link.previous != FIRST:
+                raise invalid("a step has a predecessor, and has lost it too")
+            link.previous = LOST
+        if not saved.ahead:
+            link.next = ~self.new_tail(0, 0)
+            return 0
+        if saved.ahead >= back:
+            raise invalid("a step leads to one that is not there")
+        if saved.terminated:
+            raise invalid("an episode goes on after it has terminated")
+        link.next = <int32_t>slot_from_head(self.ledger, back - saved.ahead)
+        if self.links[link.next].previous != FIRST:
+            raise invalid("two steps lead to the same one")
+        self.links[link.next].previous = <int32_t>slot
+        return 0
+
+    cdef int load_stream(self, int64_t owner, int64_t stream, int64_t newest, set ends) except -1:
+        cdef int64_t filled = self.ledger.ring.filled
+        require(-(<int64_t>1 << 62) <= newest < filled, "a stream ends at a step that is not there")
+        require(self.streams.get(owner, stream) == ABSENT, "a stream is listed twice")
+        if newest >= 0:
+            newest = slot_from_head(self.ledger, filled - newest)
+            is_open = self.links[newest].next < 0 and not self.links[newest].terminated
+            require(is_open, "a stream ends at a step that cannot go on")
+            require(newest not in ends, "two streams end at the same step")
+            ends.add(newest)
+            self.tail(~self.links[newest].next)[0] = Tail(owner, stream)
+        return self.streams.put(owner, stream, newest)
 
 
 cdef inline const char* value(Rows rows, Py_ssize_t field, Py_ssize_t row) noexcept nogil:

@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t, int64_t
 from rbcore._primitives.keymap cimport KeyMap
 from rbcore._samplers.base cimport Selector
 from rbcore._store.ledger cimport Ledger
-from rbcore._store.storage cimport RowStorage
+from rbcore._store.storage cimport BufferStorage
 
 cdef enum:
     BLOCK = 256  # rows that are handled together
@@ -20,16 +20,15 @@ cdef struct Group:
     int32_t first  # the oldest that has not been deleted
 
 
-cdef class Starts:
+cdef class WindowStarts:
     cdef int64_t length
     cdef Selector selector
 
 
 cdef class GroupIndex:
-    cdef RowStorage storage
+    cdef BufferStorage storage
     cdef Ledger ledger
-    cdef object sampler
-    cdef Py_ssize_t field, key_offset, key_bytes
+    cdef Py_ssize_t field
     cdef cnp.ndarray member_array, group_array
     cdef Member* members
     cdef Group* groups
@@ -38,7 +37,7 @@ cdef class GroupIndex:
     cdef list starts
 
     cdef Selector selector_for(self, int64_t length)
-    cdef int fill(self, Starts starts) except -1
+    cdef int fill(self, WindowStarts starts) except -1
     cdef int add(self, int64_t count) except -1
     cdef int regroup(self, int64_t slot) except -1
     cdef void follow_presence(self, int64_t slot) noexcept
@@ -46,8 +45,7 @@ cdef class GroupIndex:
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept
-    cdef bint is_start(self, Starts starts, int64_t slot) noexcept
-    cdef int64_t key_of(self, int64_t slot) noexcept
+    cdef bint is_start(self, WindowStarts starts, int64_t slot) noexcept
     cdef int32_t group_of(self, int64_t slot) except -1
     cdef int link(self, int32_t slot) except -1
     cdef void unlink(self, int32_t slot) noexcept

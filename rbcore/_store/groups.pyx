@@ -11,7 +11,8 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.keymap cimport ABSENT
 from rbcore._primitives.slotset cimport contains
-from rbcore._store.ledger cimport is_present, place_of, slot_from_head
+from rbcore._samplers.base cimport place_of
+from rbcore._store.ledger cimport is_present, slot_from_head
 
 import numpy as np
 
@@ -24,7 +25,7 @@ cdef enum:
 
 
 @cython.final
-cdef class Starts:
+cdef class WindowStarts:
     """The first rows of the windows of one length, in a selector of the buffer's own kind."""
 
     def __init__(self, int64_t length, Selector selector):
@@ -36,11 +37,8 @@ cdef class Starts:
 cdef class GroupIndex:
     """Callers hold the buffer's lock, and report each change after they have made it."""
 
-    def __init__(self, RowStorage storage, sampler, Py_ssize_t field):
-        self.storage, self.ledger, self.sampler = storage, storage.ledger, sampler
-        self.field = field
-        self.key_offset = storage.format.rest.spans[field].offset
-        self.key_bytes = storage.format.rest.spans[field].nbytes
+    def __init__(self, BufferStorage storage, Py_ssize_t field):
+        self.storage, self.ledger, self.field = storage, storage.ledger, field
         capacity = self.ledger.ring.capacity
         self.member_array = allocate((capacity, sizeof(Member)), np.uint8)
         self.group_array = allocate((capacity, sizeof(Group)), np.uint8, sparse=True)
@@ -53,7 +51,7 @@ cdef class GroupIndex:
 
     cdef Selector selector_for(self, int64_t length):
         """Return the starts of one length. Those used longest ago make room for new ones."""
-        cdef Starts starts
+        cdef WindowStarts starts
         cdef Py_ssize_t index
         for index in range(len(self.starts)):
             starts = self.starts[index]
@@ -61,12 +59,12 @@ cdef class GroupIndex:
                 if index:
                     self.starts.insert(0, self.starts.pop(index))
                 return starts.selector
-        starts = Starts(length, self.sampler._selector(self.ledger.ring.capacity))
+        starts = WindowStarts(length, self.ledger.new_selector())
         self.fill(starts)
         self.starts = [starts, *self.starts[: MOST_LENGTHS - 1]]
         return starts.selector
 
-    cdef int fill(self, Starts starts) except -1:
+    cdef int fill(self, WindowStarts starts) except -1:
         cdef cnp.ndarray run_array = np.zeros(self.groups_used, np.int32)
         cdef int32_t* runs = <int32_t*>cnp.PyArray_DATA(run_array)
         cdef int64_t back, slot, group
@@ -96,7 +94,7 @@ cdef class GroupIndex:
     cdef int regroup(self, int64_t slot) except -1:
         """Move a row whose field may have been updated."""
         cdef int32_t older = self.members[slot].older
-        if self.key_of(slot) != self.groups[self.members[slot].group].key:
+        if self.storage.key_of(slot, self.field) != self.groups[self.members[slot].group].key:
             self.unlink(<int32_t>slot)
             if older != NONE:
                 self.review_windows(older)
@@ -110,7 +108,7 @@ cdef class GroupIndex:
             if group.first == slot:
                 self.set_first(group, self.present_from(<int32_t>slot))
         elif group.first == NONE or (
-            place_of(self.ledger, slot) < place_of(self.ledger, group.first)
+            place_of(&self.ledger.ring, slot) < place_of(&self.ledger.ring, group.first)
         ):
             self.set_first(group, <int32_t>slot)
         self.review_windows(slot)
@@ -121,7 +119,7 @@ cdef class GroupIndex:
         cdef Py_ssize_t index, size, going
         cdef int64_t back, older
         cdef Group* group
-        cdef Starts starts
+        cdef WindowStarts starts
         for index in range(count):
             group = &self.groups[self.members[slots[index]].group]
             if group.first == slots[index]:
@@ -148,7 +146,7 @@ cdef class GroupIndex:
         cdef int64_t block_slots[BLOCK]
         cdef double block_priorities[BLOCK]
         cdef Py_ssize_t index, size
-        cdef Starts starts
+        cdef WindowStarts starts
         for starts in self.starts:
             size = 0
             for index in range(count):
@@ -161,21 +159,16 @@ cdef class GroupIndex:
                     starts.selector.prioritize(block_slots, block_priorities, size)
                     size = 0
 
-    cdef bint is_start(self, Starts starts, int64_t slot) noexcept:
+    cdef bint is_start(self, WindowStarts starts, int64_t slot) noexcept:
         if starts.length == WHOLE:
             return self.groups[self.members[slot].group].first == slot
         return self.run_from(slot, starts.length) == starts.length
 
-    cdef int64_t key_of(self, int64_t slot) noexcept:
-        cdef const char* row = self.storage.rows + slot * self.storage.format.rest.width
-        cdef int64_t key = 0
-        memcpy(&key, row + self.key_offset, self.key_bytes)
-        return key
-
     cdef int32_t group_of(self, int64_t slot) except -1:
         """Return the number of the group in which a row belongs, which may be a new one."""
-        cdef int64_t owner = self.storage.owners[slot] if self.storage.has_owners else 0
-        cdef int64_t key = self.key_of(slot), number = self.numbers.get(owner, key)
+        cdef int64_t owner = self.storage.owner_of(slot)
+        cdef int64_t key = self.storage.key_of(slot, self.field)
+        cdef int64_t number = self.numbers.get(owner, key)
         if number != ABSENT:
             return <int32_t>number
         number = self.free_group
@@ -192,11 +185,11 @@ cdef class GroupIndex:
         cdef int32_t number = self.group_of(slot)
         cdef Group* group = &self.groups[number]
         cdef int32_t older = group.newest, newer = NONE
-        cdef int64_t place = place_of(self.ledger, slot)
+        cdef int64_t place = place_of(&self.ledger.ring, slot)
         # Only a row whose field was updated belongs anywhere but at the end.
-        if older != NONE and place < place_of(self.ledger, group.oldest):
+        if older != NONE and place < place_of(&self.ledger.ring, group.oldest):
             older, newer = NONE, group.oldest
-        while older != NONE and place < place_of(self.ledger, older):
+        while older != NONE and place < place_of(&self.ledger.ring, older):
             older, newer = self.members[older].older, older
         self.members[slot] = Member(older, newer, number)
         (&group.oldest if older == NONE else &self.members[older].newer)[0] = slot
@@ -208,7 +201,7 @@ cdef class GroupIndex:
         cdef Member member = self.members[slot]
         cdef Group* group = &self.groups[member.group]
         cdef int32_t older = member.older, newer = member.newer
-        cdef Starts starts
+        cdef WindowStarts starts
         if group.first == slot:
             self.set_first(group, self.present_from(newer))
         for starts in self.starts:
@@ -221,7 +214,7 @@ cdef class GroupIndex:
             self.free_group = member.group
 
     cdef void set_first(self, Group* group, int32_t slot) noexcept:
-        cdef Starts starts
+        cdef WindowStarts starts
         for starts in self.starts:
             if starts.length == WHOLE:
                 if group.first != NONE:
@@ -244,7 +237,7 @@ cdef class GroupIndex:
         return run
 
     cdef void review_windows(self, int64_t slot) noexcept:
-        cdef Starts starts
+        cdef WindowStarts starts
         for starts in self.starts:
             if starts.length != WHOLE:
                 self.review(starts.selector, starts.length, slot)
@@ -265,6 +258,6 @@ cdef class GroupIndex:
     cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept:
         if is_start and contains(self.ledger.selector.drawable, slot):
             if not contains(selector.drawable, slot):
-                selector.restore(slot, self.ledger.selector.mass(slot))
+                selector.restore(slot, self.ledger.selector.masses[slot] if selector.masses else 1)
         elif contains(selector.drawable, slot):
             selector.withdraw(slot)

@@ -1,21 +1,68 @@
-from libc.stdint cimport int64_t
+# The contract of the indexes, which find windows and groups. They read rows only through
+# storage.pxd. All that they hold follows from the ledger and the storage, so they save nothing:
+# to clear or restore them, drop them. Callers hold the buffer's lock.
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._rows.schema cimport Rows
+from rbcore._samplers.base cimport Selector
 from rbcore._store.groups cimport GroupIndex
-from rbcore._store.storage cimport RowStorage
+from rbcore._store.ledger cimport Ledger
+from rbcore._store.storage cimport BufferStorage
+
+
+# One draw of runs: windows, or whole groups.
+cdef class RunDraw:
+    cdef Py_ssize_t count, length  # how many runs, of how many rows or else WHOLE
+    cdef Selector selector  # of the rows at which they may start
+
+    # Say whether `choose` would succeed, and change nothing.
+    cdef bint is_possible(self) except -1
+    # Fill the fields below, or return False if there are too few runs. Then call `keep`, which
+    # counts the rows as used, or `undo`.
+    cdef bint choose(self) except -1
+    cdef void keep(self) noexcept
+    cdef void undo(self) noexcept
+
+    cdef int64_t* slots  # run after run, with NONE for padding
+    cdef Py_ssize_t size, spent  # how many slots there are, and how many have counted a use
+    cdef int64_t* ends  # of each whole group, in `slots`
+    cdef double* masses  # of each run
+    cdef uint64_t random[4]  # the ledger's generator, as the draw leaves it
+
+    # The rest is its own.
+    cdef GroupIndex groups
+    cdef Ledger ledger
+    cdef Py_ssize_t start_length, drawn
+    cdef bint replace
+    cdef cnp.ndarray slot_array
+    cdef int64_t* starts
+
+    cdef bint is_ruled_out(self) noexcept
+    cdef int reserve(self, Py_ssize_t size) except -1
+    cdef void walk_windows(self, Py_ssize_t count) noexcept
+    cdef int walk_group(self) except -1
+    cdef void spend(self) noexcept
+    cdef void put_back_starts(self) noexcept
 
 
 cdef class Indexes:
-    cdef RowStorage storage
-    cdef object sampler
-    cdef dict fields
-    cdef list kept  # the one used last comes first
+    # Prepare a draw by a field's name or path. The first for a field builds its index.
+    cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace)
 
-    cdef GroupIndex groups_by(self, by)
-    cdef Py_ssize_t find_field(self, by) except -1
+    # Report each change after it has been made: that the newest `count` rows came; that these rows
+    # were patched; that some of these slots' rows may have gone; that these have new priorities.
     cdef int follow_insert(self, int64_t count) except -1
     cdef int follow_update(self, const int64_t* ids, Rows rows) except -1
     cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept
+
+    # The rest is its own.
+    cdef BufferStorage storage
+    cdef dict fields
+    cdef list kept  # the one used last comes first
+
+    cdef GroupIndex groups_by(self, by)
+    cdef Py_ssize_t find_field(self, by) except -1

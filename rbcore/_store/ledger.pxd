@@ -1,3 +1,4 @@
+cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 from rbcore._samplers.base cimport Ring, Selector
@@ -8,36 +9,62 @@ cdef enum:
     HIDDEN = 2  # held, but it cannot be put together any more
 
 
+# Callers hold the buffer's lock.
 cdef class Ledger:
     cdef Ring ring
+    cdef object sampler
     cdef Selector selector
     cdef int64_t next_id, held, stale_updates
     cdef int32_t max_uses  # 0 for no limit
     cdef double top_priority  # 0 until a row has had a positive one
-    cdef dict own_arrays
-    cdef uint8_t* status
-    cdef int32_t* uses
-    cdef uint64_t* random
+    cdef cnp.ndarray status_array, use_array, random_array
+    cdef uint8_t* status  # of each slot
+    cdef int32_t* uses  # of each slot, but only with `max_uses`
+    cdef uint64_t* random  # the generator's four words
 
+    # Return an empty selector of the buffer's kind, over its ring.
+    cdef Selector new_selector(self)
+
+    # Enter rows at the head. They must not run past the end of the ring.
     cdef void append(self, int64_t count, const double* priorities) noexcept nogil
-    cdef void admit_weighted(self, int64_t count, const double* priorities) noexcept nogil
+    cdef void admit_prioritized(
+        self, int64_t slot, int64_t count, const double* priorities
+    ) noexcept nogil
     cdef void hide(self, int64_t slot) noexcept nogil
     cdef void remove(self, int64_t slot) noexcept nogil
+
+    # These two pass over rows that have gone, and return how many others there were.
+    # They overwrite their arrays, so that `ids` then begins with those rows' slots.
     cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil
-    cdef int64_t slot_of(self, int64_t row_id) noexcept nogil
-    cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil
-    cdef void to_ids(self, int64_t* slots, Py_ssize_t count) noexcept nogil
     cdef Py_ssize_t prioritize(
         self, int64_t* ids, double* priorities, Py_ssize_t count
     ) noexcept nogil
+
+    # Return a row's slot, or -1 if it is not held, which `slot_to_change` counts as stale.
+    cdef int64_t slot_of(self, int64_t row_id) noexcept nogil
+    cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil
+    cdef void to_ids(self, int64_t* slots, Py_ssize_t count) noexcept nogil
+
+    # `draw` chooses a batch that `can_draw` allows, and with `spend` does what `use` does.
     cdef bint can_draw(self, int64_t count, bint replace) noexcept nogil
     cdef void draw(
         self, int64_t* slots, double* masses, Py_ssize_t count, bint replace, bint spend
     ) noexcept nogil
+    # Under `max_uses`, count a use of each held row. One that is used up keeps its data for now.
     cdef void use(self, const int64_t* slots, Py_ssize_t count) noexcept nogil
+
+    # Return the slots that have never been drawn, oldest first; and start again with just those.
+    cdef object undrawn(self)
+    cdef int move_to_front(self, slots) except -1
     cdef int clear(self) except -1
-    cdef dict state(self)
-    cdef int restore(self, state) except -1
+
+    # Its part of a snapshot and the selector's, with calls like those in storage.pxd.
+    # `load_counters` comes once every part has loaded, so that a refusal moves no id.
+    cdef dict counters(self)
+    cdef object measure(self, header)
+    cdef int save(self, sections) except -1
+    cdef int load(self, header, sections) except -1
+    cdef int load_counters(self, header) except -1
 
 
 cdef inline bint is_present(Ledger ledger, int64_t slot) noexcept nogil:
@@ -45,11 +72,6 @@ cdef inline bint is_present(Ledger ledger, int64_t slot) noexcept nogil:
     return ledger.status[slot] == OPEN and (
         not ledger.max_uses or ledger.uses[slot] < ledger.max_uses
     )
-
-
-cdef inline int64_t place_of(Ledger ledger, int64_t slot) noexcept nogil:
-    """Return a number that is larger for newer rows."""
-    return slot + (ledger.ring.capacity if slot < ledger.ring.head else 0)
 
 
 cdef inline int64_t slot_from_head(Ledger ledger, int64_t back) noexcept nogil:

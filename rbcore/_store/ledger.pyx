@@ -11,6 +11,7 @@ from rbcore._primitives.slotset cimport contains, size_of
 
 import numpy as np
 
+from rbcore._errors import require, require_integer
 from rbcore._primitives.memory import allocate
 
 cnp.import_array()
@@ -18,24 +19,28 @@ cnp.import_array()
 cdef enum:
     BLOCK = 256
 
+LARGEST_COUNTER = 2**62 + 2**61  # leaves int64 room to count on
+
 
 @cython.final
 cdef class Ledger:
-    def __init__(self, int64_t capacity, Selector selector not None, int32_t max_uses, seed):
+    def __init__(self, int64_t capacity, sampler, int32_t max_uses, seed):
         self.ring = Ring(capacity, 0, 0)
-        self.selector = selector
-        self.max_uses = max_uses
-        self.own_arrays = {
-            "status": allocate((capacity,), np.uint8),
-            "uses": allocate((capacity if max_uses else 0,), np.int32),
-            "random": np.random.SeedSequence(seed).generate_state(4, np.uint64),
-        }
-        self.status = <uint8_t*>cnp.PyArray_DATA(self.own_arrays["status"])
-        self.uses = <int32_t*>cnp.PyArray_DATA(self.own_arrays["uses"])
-        self.random = <uint64_t*>cnp.PyArray_DATA(self.own_arrays["random"])
+        self.sampler, self.max_uses = sampler, max_uses
+        self.selector = self.new_selector()
+        self.status_array = allocate((capacity,), np.uint8)
+        self.use_array = allocate((capacity if max_uses else 0,), np.int32)
+        self.random_array = np.random.SeedSequence(seed).generate_state(4, np.uint64)
+        self.status = <uint8_t*>cnp.PyArray_DATA(self.status_array)
+        self.uses = <int32_t*>cnp.PyArray_DATA(self.use_array)
+        self.random = <uint64_t*>cnp.PyArray_DATA(self.random_array)
+
+    cdef Selector new_selector(self):
+        cdef Selector selector = <Selector?>self.sampler._selector(self.ring.capacity)
+        selector.ring = &self.ring
+        return selector
 
     cdef void append(self, int64_t count, const double* priorities) noexcept nogil:
-        """Enter rows at the head. They must not run past the end of the ring."""
         cdef int64_t index, gone = 0, slot = self.ring.head
         cdef uint8_t* status = self.status + slot
         for index in range(count):
@@ -43,16 +48,18 @@ cdef class Ledger:
             status[index] = OPEN
         if self.max_uses:
             memset(self.uses + slot, 0, count * sizeof(int32_t))
-        if self.selector.weighted:
-            self.admit_weighted(count, priorities)
-        else:
-            self.selector.admit(slot, count, NULL)
         self.held += gone
         self.next_id += count
         self.ring.filled = max(self.ring.filled, slot + count)
         self.ring.head = 0 if slot + count == self.ring.capacity else slot + count
+        if self.selector.masses:
+            self.admit_prioritized(slot, count, priorities)
+        else:
+            self.selector.admit(slot, count, NULL)
 
-    cdef void admit_weighted(self, int64_t count, const double* priorities) noexcept nogil:
+    cdef void admit_prioritized(
+        self, int64_t slot, int64_t count, const double* priorities
+    ) noexcept nogil:
         cdef double block[BLOCK]
         cdef int64_t index, size, done = 0
         while done < count:
@@ -63,7 +70,7 @@ cdef class Ledger:
                 else:
                     block[index] = self.top_priority if self.top_priority > 0 else 1
                 self.top_priority = max(self.top_priority, block[index])
-            self.selector.admit(self.ring.head + done, size, block)
+            self.selector.admit(slot + done, size, block)
             done += size
 
     cdef void hide(self, int64_t slot) noexcept nogil:
@@ -77,7 +84,6 @@ cdef class Ledger:
         self.held -= 1
 
     cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil:
-        """Remove the rows that are still held, and return how many. `ids` gets their slots."""
         cdef Py_ssize_t index, removed = 0
         cdef int64_t slot
         for index in range(count):
@@ -91,7 +97,6 @@ cdef class Ledger:
         return removed
 
     cdef int64_t slot_of(self, int64_t row_id) noexcept nogil:
-        """Return the row's slot, or -1 if it is not held."""
         cdef int64_t slot
         if not self.next_id - self.ring.filled <= row_id < self.next_id:
             return -1
@@ -113,10 +118,6 @@ cdef class Ledger:
     cdef Py_ssize_t prioritize(
         self, int64_t* ids, double* priorities, Py_ssize_t count
     ) noexcept nogil:
-        """Set the priorities of the rows that are still held, and return how many those are.
-
-        Overwrites both arrays: `ids` then begins with those rows' slots.
-        """
         cdef Py_ssize_t index, kept = 0
         cdef int64_t slot
         for index in range(count):
@@ -144,16 +145,16 @@ cdef class Ledger:
     ) noexcept nogil:
         cdef Py_ssize_t index
         cdef int64_t slot
-        cdef bint never_repeats = self.selector.in_order and count <= size_of(self.selector.drawable)
-        self.selector.cursor = self.ring.head
-        if never_repeats or (replace and not self.max_uses):
-            self.selector.draw(&self.ring, self.random, slots, masses, count)
+        cdef bint are_enough = count <= size_of(self.selector.drawable)
+        self.selector.begin()
+        if (self.selector.in_order and are_enough) or (replace and not self.max_uses):
+            self.selector.draw(self.random, slots, masses, count)
             if spend and self.max_uses:
                 self.use(slots, count)
             return
         # Each choice narrows the next, so uses are counted even if they are then taken back.
         for index in range(count):
-            self.selector.draw(&self.ring, self.random, slots + index, masses + index, 1)
+            self.selector.draw(self.random, slots + index, masses + index, 1)
             slot = slots[index]
             if self.max_uses:
                 self.uses[slot] += 1
@@ -179,42 +180,74 @@ cdef class Ledger:
                 if self.uses[slot] == self.max_uses:
                     self.remove(slot)
 
+    cdef object undrawn(self):
+        slots = np.roll(np.arange(self.ring.filled), -self.ring.head)
+        return slots[self.use_array[slots] == 0]
+
+    cdef int move_to_front(self, slots) except -1:
+        deleted = np.flatnonzero(self.status_array[slots] == GONE)
+        self.clear()
+        if len(slots):
+            self.append(len(slots), NULL)
+        for slot in deleted:
+            self.remove(slot)
+        return 0
+
     cdef int clear(self) except -1:
-        for array in self.selector.arrays().values():
-            array.fill(0)
         memset(self.status, GONE, self.ring.filled)
         self.ring.filled = self.ring.head = self.held = 0
         self.top_priority = 0
-        return 0
+        return self.selector.clear()
 
-    cdef dict state(self):
-        filled = self.ring.filled
+    cdef dict counters(self):
         return {
-            "status": self.own_arrays["status"][:filled],
-            "uses": self.own_arrays["uses"][:filled],
-            "random": self.own_arrays["random"],
-            "masses": self.selector.arrays().get("sum_tree", np.empty(0))[:filled],
-            "filled": filled,
-            "head": self.ring.head,
+            "random": self.random_array.tolist(),
             "next_id": self.next_id,
-            "held": self.held,
+            "filled": self.ring.filled,
+            "head": self.ring.head,
             "stale_updates": self.stale_updates,
             "top_priority": self.top_priority,
         }
 
-    cdef int restore(self, state) except -1:
-        """Fill an empty ledger from a state, and rebuild the selector from it."""
-        cdef const double[::1] masses = state["masses"]
-        cdef int64_t slot
-        for name, array in self.own_arrays.items():
-            array[: len(state[name])] = state[name]
-        self.ring.filled = state["filled"]
-        self.ring.head = state["head"]
-        self.next_id = state["next_id"]
-        self.held = state["held"]
-        self.stale_updates = state["stale_updates"]
-        self.top_priority = state["top_priority"]
-        for slot in range(self.ring.filled):
-            if self.status[slot] == OPEN and (not self.selector.weighted or masses[slot] > 0):
-                self.selector.restore(slot, masses[slot] if self.selector.weighted else 1)
+    cdef object measure(self, header):
+        random, top_priority = header["random"], header["top_priority"]
+        most = 0 if header["schema"] is None else self.ring.capacity
+        filled = require_integer(header, "filled", 0, most)
+        full = filled == self.ring.capacity
+        require_integer(header, "head", 0 if full else filled, filled - full)
+        require_integer(header, "next_id", filled, LARGEST_COUNTER)
+        require_integer(header, "stale_updates", 0, LARGEST_COUNTER)
+        require(
+            [type(word) for word in random] == [int] * 4 and np.array(random, np.uint64).any(),
+            "its generator's state is not four integers, or is all zeros",
+        )
+        require(
+            0 <= top_priority <= self.selector.priority_limit, f"its top priority is {top_priority}"
+        )
+        row_bytes = 1 + (sizeof(int32_t) if self.max_uses else 0) + self.selector.saved_row_bytes()
+        return require_integer(header, "stored", 0, filled) * row_bytes
+
+    cdef int save(self, sections) except -1:
+        sections.write_slots(self.status_array)
+        if self.max_uses:
+            sections.write_slots(self.use_array)
+        return self.selector.save(sections)
+
+    cdef int load(self, header, sections) except -1:
+        self.ring.filled, self.ring.head = header["filled"], header["head"]
+        status, uses = self.status_array[: self.ring.filled], self.use_array[: self.ring.filled]
+        sections.read_slots(status)
+        require(status.max(initial=0) <= HIDDEN, "a row has an unknown status")
+        if self.max_uses:
+            uses.fill(0)
+            sections.read_slots(uses)
+            least, most = uses.min(initial=0), uses.max(initial=0, where=status != GONE)
+            require(least >= 0 and most < self.max_uses, "a use count is out of range")
+        self.held = np.count_nonzero(status)
+        return self.selector.load(sections, status == OPEN)
+
+    cdef int load_counters(self, header) except -1:
+        self.random_array[:] = np.array(header["random"], np.uint64)
+        self.next_id, self.stale_updates = header["next_id"], header["stale_updates"]
+        self.top_priority = header["top_priority"]
         return 0

@@ -1,42 +1,65 @@
-cimport numpy as cnp
+# The contract of a storage, which holds the data of the rows that a ledger keeps track of.
+# Nothing outside a storage knows how its rows lie. Callers hold the buffer's lock, unless a call
+# says that it needs none.
 from libc.stdint cimport int64_t
 
-from rbcore._rows.outputs cimport Outputs
-from rbcore._rows.packing cimport RowFormat
+from rbcore._rows.packing cimport Outputs, RowFormat
 from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.ledger cimport Ledger
 
 
 cdef class BufferStorage:
-    cdef str kind
-    cdef dict settings
-    cdef bint rows_stand_alone
-    cdef Py_ssize_t stored_row_bytes, batch_row_bytes
-    cdef str warning
-    cdef Schema schema
-    cdef RowFormat format
-    cdef Ledger ledger
-    cdef Outputs outputs
+    # Set by `__init__`.
+    cdef str kind  # the rules of its schemas: a name in `KINDS`
+    cdef dict settings  # its own arguments, which a snapshot's must match
+    cdef bint rows_stand_alone  # no row needs another, so it has the last three calls
+    cdef Ledger ledger  # set by the core, straight after
 
+    # Set by `open`.
+    cdef Schema schema
+    cdef RowFormat format  # how a chunk packs its rows, for a storage that packs them alike
+    cdef Outputs outputs  # what `allocate` gives, unless that is overridden
+    cdef Py_ssize_t stored_row_bytes, batch_row_bytes  # a row's size here, and in a batch
+
+    cdef str warning  # for the core to log once it has let go of the lock
+
+    # Make room for rows of this schema. It comes once, before any row.
     cdef int open(self, Schema schema) except -1
-    cdef int check_queue(self) except -1
-    cdef int move_to_front(self, slots) except -1
+    # Copy rows in at the head, and `append` them to the ledger. To make room, it may `hide` or
+    # `remove` older rows there, unless they are in groups, whose indexes would not hear of it.
     cdef int store(
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
     ) except -1 nogil
-    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length)
-    cdef void fetch(self, const int64_t* slots, Rows batch) noexcept nogil
-    cdef dict arrange(self, Rows batch)
+    # Overwrite, in one slot, the fields that `rows` has.
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil
-    cdef int close_owner(self, int64_t owner) except -1
     cdef int clear(self) except -1
-    cdef dict state(self)
-    cdef dict room(self)
-    cdef int restore(self, state) except -1
 
+    # Reading takes three steps, of which only `fetch` needs the lock. `allocate` returns room for
+    # `count` rows or, unless `length` is 0, for that many windows. `fetch` fills it, with zeros
+    # for a negative slot. `arrange` returns it as a batch's fields.
+    cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length)
+    cdef int fetch(self, const int64_t* slots, Rows batch) except -1 nogil
+    cdef dict arrange(self, Rows batch)
 
-cdef class RowStorage(BufferStorage):
-    cdef cnp.ndarray row_array, owner_array, blank_row
-    cdef char* rows
-    cdef int64_t* owners
-    cdef bint has_owners
+    # Return the numbers of the writers of whom it keeps any trace; and end one's open streams.
+    cdef set owners(self)
+    cdef int end_streams(self, int64_t owner) except -1
+    # Raise `ValueError` if a drawn row's slot cannot be reused at once. Needs no lock.
+    cdef int check_queue(self) except -1
+
+    # Its part of a snapshot. `counts` returns its entries for the header, among them "stored":
+    # how many of the newest slots are saved. `measure` checks an untrusted header's entries, and
+    # returns how many bytes they announce; it needs no lock, and `format` is None for no schema.
+    # These two may come before `open`.
+    cdef dict counts(self)
+    cdef object measure(self, header, RowFormat format)
+    # `load` fills an empty storage, after the ledger has loaded. It must check whatever compiled
+    # code will trust. If it raises, `clear` follows.
+    cdef int save(self, sections) except -1
+    cdef int load(self, header, sections) except -1
+
+    # For groups: a row's writer, and its value of an integer field, as equal bits for equal values.
+    cdef int64_t owner_of(self, int64_t slot) noexcept
+    cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept
+    # For queues: copy these slots' rows to the first slots.
+    cdef int move_to_front(self, slots) except -1

@@ -4,8 +4,8 @@ import random
 import sys
 from typing import Any
 
+from aionet._internal import check_count
 from rbcore._objects.draws import shortage
-from rbcore._rows.casting import as_count
 from rbcore.buffer import BufferedData
 from rbcore.middleware._layer import Chain, Middleware, layer
 
@@ -20,7 +20,7 @@ def group_sample(
     Ordered, they are consecutive: the run starts where it fits whole, or anywhere without
     `max_use_in_group`. Unordered, they are a random subset, and a small group is a ValueError.
     """
-    length = as_count("size_in_group", size_in_group, sys.maxsize)
+    length = check_count("size_in_group", size_in_group, most=sys.maxsize)
 
     def cut(group: list[BufferedData]) -> list[BufferedData]:
         if not ordered_in_group:

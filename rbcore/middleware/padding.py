@@ -3,8 +3,8 @@
 import random
 from typing import Any
 
+from rbcore._objects.draws import is_nested
 from rbcore._objects.fast_copy import fastcopy
-from rbcore._objects.results import is_nested
 from rbcore.buffer import BufferedData
 from rbcore.middleware._layer import Chain, Middleware, layer
 

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aionet._internal import check_count
 from rbcore._deque_buffer import DequeBuffer
-from rbcore._objects.draws import refuse_or_warn
+from rbcore._objects.draws import records_in, refuse_or_warn
 from rbcore._objects.masses import Masses
-from rbcore._objects.results import records_in
 from rbcore._objects.store import Watcher
-from rbcore._rows.casting import as_count
 from rbcore.buffer import BufferedData
 from rbcore.middleware._layer import Chain
 
@@ -82,7 +81,7 @@ class PriorityExperienceReplay(Watcher):
         indices = kwargs.pop("indices", None)
         if not size or isinstance(indices, np.ndarray) or indices:
             return chain(size=size, indices=indices, **kwargs)
-        size = as_count("size", size, sys.maxsize)
+        size = check_count("size", size, most=sys.maxsize)
         while slots := self._draw(size, kwargs.get("sample_range")):
             # Weigh now: an inner layer may delete the records that it returns.
             ids = [self.buffer_idx[slot] for slot in slots]

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from rbcore._deque_buffer import DequeBuffer
-from rbcore._objects.results import records_in
+from rbcore._objects.draws import records_in
 from rbcore._objects.store import Watcher
 from rbcore.buffer import Buffer, BufferedData
 from rbcore.middleware._layer import Chain, Middleware, layer

@@ -3,6 +3,13 @@
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+ORDERS = {
+    "Fifo": lambda row_id, priority: row_id,
+    "Lifo": lambda row_id, priority: -row_id,
+    "MaxHeap": lambda row_id, priority: (-priority, row_id),
+    "MinHeap": lambda row_id, priority: (priority, row_id),
+}
+
 
 @dataclass
 class Record:
@@ -18,7 +25,7 @@ class RowOracle:
     def __init__(self, capacity, sampler, max_uses):
         self.capacity, self.max_uses = capacity, max_uses
         self.alpha = getattr(sampler, "alpha", None)
-        self.direction = {"Fifo": 1, "Lifo": -1}.get(type(sampler).__name__)
+        self.order = ORDERS.get(type(sampler).__name__)
         self.held = {}
         self.written = {}  # the deleted too, until they are overwritten
         self.next_id = self.stale = self.top = 0
@@ -69,8 +76,11 @@ class RowOracle:
         return count <= sum(draws - self.held[i].uses if draws else 1 for i in self.drawable())
 
     def next_in_order(self, candidates, previous):
-        ordered = sorted(candidates)[:: self.direction]
-        later = [i for i in ordered if previous is not None and (i - previous) * self.direction > 0]
+        def rank(row_id):
+            return self.order(row_id, self.written[row_id].priority)
+
+        ordered = sorted(candidates, key=rank)
+        later = [i for i in ordered if previous is not None and rank(i) > rank(previous)]
         return (later or ordered)[0]
 
     def runs(self, key, length, pad):

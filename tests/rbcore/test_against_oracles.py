@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import rbcore
+from rbcore._core import weigh
 from rbcore._rows.chunks import ChunkBuilder
+from rbcore._samplers import SAMPLERS
 from tests.rbcore.oracles import RowOracle, StepOracle
 from tests.rbcore.test_snapshots import dump, parse
 
@@ -21,9 +23,7 @@ labels = st.sampled_from([0, 0, 0, 1, -2])
 keys = {"episode": lambda row: row["episode"], ("inner", "part"): lambda row: row["inner"]["part"]}
 options = {
     "capacity": st.integers(1, 12),
-    "sampler": st.sampled_from(
-        [rbcore.Uniform(), *map(rbcore.Prioritized, [0, 0.6]), rbcore.Fifo(), rbcore.Lifo()]
-    ),
+    "sampler": st.sampled_from([rbcore.Prioritized(0), *(cls() for cls in SAMPLERS.values())]),
     "max_uses": st.sampled_from([None, None, 1, 3]),
 }
 
@@ -39,6 +39,41 @@ def row_of(batch, index):
         return {key: row_of(value, index) for key, value in batch.items()}
     assert batch.flags.c_contiguous
     return batch[index].tolist()
+
+
+class TwoSteps:
+    """Draws as the service does: first the batch, which uses nothing, and then `use_up`."""
+
+    def __init__(self, buffer):
+        self.buffer, self.core = buffer, buffer._core
+
+    def finish(self, draw, beta):
+        size = len(self.buffer)
+        drawn = draw()
+        assert len(self.buffer) == size
+        for _, ids, _, _ in drawn:
+            given = ids.copy()
+            self.core.use_up(given)
+            assert (given == ids).all()
+        if drawn[0][2] is None:
+            return drawn, np.ones(max(len(drawn), len(drawn[0][1])), np.float32)
+        return drawn, weigh(np.concatenate([masses for _, _, masses, _ in drawn]), beta)
+
+    def sample(self, count, beta, replace):
+        [(columns, ids, _, _)], weights = self.finish(
+            lambda: [self.core.sample(count, replace)], beta
+        )
+        return rbcore.Batch(columns, ids, weights)
+
+    def sample_windows(self, count, length, by, pad, replace):
+        [(columns, ids, _, mask)], weights = self.finish(
+            lambda: [self.core.sample_windows(count, length, by, pad, replace)], 0.4
+        )
+        return rbcore.Batch(columns, ids, weights, mask)
+
+    def sample_groups(self, count, by, replace):
+        drawn, weights = self.finish(lambda: self.core.sample_groups(count, by, replace), 0.4)
+        return [rbcore.Batch(group[0], group[1], weights[n:]) for n, group in enumerate(drawn)]
 
 
 def draw_runs(buffer, count, by, length, pad, replace):
@@ -93,32 +128,45 @@ class BufferMachine(RuleBasedStateMachine):
             more = {} if streams[0] is None else {"stream": streams}
             given = None if given[0] is None else given
             return self.buffer.extend(columns_of(rows), priorities=given, **more).tolist()
-        builder = ChunkBuilder(self.buffer._layout())
+        builder = ChunkBuilder(self.buffer._core.description())
         for arguments in zip(rows, given, streams, strict=True):
             builder.add(*arguments)
-        chunk = self.buffer._read_chunk(builder.take())
-        first = self.buffer._insert(chunk, owner, 0, len(rows) // 2)
-        self.buffer._insert(chunk, owner, len(rows) // 2, len(rows))
+        chunk = self.buffer._core.checker.chunk(builder.take())
+        first = self.buffer._core.insert(chunk, owner, 0, len(rows) // 2)
+        self.buffer._core.insert(chunk, owner, len(rows) // 2, len(rows))
         return list(range(first, first + len(rows)))
 
     def check(self, batch):
         for index, row_id in enumerate(batch.ids):
             assert row_of(batch, index) == self.oracle.expected(row_id)
 
-    @rule(count=st.integers(1, 6), replace=st.booleans())
-    def sample(self, count, replace):
+    def drawers(self, in_two_steps):
+        """Return ways into the buffer and into a twin, whose indexes have no history."""
+        self.twin = parse(dump(self.buffer))
+        if in_two_steps:
+            return TwoSteps(self.buffer), self.twin
+        return self.buffer, TwoSteps(self.twin)
+
+    @rule(count=st.integers(1, 6), replace=st.booleans(), in_two_steps=st.booleans())
+    def sample(self, count, replace, in_two_steps):
+        assert self.buffer._core.can_sample(count, replace) == self.oracle.can_draw(count, replace)
         if not self.oracle.can_draw(count, replace):
             with pytest.raises(rbcore.NotEnoughData):
                 self.buffer.sample(count, replace=replace)
             return
-        batch = self.buffer.sample(count, beta=0.5, replace=replace)
+        batch, same = (
+            drawer.sample(count, beta=0.5, replace=replace) for drawer in self.drawers(in_two_steps)
+        )
+        np.testing.assert_equal((batch.ids, batch.weights), (same.ids, same.weights))
+        assert dump(self.buffer) == dump(self.twin)
+        self.check(same)
         assert set(batch.ids) <= set(self.oracle.drawable())
         assert len(batch.ids if replace else set(batch.ids)) == count
         assert batch.weights.tolist() == pytest.approx(self.oracle.weights(batch.ids, 0.5))
         self.check(batch)
         previous = None
         for row_id in batch.ids:
-            if self.oracle.direction:
+            if self.oracle.order:
                 assert row_id == self.oracle.next_in_order(self.oracle.drawable(), previous)
             self.oracle.use(previous := row_id)
 
@@ -156,7 +204,7 @@ class BufferMachine(RuleBasedStateMachine):
     def holds_what_the_oracle_holds(self):
         assert len(self.buffer) == len(self.oracle.held)
         assert self.buffer.stale_updates == self.oracle.stale
-        assert self.buffer._drawable == len(self.oracle.drawable())
+        assert self.buffer._core.drawable == len(self.oracle.drawable())
         whole = [row_id for row_id in self.oracle.held if self.oracle.is_whole(row_id)]
         self.check(self.buffer.get(whole))
         for row_id in set(self.ids(range(14))) - set(whole):
@@ -209,19 +257,21 @@ class RowMachine(BufferMachine):
         length=st.none() | st.integers(1, 4),
         pad=st.booleans(),
         replace=st.booleans(),
+        in_two_steps=st.booleans(),
     )
-    def sample_runs(self, count, by, length, pad, replace):
-        twin = parse(dump(self.buffer))  # its index is new, and this buffer's has a history
+    def sample_runs(self, count, by, length, pad, replace, in_two_steps):
+        own, twin = self.drawers(in_two_steps)
         if length:
-            possible = self.buffer._can_sample_windows(count, length, by, pad, replace)
+            possible = self.buffer._core.can_sample_windows(count, length, by, pad, replace)
         else:
-            possible = self.buffer._can_sample_groups(count, by, replace)
+            possible = self.buffer._core.can_sample_groups(count, by, replace)
         request = (count, by, length, pad, replace)
         if not possible:
             self.check_refusal(*request)
             return
-        drawn = draw_runs(self.buffer, *request)
+        drawn = draw_runs(own, *request)
         assert drawn == draw_runs(twin, *request)
+        assert dump(self.buffer) == dump(self.twin)
         assert len(drawn) == count
         firsts = [ids[0] for ids, _, _ in drawn]
         assert [run[2] for run in drawn] == pytest.approx(self.oracle.weights(firsts, 0.4))
@@ -231,7 +281,7 @@ class RowMachine(BufferMachine):
             runs = {i: run for i, run in runs.items() if replace or i not in firsts[:index]}
             assert ids == runs[ids[0]]
             assert rows == [self.oracle.expected(row_id) for row_id in ids]
-            if self.oracle.direction:
+            if self.oracle.order:
                 assert ids[0] == self.oracle.next_in_order(runs, previous)
             previous = ids[0]
             for row_id in ids:
@@ -321,7 +371,7 @@ class StepMachine(BufferMachine):
 
     @rule(owner=st.integers(0, 2))
     def close_owner(self, owner):
-        self.buffer._close_owner(owner)
+        self.buffer._core.end_streams(owner)
         self.oracle.open = {k: v for k, v in self.oracle.open.items() if k[0] != owner}
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import rbcore
 from rbcore import SnapshotError, _snapshot
+from tests.rbcore.test_snapshot_fixtures import example_heap
 from tests.rbcore.test_snapshots import (
     drawn,
     dump,
@@ -23,7 +24,7 @@ from tests.rbcore.test_snapshots import (
     step,
 )
 
-each_kind = pytest.mark.parametrize("example", [example_rows, example_steps])
+each_kind = pytest.mark.parametrize("example", [example_rows, example_steps, example_heap])
 
 
 def split(data):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from rbcore import Fifo, Lifo, NotEnoughData, Prioritized, ReplayBuffer, Uniform
+from rbcore import Fifo, Lifo, MaxHeap, MinHeap, NotEnoughData, Prioritized, ReplayBuffer, Uniform
 from rbcore._samplers.sumtree import SumTree
 from tests.rbcore.test_snapshots import dump, parse
 
@@ -172,3 +172,24 @@ def test_threads_never_see_a_torn_row():
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(np.concatenate(list(pool.map(work, range(4))))) == list(range(3200))
+
+
+@pytest.mark.parametrize(("sampler", "sign"), [(MaxHeap(), -1), (MinHeap(), 1)])
+def test_a_heap_sorts_rows_and_windows_by_priority_and_age_as_the_ring_turns(sampler, sign):
+    random = np.random.default_rng(0)
+    buffer = ReplayBuffer(1500, sampler=sampler)
+    priorities = np.zeros(0)
+    for count in random.integers(100, 900, 12):
+        new = random.integers(0, 5, count)
+        buffer.extend({"episode": np.zeros(count, int)}, priorities=new)
+        priorities = np.append(priorities, new)
+        held = np.arange(len(priorities))[-1500:]
+        changed = random.choice(held, 50, replace=False)
+        priorities[changed] = random.integers(0, 5, 50)
+        buffer.update_priorities(changed, priorities[changed])
+        expected = held[np.argsort(sign * priorities[held], kind="stable")]
+        batch = buffer.sample(len(held) + 3)
+        assert batch.ids.tolist() == [*expected, *expected[:3]]
+        assert (batch.weights == 1).all()
+        windows = buffer.sample_windows(len(held) - 1, length=2, by="episode")
+        assert windows.ids[:, 0].tolist() == expected[expected != held[-1]].tolist()

@@ -17,8 +17,9 @@ def fixture(name):
 
 
 def add_for(owner, buffer, columns, priorities=None):
-    rows = buffer._prepare(columns, priorities)
-    return buffer._insert(rows, owner, 0, len(rows))
+    buffer._core.set_schema(buffer._core.checker.infer(columns, priorities, None, False))
+    rows = buffer._core.checker.rows(columns, priorities)
+    return buffer._core.insert(rows, owner, 0, len(rows))
 
 
 def grouped_rows(episodes, times):
@@ -64,6 +65,14 @@ def example_empty():
     return rbcore.TransitionBuffer(5, sampler=rbcore.Lifo(), seed=5)
 
 
+def example_heap():
+    """The ring has wrapped, rows 3, 5 and 6 tie across its end, and row 4 has been drawn once."""
+    buffer = rbcore.ReplayBuffer(5, sampler=rbcore.MaxHeap(), max_uses=2, seed=6)
+    buffer.extend({"n": np.arange(8)}, priorities=[1, 1, 1, 2, 1e300, 2, 2, 0])
+    buffer.sample(1)
+    return buffer
+
+
 EXAMPLES = {
     "rows": example_rows,
     "steps": example_steps,
@@ -71,6 +80,7 @@ EXAMPLES = {
     "episodes": example_episodes,
     "queue": example_queue,
     "empty": example_empty,
+    "heap": example_heap,
 }
 
 
@@ -88,6 +98,7 @@ def test_the_same_buffer_is_still_written_as_the_same_bytes(name):
         ("groups", [4, 4, 6, 9, 9, 3, 2, 9]),
         ("episodes", [3, 4, 1, 1, 0, 0]),
         ("queue", [3, 4, 5]),
+        ("heap", [4, 3, 5, 6, 7, 3, 5]),
     ],
 )
 def test_the_next_batch_is_the_one_that_the_saved_buffer_would_have_drawn(name, ids):

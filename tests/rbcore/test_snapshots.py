@@ -32,7 +32,9 @@ def example_rows():
     buffer = rbcore.ReplayBuffer(6, sampler=rbcore.Prioritized(alpha=1), max_uses=3, seed=1)
     for n in range(8):
         buffer.add({"x": 2**53 + n, "inner": {"y": np.float32([n, 0.5])}}, priority=n)
-    buffer._insert(buffer._prepare({"x": [2**53 + 8], "inner": {"y": [[8, 0.5]]}}), 5, 0, 1)
+    buffer._core.insert(
+        buffer._core.checker.rows({"x": [2**53 + 8], "inner": {"y": [[8, 0.5]]}}), 5, 0, 1
+    )
     buffer.delete([0, 3, 5])
     buffer.sample(4, replace=False)
     return buffer
@@ -61,7 +63,7 @@ def play(buffer, calls, frames):
     """Make the calls, and return all that they show. `frames` has each stream's last frame."""
     seen = []
     for name, a, b in calls:
-        recent = buffer._next_id - 1 - a
+        recent = buffer._core.next_id - 1 - a
         if name == "add" and isinstance(buffer, rbcore.TransitionBuffer):
             obs = frames.get(a % 3, 0)
             frames[a % 3] = (obs + 1 + a) % 256
@@ -119,7 +121,7 @@ def test_priorities_of_one_and_nine_survive(tmp_path):
 @pytest.mark.parametrize("schema", [None, {"x": "uint8", "none": ("int8", (0,))}, {"x": ("f4", 0)}])
 def test_an_empty_buffer_keeps_its_schema(schema):
     buffer = rbcore.ReplayBuffer(3, schema=schema)
-    assert parse(dump(buffer))._layout() == buffer._layout()
+    assert parse(dump(buffer))._core.description() == buffer._core.description()
 
 
 def test_a_file_grows_with_the_rows_held_and_not_the_capacity():
@@ -208,12 +210,33 @@ def test_a_buffer_that_has_rows_is_not_filled():
     assert dump(buffer) == dump(example_steps())
 
 
+def test_overwriting_keeps_the_rows_unless_the_snapshot_is_whole_and_fits():
+    buffer, data = example_steps(), dump(like_example_steps())
+    for refused in data[:-5] + b"?" + data[-4:], dump(like_example_steps(gamma=0.9)):
+        with pytest.raises(rbcore.SnapshotError):
+            _snapshot.overwrite(buffer, io.BytesIO(refused))
+        assert dump(buffer) == dump(example_steps())
+    _snapshot.overwrite(buffer, io.BytesIO(data))
+    assert len(buffer) == 0
+
+
+def test_loaded_rows_do_not_take_the_writers_of_those_that_the_buffer_held_before():
+    buffer, saved = (rbcore.ReplayBuffer(4, schema={"g": "int8"}) for _ in range(2))
+    buffer._core.insert(buffer._core.checker.rows({"g": [0]}), 7, 0, 1)
+    saved.extend({"g": [0, 0]})
+    _snapshot.overwrite(buffer, io.BytesIO(dump(saved)))
+    buffer._core.insert(buffer._core.checker.rows({"g": [0]}), 8, 0, 1)
+    groups = buffer.sample_groups(2, by="g", replace=False)
+    assert sorted(group.ids.tolist() for group in groups) == [[0, 1], [2]]
+
+
 def test_closing_writers_ends_their_episodes_but_not_the_local_ones():
     buffer = rbcore.TransitionBuffer(10, n_step=2, gamma=1)
 
     def add_for_each_owner(obs):
-        rows = buffer._prepare({key: [value] for key, value in step(obs, obs + 1).items()})
-        return [buffer._insert(rows, owner, 0, 1) for owner in (0, 1, 4)]
+        buffer._core.set_schema(buffer._core.checker.infer(step(0, 1), None, None, True))
+        rows = buffer._core.checker.row(step(obs, obs + 1))
+        return [buffer._core.insert(rows, owner, 0, 1) for owner in (0, 1, 4)]
 
     ids = add_for_each_owner(1)
     buffer = parse(dump(buffer))
@@ -235,7 +258,7 @@ def test_saves_from_several_threads_are_whole_while_rows_arrive(tmp_path):
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
-        buffer.add({"x": np.full(200, buffer._next_id)})
+        buffer.add({"x": np.full(200, buffer._core.next_id)})
         batch = rbcore.load(tmp_path / "b").sample(20)
         assert (batch["x"] == batch.ids[:, None]).all()
     assert [path.name for path in tmp_path.iterdir()] == ["b"]

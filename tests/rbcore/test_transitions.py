@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from rbcore import SchemaError, TransitionBuffer
+from tests.rbcore.test_bad_snapshots import split
+from tests.rbcore.test_snapshots import dump
 
 
 def step(obs, next_obs, reward=1, **more):
@@ -61,7 +63,7 @@ def test_thousands_of_streams_keep_their_own_returns_and_leave_no_state_behind()
             columns = {k: np.full(3000, v) for k, v in step(time, time + 1).items()}
             ids = buffer.extend({**columns, "reward": streams}, stream=streams)
         np.testing.assert_equal(buffer.get(ids - 3000)["reward"], 2 * streams)
-    assert buffer._with_state(lambda state: len(state["streams"])) == 3000
+    assert split(dump(buffer))[0]["streams"] == 3000
 
 
 def test_large_frames_are_stored_once_and_stacked_in_order():
@@ -74,8 +76,7 @@ def test_large_frames_are_stored_once_and_stacked_in_order():
     np.testing.assert_equal(batch["obs"], frames[batch.ids[:, None] + np.arange(-3, 1)])
     newest = np.minimum(batch.ids + 2, 500)
     np.testing.assert_equal(batch["next_obs"], frames[newest[:, None] + np.arange(-3, 1)])
-    nbytes = buffer._with_state(lambda state: sum(np.asarray(v).nbytes for v in state.values()))
-    assert nbytes / 400 < 7300
+    assert len(dump(buffer)) / 400 < 7300
 
 
 def test_an_integer_first_reward_does_not_make_an_integer_column():
