@@ -73,7 +73,10 @@ class _Suspended(Coroutine[Any, Any, None]):
 
     def throw(self, error: Any, *_: Any) -> Any:
         self._untold.clear()
-        return self._coroutine.throw(error)
+        try:
+            return self._coroutine.throw(error)
+        finally:
+            del error  # its traceback holds this frame, and that cycle would pin all the others
 
     def close(self) -> None:
         self._coroutine.close()

@@ -38,7 +38,7 @@ def test_a_window_never_spans_a_deleted_row_but_a_group_does():
 
 
 def test_writers_that_use_the_same_value_do_not_share_a_group():
-    buffer = ReplayBuffer(4)
+    buffer = ReplayBuffer(4, schema={"episode": "int64"})
     for owner in (0, 1, 0, 1):
         buffer._core.insert(buffer._core.checker.rows({"episode": [0]}), owner, 0, 1)
     assert windows(buffer, 2) == [[0, 2], [1, 3]]

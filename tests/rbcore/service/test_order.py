@@ -37,7 +37,7 @@ async def everything(table):
 
 
 def cut(client):
-    client._session.visit.conversation.channel._on_break("cut by the test")
+    client._session.visit.conversation.channel.on_break("cut by the test")
 
 
 async def test_clear_that_timed_out_in_a_pause_wipes_no_later_row():

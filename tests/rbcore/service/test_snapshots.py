@@ -43,13 +43,13 @@ async def restored_rows(folder):
 @pytest.fixture
 def slow_disk(monkeypatch):
     """Keeps each save inside the buffer's lock until the event is set."""
-    go, finish = threading.Event(), _snapshot.Writer.finish
+    go, finish = threading.Event(), _snapshot.SnapshotWriter.finish
 
     def wait_and_finish(writer):
         assert go.wait(PATIENCE), "the loop was blocked"
         finish(writer)
 
-    monkeypatch.setattr(_snapshot.Writer, "finish", wait_and_finish)
+    monkeypatch.setattr(_snapshot.SnapshotWriter, "finish", wait_and_finish)
     return go
 
 
@@ -57,7 +57,7 @@ def fill_the_disk(patch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    patch.setattr(_snapshot.Writer, "finish", fail)
+    patch.setattr(_snapshot.SnapshotWriter, "finish", fail)
 
 
 @pytest.mark.parametrize("source", ["fresh", "fixture"])
@@ -247,10 +247,10 @@ async def test_a_restore_closes_the_streams_of_old_writers(tmp_path):
         await client.add("t", step(0))
         await client.flush()
         await save_table(table, tmp_path / "table")
-        assert table.buffer._with_state(_snapshot.sections.owners)
+        assert table.buffer._core.owners()
     await restore_table(again, tmp_path / "table")
     assert (len(again), again.rows_inserted) == (1, 1)
-    assert not again.buffer._with_state(_snapshot.sections.owners)
+    assert not again.buffer._core.owners()
 
 
 @pytest.mark.parametrize(("restored", "seen"), [(False, 1), (False, 57), (True, 57)])
