@@ -91,7 +91,7 @@ class Batcher:
     def _run(self, batch: list[Request]) -> None:
         try:
             results = self._handler([request.args[0] for request in batch])
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:  # it may read a cancelled future
             _fail(batch, error)
             return
         if not inspect.isawaitable(results):
@@ -130,7 +130,7 @@ class Batcher:
 def _answer(batch: list[Request], results: Any) -> None:
     is_array = isinstance(results, np.ndarray) or is_tensor(results)
     if not (results.ndim if is_array else isinstance(results, list | tuple)):
-        found = f"a {type(results).__name__}"
+        found = f"a {'0-d ' if is_array else ''}{type(results).__name__}"
         _fail(batch, TypeError(f"a Batched handler must return a list, not {found}."))
     elif len(results) != len(batch):
         found = f"{len(results)} results for {len(batch)} values"

@@ -154,7 +154,7 @@ async def test_a_handlers_exception_fails_that_call_alone(kind, error, text):
     assert caught.value.type_name == type(error).__name__
 
 
-@pytest.mark.parametrize("kind", ["plain", "coroutine", "batched coroutine"])
+@pytest.mark.parametrize("kind", ["plain", "coroutine", "batched", "batched coroutine"])
 async def test_a_handler_that_meets_a_cancelled_future_fails_its_call(kind):
     future = asyncio.get_running_loop().create_future()
     future.cancel()

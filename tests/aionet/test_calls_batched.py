@@ -76,7 +76,7 @@ async def test_a_tuple_an_array_or_a_tensor_gives_each_call_its_row(stack):
         (lambda values: None, "must return a list, not a NoneType"),
         (lambda values: "abc", "must return a list, not a str"),
         (lambda values: dict.fromkeys(values), "must return a list, not a dict"),
-        (lambda values: np.array(3), "must return a list"),
+        (lambda values: np.array(3), "must return a list, not a 0-d ndarray"),
     ],
 )
 async def test_a_bad_batch_fails_its_own_calls_and_the_server_goes_on(
