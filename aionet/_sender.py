@@ -114,7 +114,7 @@ class Sender:
         channel = self._only
         if channel is None or to is not None:
             channel = self._channel(to)
-        # This repeats `Channel.send`, because a second coroutine would halve the message rate.
+        # Not a call of the channel, because a second coroutine would halve the message rate.
         verdict = channel.outbox.offer(data, copy)
         if verdict:
             if verdict == WRITE:

@@ -5,15 +5,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from copy import copy as copy_of  # a raised error keeps its frames, and those keep the channel
 from dataclasses import dataclass
-from typing import Any
 
 from aionet._channels.states import LIVE, REPORTED, TRANSITIONS, ChannelEvent, ChannelState
 from aionet._errors import EndOfStream, Error, NotOpen, PeerLost, ProtocolError
 from aionet._log import get_logger
 from aionet._session.handshake import Kind, control_frame, printable
 from aionet._session.inbox import Inbox
-from aionet._session.outbox import WAIT, WRITE, Outbox
-from aionet._session.pacer import Pacer
+from aionet._session.outbox import Outbox
 from aionet._session.parser import FrameParser
 from aionet._settings import ChannelSettings
 from aionet._sockets.link import Link
@@ -92,7 +90,6 @@ class Channel:
         self._connections = 0
         self._send_order = asyncio.Lock()
         self._waiting_sends = 0
-        self._recv_pacer = Pacer()
 
     def handle(self, event: ChannelEvent) -> None:
         self.state = TRANSITIONS[self.state].get(event, self.state)
@@ -131,20 +128,8 @@ class Channel:
 
     # Sending
 
-    def try_send(self, data: object, copy: bool = True) -> bool:
-        """Queue the message if that needs no wait."""
-        self.check_open()
-        return not self._waiting_sends and self.put(data, copy)
-
-    async def send(self, data: object, copy: bool = True) -> None:
-        """Queue the message, waiting for room. Cancelled, it has queued nothing."""
-        verdict = self.outbox.offer(data, copy)
-        if verdict == WRITE:
-            self.write()
-        elif verdict == WAIT:
-            await self.send_in_turn(data, copy)
-
     async def send_in_turn(self, data: object, copy: bool) -> None:
+        """Queue a message that `outbox.offer` did not take. Cancelled, it has queued nothing."""
         async with self.turn_to_send():
             while not self.put(data, copy):
                 await self.wait_for_room(self.outbox.wanted)
@@ -228,22 +213,6 @@ class Channel:
             self._pump.write()
 
     # Receiving
-
-    async def recv(self) -> Any:
-        """Return the next message. Cancelling it loses nothing.
-
-        Raises:
-            EndOfStream, PeerLost: the stream is over, and all its messages were returned.
-        """
-        if self._recv_pacer.due():
-            await asyncio.sleep(0)
-            self._recv_pacer.reset()
-        while not self.inbox.count:
-            if self.inbox.ending is not None:
-                raise copy_of(self.inbox.ending)
-            await self.arrivals.wait()
-            self._recv_pacer.reset()
-        return self.inbox.pop()
 
     def on_input(self) -> None:
         parser, outbox = self.parser, self.outbox

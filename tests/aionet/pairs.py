@@ -48,7 +48,8 @@ async def fill(sender, receiver, message, to=0):
 
     count = 0
     while True:
-        while channel.try_send(message(count)):
+        channel.check_open()
+        while channel.put(message(count), True):
             count += 1
         await until(lambda: has_room() or no_room_will_come())
         if not has_room():

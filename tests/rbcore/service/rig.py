@@ -6,10 +6,10 @@ import contextlib
 import numpy as np
 
 import rbcore
-from aionet._channels.dialer import Dialer
 from aionet._settings import ChannelSettings
 from rbcore.service import ReplayClient, ReplayServer, Table
 from rbcore.service._protocol import SERVICE
+from tests.aionet.channels import ScriptedDialer
 
 LOOPBACK = "tcp://127.0.0.1:0"
 
@@ -52,7 +52,9 @@ async def served(table, server_options=None, **client_options):
 @contextlib.asynccontextmanager
 async def raw_client(server, **settings):
     """A channel to the server that follows none of the client's rules."""
-    dialer = Dialer(server.address, ChannelSettings(**settings), service=SERVICE, name="raw")
+    dialer = ScriptedDialer(
+        server.address, ChannelSettings(**settings), service=SERVICE, name="raw"
+    )
     channel = await dialer.open()
     try:
         yield channel

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import aionet
-from aionet._channels.listener import Listener
 from aionet._settings import ChannelSettings
 from rbcore.service import ReplayClient, ReplayServer
 from rbcore.service._protocol import SERVICE
 from rbcore.service._server.session import CHANGE_OPERATIONS, PORT_OPERATIONS, SESSION_OPERATIONS
 from rbcore.service._table.draws import DRAWS
+from tests.aionet.channels import ScriptedListener
 from tests.rbcore.service import capture
 from tests.rbcore.service.capture import CLIENT, FIRST_ID, SERVER
 from tests.rbcore.service.rig import LOOPBACK, raw_client, served, table_of
@@ -144,7 +144,7 @@ async def test_the_manual_lists_every_key_of_the_status(tmp_path):
 async def imitation(service=SERVICE):
     """A listener, and a queue of its sessions for the test to answer."""
     channels = asyncio.Queue()
-    listener = Listener(
+    listener = ScriptedListener(
         LOOPBACK, ChannelSettings(), service=service, on_channel=channels.put_nowait
     )
     await listener.open()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from aionet._channels.dialer import Dialer
 from aionet._settings import ChannelSettings
+from tests.aionet.channels import ScriptedDialer
 from tests.training.sources.selfplay.marked_games import loader_for, one_pass
 from training.sources.selfplay import format_game, read_games
 
@@ -25,7 +25,7 @@ async def test_the_messages_of_version_1_fill_an_iteration_from_a_stored_folder(
     options = {"board_size": 3, "moves_per_iter": 1, "weights": lambda: "w"}
     async with loader_for(GAMES, address="tcp://127.0.0.1:0", **options) as loader:
         await loader.load(GAMES, 0)
-        dialer = Dialer(loader.address, ChannelSettings(), service="selfplay")
+        dialer = ScriptedDialer(loader.address, ChannelSettings(), service="selfplay")
         channel = await dialer.open()
         try:
             news = {"iteration": 0, "open": True, "board_size": 3, "weights": "w"}

@@ -10,8 +10,8 @@ import zmq.asyncio
 
 import aionet
 import training
-from aionet._channels.dialer import Dialer
 from aionet._settings import ChannelSettings
+from tests.aionet.channels import ScriptedDialer
 from tests.training.sources.selfplay.marked_games import (
     games,
     loader_for,
@@ -186,7 +186,7 @@ async def test_malformed_worker_reports_are_logged_and_ignored(tmp_path, caplog)
     reports = ["hello", {}, good | {"moves": 1e9}, good | {"node": -1}, np.zeros(3)]
     write(tmp_path, 0, 2)
     async with loader_for(tmp_path, address=LOCAL) as loader:
-        dialer = Dialer(loader.address, ChannelSettings(), service="selfplay")
+        dialer = ScriptedDialer(loader.address, ChannelSettings(), service="selfplay")
         channel = await dialer.open()
         for report in [*reports, good]:
             await channel.send(report)
