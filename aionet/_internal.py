@@ -7,13 +7,10 @@ from aionet._calls.answerer import Answerer, Request
 from aionet._calls.caller import CALL_SLOTS, Call, Caller
 from aionet._calls.conversation import Conversation, Host, Visit
 from aionet._calls.loop_thread import LoopThread
-from aionet._channels.channel import Channel
-from aionet._channels.dialer import Dialer
-from aionet._channels.listener import Listener
 from aionet._checks import LARGEST_LIMIT, check_amount, check_count, check_name, check_timeout
 from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
 from aionet._errors import ProtocolError
-from aionet._files import locked, replacing, sync_folder
+from aionet._files import locked, replacing
 from aionet._log import get_logger
 from aionet._session.outbox import Outbox
 from aionet._session.pacer import Pacer
@@ -39,7 +36,6 @@ __all__ = [  # noqa: RUF022
     "get_logger",
     "locked",
     "replacing",
-    "sync_folder",
     # Tasks and waits that hold up under cancellation.
     "Line",
     "Pacer",
@@ -68,9 +64,6 @@ __all__ = [  # noqa: RUF022
     "ProtocolError",
     "Request",
     "Visit",
-    "Channel",
-    "Dialer",
-    "Listener",
     "Outbox",
     # Tensors as arrays, without loading torch.
     "from_numpy",
