@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 from aionet import _settings
 from aionet._channels.channel import Channel, PeerStats
-from aionet._channels.dialer import Dialer
 from aionet._checks import check_timeout
 from aionet._errors import NotOpen
 from aionet._protocols import STREAM_SERVICE, dialer_and_listener
@@ -75,16 +74,11 @@ class Sender:
         if self._was_entered:
             raise NotOpen("a Sender can be entered once; make a new one")
         self._was_entered = True
-        opened: list[Dialer] = []
-
-        async def connect(dialer: Dialer) -> None:
-            await dialer.open()
-            opened.append(dialer)
-
+        dialers = self._dialers.values()
         try:
-            await together(map(connect, self._dialers.values()), until=asyncio.FIRST_EXCEPTION)
+            await together((dialer.open() for dialer in dialers), until=asyncio.FIRST_EXCEPTION)
         except BaseException as error:
-            await together(dialer.close(error) for dialer in opened)
+            await together(dialer.close(error) for dialer in dialers)
             raise
         self._channels = {key: dialer.channel for key, dialer in self._dialers.items()}
         if len(self._channels) == 1:

@@ -34,17 +34,13 @@ class Batched:
         self._max_size = check_count("max_size", max_size)
         self._max_wait = check_amount("max_wait", max_wait)
 
-    def _batcher(self, tasks: Tasks) -> "Batcher":
-        return Batcher(self._handler, self._max_size, self._max_wait, tasks)
-
 
 class Batcher:
     """One server's calls to one `Batched`. It is idle once all of them have been withdrawn."""
 
-    def __init__(
-        self, handler: Callable[[list[Any]], Any], max_size: int, max_wait: float, tasks: Tasks
-    ) -> None:
-        self._handler, self._max_size, self._max_wait = handler, max_size, max_wait
+    def __init__(self, batched: Batched, tasks: Tasks) -> None:
+        self._handler = batched._handler
+        self._max_size, self._max_wait = batched._max_size, batched._max_wait
         self._tasks = tasks
         self._waiting: dict[Answerer, dict[Request, None]] = {}  # by client, each in order
         self._count = 0

@@ -63,7 +63,7 @@ class Server:
                     f"the handler {name!r} must be a function or a Batched, not {handler!r:.100}."
                 )
             self._handlers[check_name("a handler", name)] = (
-                handler._batcher(self._batches) if isinstance(handler, Batched) else handler
+                Batcher(handler, self._batches) if isinstance(handler, Batched) else handler
             )
         settings = _settings.ChannelSettings(
             queue_bytes=queue_bytes,

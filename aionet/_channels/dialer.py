@@ -87,7 +87,8 @@ class Dialer:
     async def close(self, error: BaseException | None = None) -> None:
         """End the stream; or, given the error that ended the block, abort it.
 
-        Cancelling it aborts the stream. Either way the socket is closed.
+        Cancelling it aborts the stream. Either way the socket is closed. After a failed `open`,
+        it has nothing left to do.
 
         Raises:
             PeerLost: without `error`, if the peer did not confirm everything.

@@ -89,9 +89,7 @@ class Listener:
     async def close(self, error: BaseException | None = None) -> None:
         """Tell every peer, and stop. Cancelling it cuts only the lingering short."""
         self._closing = True
-        deadline = PeerDeadline(
-            self._settings.peer_timeout, lambda: self._close_sessions(error, spare_ended=False)
-        )
+        deadline = PeerDeadline(self._settings.peer_timeout, lambda: self._close_sessions(error))
         try:
             self._close_sessions(error, spare_ended=error is None)
             # Those that are left may not know yet that their last message arrived.
@@ -100,10 +98,10 @@ class Listener:
         finally:
             deadline.cancel()
             self._acceptor.close()
-            self._close_sessions(error, spare_ended=False)
+            self._close_sessions(error)
             await self._tasks.close()
 
-    def _close_sessions(self, error: BaseException | None, *, spare_ended: bool) -> None:
+    def _close_sessions(self, error: BaseException | None, *, spare_ended: bool = False) -> None:
         for session in list(self._sessions.values()):
             if spare_ended and session.channel.parser.ended:
                 continue

@@ -36,16 +36,15 @@ class TlsLink(Link):
         while True:
             try:
                 self._tls.do_handshake()
+                is_done = True
             except ssl.SSLWantReadError:
-                pass
+                is_done = False
             except ssl.SSLError as error:
                 raise self._give_up(error) from error
-            else:
-                self.has_output = self._outgoing.pending > 0
-                await self.write_all(b"")
-                return
             self.has_output = self._outgoing.pending > 0
             await self.write_all(b"")
+            if is_done:
+                return
             await self._until(self.when_readable)
             with contextlib.suppress(BlockingIOError):
                 count = self._receive()
@@ -61,11 +60,9 @@ class TlsLink(Link):
             raise ProtocolError(_explain(error, self._host)) from error
 
     def recv_into(self, space: memoryview) -> int:
-        filled = self._decrypt(space)
-        while not filled:
+        while not (filled := self._decrypt(space)):
             if not self._receive():
                 return 0
-            filled = self._decrypt(space)
         return filled
 
     def send(self, buffers: Buffers) -> int:
