@@ -9,7 +9,6 @@ from typing import Any
 from training._errors import InputError, nearest
 from training._recipes import RECIPES, load_recipe
 from training._recipes.ranks import Place
-from training._recipes.recipe import Recipe
 from training._recipes.settings import (
     apply,
     apply_assignments,
@@ -26,7 +25,6 @@ _MACHINE_SETTINGS = ("address", "actors")
 @dataclass(frozen=True)
 class Choice:
     name: str
-    recipe: Recipe[Any]
     settings: Any
 
 
@@ -49,12 +47,11 @@ def choose(recipe: str, assignments: list[str], stored: Choice | None = None) ->
     name, values = (recipe, {}) if recipe in RECIPES else _read_file(_settings_path(recipe))
     if stored and stored.name != name:
         raise InputError(f"cannot resume a {stored.name!r} run with the recipe {name!r}.")
-    chosen = load_recipe(name)
-    settings = apply(stored.settings if stored else chosen.defaults, values, recipe)
+    settings = apply(stored.settings if stored else load_recipe(name).defaults, values, recipe)
     settings = apply_assignments(settings, assignments)
     if stored:
         check_resumable(stored.settings, settings)
-    return Choice(name, chosen, settings)
+    return Choice(name, settings)
 
 
 def stored_choice(run_dir: Path, advice: str) -> Choice:
@@ -75,8 +72,7 @@ def choose_with_ranks(
         return choice.name, as_mapping(choice.settings)
 
     name, values = place.share("settings", first)
-    chosen = load_recipe(name)
-    agreed = Choice(name, chosen, apply(chosen.defaults, values, "rank 0"))
+    agreed = Choice(name, apply(load_recipe(name).defaults, values, "rank 0"))
     if not place.rank:
         return agreed
     own = choose(recipe, assignments, agreed)

@@ -6,6 +6,7 @@ from pathlib import Path
 from training._cli.choice import CONFIG_FILE, stored_choice
 from training._cli.output import print_result
 from training._errors import InputError, whole_number
+from training._recipes import load_recipe
 
 SUMMARY = "score the best policy of a run on fresh episodes"
 DESCRIPTION = """\
@@ -40,5 +41,5 @@ def execute(arguments: argparse.Namespace) -> int:
         "To score it, build its model and load a checkpoint's model_state_dict into it. "
         "`aionet report` draws its curves.",
     )
-    print_result(choice.recipe.evaluate(choice.settings, run_dir, episodes, seed))
+    print_result(load_recipe(choice.name).evaluate(choice.settings, run_dir, episodes, seed))
     return 0

@@ -18,6 +18,7 @@ from training._cli.choice import (
 from training._cli.options import add_token_option, read_token, server_context
 from training._cli.output import print_result
 from training._errors import InputError
+from training._recipes import load_recipe
 from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, RecipeRun, Security
 
@@ -78,16 +79,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from training._cli.progress import CommandDisplay
+
     started = time.monotonic()
     seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
     place, security = Place.from_environment(), _security(arguments)
+    run_dir, resume = arguments.run_dir, arguments.resume
     choice = choose_with_ranks(
         place,
         arguments.recipe,
         [*arguments.assignments, *seed],
-        lambda: _stored_run(arguments.run_dir, arguments.resume),
+        lambda: _stored_run(run_dir, resume),
     )
-    outcome = _train(choice, arguments.run_dir, arguments.resume, place, security)
+
+    async def train() -> Outcome:
+        claim = contextlib.nullcontext(_RUNS) if place.rank else _run_folder(run_dir, choice.name)
+        with claim as folder, CommandDisplay(bar=place.size == 1) as display:
+            run = RecipeRun(
+                choice.name,
+                choice.settings,
+                folder,
+                resume,
+                display.update,
+                place,
+                security,
+                interrupts.saving,
+            )
+            return await load_recipe(choice.name).train(run)
+
+    outcome = interrupts.run(train, _GRACE_SECONDS)
     if not place.rank:
         print_result({**outcome.figures, "seconds": round(time.monotonic() - started, 2)})
     return 0 if outcome.succeeded else 1
@@ -116,29 +136,6 @@ def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
         stored = stored_choice(run_dir, "Resume it from its script, or choose another --run-dir.")
     check_run_dir(run_dir, resume=resume)
     return stored
-
-
-def _train(
-    choice: Choice, run_dir: Path | None, resume: bool, place: Place, security: Security
-) -> Outcome:
-    from training._cli.progress import CommandDisplay
-
-    async def train() -> Outcome:
-        claim = contextlib.nullcontext(_RUNS) if place.rank else _run_folder(run_dir, choice.name)
-        with claim as folder, CommandDisplay(bar=place.size == 1) as display:
-            run = RecipeRun(
-                choice.name,
-                choice.settings,
-                folder,
-                resume,
-                display.update,
-                place,
-                security,
-                interrupts.saving,
-            )
-            return await choice.recipe.train(run)
-
-    return interrupts.run(train, _GRACE_SECONDS)
 
 
 @contextlib.contextmanager

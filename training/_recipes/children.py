@@ -74,7 +74,7 @@ class Children:
 
     def _report_death(self, name: str) -> None:
         process = self._running.pop(name)
-        _reap(process)
+        process.communicate()
         death = f"{name} {_describe_exit(process.returncode)}"
         if not self._running:
             raise RunFailed(f"{death}, and none of {', '.join(self._jobs)} is left.")
@@ -84,13 +84,7 @@ class Children:
         for process in self._running.values():
             process.kill()
         while self._running:
-            _reap(self._running.popitem()[1])
-
-
-def _reap(process: subprocess.Popen[bytes]) -> None:
-    assert process.stdin is not None
-    process.stdin.close()
-    process.wait()
+            self._running.popitem()[1].communicate()  # closes its pipe, and waits
 
 
 def _describe_exit(status: int) -> str:

@@ -14,7 +14,8 @@ from training._distribution import release
 from training._errors import InputError
 from training._recipes import RECIPES, load_recipe
 from training._recipes.children import receive_job
-from training._recipes.recipe import Acting, Actor
+from training._recipes.dqn.actor import DQNActor
+from training._recipes.dqn.recipe import DQNRecipe
 from training._recipes.settings import apply, as_mapping
 
 # The name under which a run's server publishes its job.
@@ -49,7 +50,7 @@ class Job:
                 "explored": int(explored),
             } if name in RECIPES and all(type(key) is str for key in values):
                 recipe = load_recipe(name)
-                if recipe.acting is not None:
+                if isinstance(recipe, DQNRecipe):
                     return cls(name, apply(recipe.defaults, values, _SOURCE), max(explored, 0))
         raise InputError(
             "the server asks for a kind of actor that this release of aionet does not have. "
@@ -57,20 +58,17 @@ class Job:
         )
 
     def check_imports(self, allowed: Collection[str]) -> None:
-        for module in self._acting().imports(self.settings):
-            if module not in allowed:
-                raise InputError(
-                    f"the server's settings import the module {module!r}, which runs its code "
-                    "here. If you trust it, name it with --allow-import."
-                )
+        module, colon, _ = self.settings.env.rpartition(":")
+        if colon and module not in allowed:
+            raise InputError(
+                f"the server's settings import the module {module!r}, which runs its code "
+                "here. If you trust it, name it with --allow-import."
+            )
 
-    def make_actor(self, seed: int) -> Actor:
-        return self._acting().make(self.settings, seed, self.explored)
-
-    def _acting(self) -> Acting[Any]:
-        acting = load_recipe(self.recipe).acting
-        assert acting is not None
-        return acting
+    def make_actor(self, seed: int) -> DQNActor:
+        recipe = load_recipe(self.recipe)
+        assert isinstance(recipe, DQNRecipe)
+        return DQNActor(self.settings, recipe.variant(self.settings), seed, self.explored)
 
 
 def _trusting(certificate: str) -> ssl.SSLContext:
@@ -82,22 +80,19 @@ def _trusting(certificate: str) -> ssl.SSLContext:
 
 
 async def _work(name: str, order: dict[str, Any]) -> None:
+    job = Job.from_message(order["job"])
     with warnings.catch_warnings(action="ignore"):  # the learner has shown them
-        actor = Job.from_message(order["job"]).make_actor(order["seed"])
+        actor = job.make_actor(order["seed"])
     async with ReplayClient(
         order["address"],
         name=name,
-        max_pending_rows=actor.max_pending_rows,
+        max_pending_rows=job.settings.max_pending_rows,
         token=order["token"],
         ssl=order["certificate"] and _trusting(order["certificate"]),
     ) as client:
         await actor.run(client)
 
 
-def main() -> None:
+if __name__ == "__main__":
     with contextlib.suppress(aionet.PeerLost):  # the learner reports how its run ended
         asyncio.run(_work(*receive_job()))
-
-
-if __name__ == "__main__":
-    main()

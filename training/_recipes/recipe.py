@@ -1,24 +1,20 @@
 """What the command line and a recipe promise each other."""
 
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from training._recipes.ranks import Place
 from training._recipes.settings import as_mapping
 
-if TYPE_CHECKING:
-    from rbcore.service import ReplayClient
-
 S = TypeVar("S")
 
-
-class ShowProgress(Protocol):
-    def __call__(self, done: int, total: int, figures: Mapping[str, float]) -> None:
-        """Show that `done` of at most `total` steps are behind us."""
+ShowProgress = Callable[[int, int, Mapping[str, float]], None]
+"""Takes the steps that are done, the most that there will be, and the latest figures."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,16 @@ class RecipeRun(Generic[S]):
         """What the run folder keeps, and `aionet train` accepts as a settings file."""
         return {"recipe": self.recipe, **as_mapping(self.settings)}
 
+    @property
+    def runner_options(self) -> dict[str, Any]:
+        """For the run's `EpochRunner`. The command has a progress line of its own."""
+        return {
+            "run_dir": self.folder,
+            "resume": self.resume,
+            "config": self.config,
+            "progress": False,
+        }
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -59,36 +65,21 @@ class Outcome:
     succeeded: bool
 
 
-class Actor(Protocol):
-    @property
-    def steps(self) -> int:
-        """How many steps it has played."""
-
-    @property
-    def max_pending_rows(self) -> int: ...
-
-    async def run(self, client: "ReplayClient") -> NoReturn:
-        """Play and write until cancelled. Raises what the client raises."""
-
-
 @dataclass(frozen=True)
-class Acting(Generic[S]):
-    """How to be an actor in a recipe's run."""
-
-    # Takes the settings, a seed, and how many steps of exploring lie behind.
-    make: Callable[[S, int, int], Actor]
-    # The modules of the user's own that these settings have an actor import.
-    imports: Callable[[S], list[str]]
-
-
-@dataclass(frozen=True)
-class Recipe(Generic[S]):
+class Recipe(ABC, Generic[S]):
     """A way to train something. Its module loads quickly: heavy imports wait for the calls."""
 
     defaults: S
-    train: Callable[[RecipeRun[S]], Awaitable[Outcome]]
-    # Takes the settings, the run folder, the number of episodes and a seed; gives figures.
-    evaluate: Callable[[S, Path, int, int | None], Mapping[str, object]]
-    # Takes a checkpoint's contents, and gives what `load_policy` returns.
-    policy: Callable[[Mapping[str, Any]], Callable[[Any], int]]
-    acting: Acting[S] | None = None
+
+    @abstractmethod
+    async def train(self, run: RecipeRun[S]) -> Outcome: ...
+
+    @abstractmethod
+    def evaluate(
+        self, settings: S, run_dir: Path, episodes: int, seed: int | None
+    ) -> Mapping[str, object]:
+        """Return the figures of `aionet eval`."""
+
+    @abstractmethod
+    def policy(self, checkpoint: Mapping[str, Any]) -> Callable[[Any], int]:
+        """Return what `load_policy` does."""

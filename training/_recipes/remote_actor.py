@@ -13,8 +13,8 @@ import aionet
 from aionet._internal import Address, get_logger, together
 from rbcore.service import ReplayClient, ServerFinished
 from training._errors import InputError, RunFailed
+from training._recipes.dqn.actor import DQNActor
 from training._recipes.job import JOB, Job
-from training._recipes.recipe import Actor
 
 _log = get_logger(__name__)
 
@@ -90,7 +90,7 @@ class RemoteActor:
         _log.info(f"Acting in a {job.recipe} run as {self._name}, with seed {seed}.")
         try:
             # The job says how far an actor may run ahead, so acting takes a client of its own.
-            async with self._client(max_pending_rows=actor.max_pending_rows) as client:
+            async with self._client(max_pending_rows=job.settings.max_pending_rows) as client:
                 await self._work(client, actor, message)
                 raise JobEnded
         except JobEnded:
@@ -98,7 +98,7 @@ class RemoteActor:
         finally:
             self._steps += actor.steps
 
-    async def _work(self, client: ReplayClient, actor: Actor, message: object) -> None:
+    async def _work(self, client: ReplayClient, actor: DQNActor, message: object) -> None:
         """Act for as long as `message` is the job."""
         version, present = await self._ask(client)
         if present == message:

@@ -41,15 +41,14 @@ class ConvNetwork(nn.Module):
 
 
 class AtariModel(QModel):
+    adam_epsilon = 1.5e-4
+
     def __init__(self, actions: int) -> None:
         super().__init__(ConvNetwork(actions))
 
     def losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         """Return the double-DQN loss, with each row's error as its new priority."""
-        with torch.no_grad():
-            best = self.online(batch["next_obs"]).argmax(dim=1, keepdim=True)
-            future = self.target(batch["next_obs"]).gather(1, best).squeeze(1)
-            wanted = batch["reward"] + batch["discount"] * future
+        wanted = batch["reward"] + batch["discount"] * self._future(batch["next_obs"])
         values = self.online(batch["obs"]).gather(1, batch["action"].unsqueeze(1)).squeeze(1)
         losses = nn.functional.huber_loss(values, wanted, reduction="none")
         return {

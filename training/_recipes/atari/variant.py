@@ -1,20 +1,23 @@
 """Atari's part in the DQN pipeline. Torch loads only when a network is first needed."""
 
+import importlib
 from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
 import rbcore
-from training._recipes.atari.game import Referee, experience, make_game
+from training._distribution import missing
+from training._errors import InputError
 from training._recipes.atari.settings import FRAME_SHAPE, FRAME_STACK, AtariSettings
+from training._recipes.dqn.environment import Env, transitions
 from training._recipes.dqn.variant import EpisodeScorer, Policy, Variant, Weights
 
 if TYPE_CHECKING:
-    import torch
-
     from training._recipes.dqn.model import QModel
 
 
@@ -40,7 +43,11 @@ class Atari(Variant):
 
     def play(self, choose: Policy, rng: np.random.Generator) -> Generator[Mapping[str, Any]]:
         with make_game(self._settings) as env:
-            yield from experience(env, choose, int(rng.integers(2**31)))
+            for row in transitions(env, choose, rng, np.uint8):
+                # A row holds single frames, which the buffer stacks again.
+                frames = {key: row[key][-1] for key in ("obs", "next_obs")}
+                # Only the sign is learnt from, so that one learning rate suits every game.
+                yield {**row, **frames, "reward": float(np.sign(row["reward"]))}
 
     @staticmethod
     def policy(weights: Weights) -> Policy:
@@ -59,13 +66,64 @@ class Atari(Variant):
         torch.set_num_threads(self._settings.threads)
         return AtariModel(len(self.actions))
 
-    def make_optimizer(self, model: "QModel") -> "torch.optim.Optimizer":
-        import torch
-
-        rate = self._settings.learning_rate
-        return torch.optim.Adam(model.online.parameters(), lr=rate, eps=1.5e-4, fused=True)
-
     def beta(self, updates: int) -> float:
         settings = self._settings
         spent = min(1.0, updates * settings.steps_per_update / settings.max_env_steps)
         return settings.beta + spent * (1 - settings.beta)
+
+
+def make_game(settings: AtariSettings) -> Env:
+    """Return an environment that observes the last four frames, and pays the game's own score."""
+    _load_emulator()
+    try:
+        spec = gymnasium.spec(settings.env)
+    except gymnasium.error.Error as error:
+        raise InputError(f"cannot make environment {settings.env!r}: {error}") from None
+    if not str(spec.entry_point).startswith("ale_py."):
+        raise InputError(
+            f"environment {settings.env!r} is not an Atari game. Choose one such as "
+            "'ALE/Breakout-v5', or use the cartpole recipe for vector observations."
+        )
+    # The wrapper skips frames itself, because it needs the last two of each four.
+    env: Env = gymnasium.make(spec, frameskip=1, obs_type="grayscale", disable_env_checker=True)
+    can_idle = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    env = AtariPreprocessing(env, noop_max=30 if can_idle else 0, screen_size=FRAME_SHAPE[0])
+    if settings.max_episode_steps != "auto":
+        env = TimeLimit(env, settings.max_episode_steps)
+    return FrameStackObservation(env, FRAME_STACK)
+
+
+def _load_emulator() -> None:
+    try:
+        emulator = importlib.import_module("ale_py")  # which registers the games
+        importlib.import_module("cv2")
+    except ImportError as error:
+        raise InputError(f"{error}: {missing('atari', 'the atari recipe')}") from None
+    emulator.ALEInterface.setLoggerMode(emulator.LoggerMode.Error)  # or it prints a banner
+
+
+class Referee:
+    """Scores whole games, each from a seed of its own."""
+
+    def __init__(self, settings: AtariSettings, rng: np.random.Generator) -> None:
+        self._settings = settings
+        self._rng = rng
+
+    def play(self, policy: Policy, episodes: int) -> list[float]:
+        # An emulator that was kept until the process ends would print a report of leaks.
+        with make_game(self._settings) as env:
+            scores = [self._score(env, policy) for _ in range(episodes)]
+        return scores  # noqa: RET504
+
+    def screen(self, policy: Policy, limit: int, *, goal: float, best: float) -> list[float]:
+        """Play them all: the limit is small, and one game says little."""
+        return self.play(policy, limit)
+
+    def _score(self, env: Env, policy: Policy) -> float:
+        stack, _ = env.reset(seed=int(self._rng.integers(2**31)))
+        score, over = 0.0, False
+        while not over:
+            stack, reward, terminated, truncated, _ = env.step(policy(stack))
+            score += float(reward)
+            over = terminated or truncated
+        return score

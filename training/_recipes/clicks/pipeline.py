@@ -68,12 +68,9 @@ async def _train_on_logs(run: RecipeRun[ClickSettings], settings: ClickSettings)
             _trainer(settings),
             ErrorRecorder([*quality_metrics(), predictions]),
             epochs=settings.windows,
-            run_dir=run.folder,
-            resume=run.resume,
-            config=run.config,
             prefetch=_PREFETCH,
             after_epoch=record if is_first else None,
-            progress=False,
+            **run.runner_options,
         ).run()
     if not is_first:
         return Outcome({}, succeeded=True)

@@ -15,7 +15,6 @@ from training._recipes.dqn.variant import Policy, Variant
 class DQNActor:
     def __init__(self, settings: CommonSettings, variant: Variant, seed: int, explored: int):
         self.steps = 0
-        self.max_pending_rows = settings.max_pending_rows
         self._settings = settings
         self._variant = variant
         self._explored = explored

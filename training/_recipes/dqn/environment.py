@@ -1,10 +1,12 @@
 """Gymnasium environments as the recipe needs them: vectors in, action numbers out."""
 
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from training._errors import InputError
@@ -63,6 +65,29 @@ def inspect_task(settings: DQNSettings) -> Task:
         max_episode_steps=limit,
         goal=None if goal is None else float(goal),
     )
+
+
+def transitions(
+    env: Env, choose: Callable[[Any], int], rng: np.random.Generator, dtype: type
+) -> Iterator[dict[str, Any]]:
+    """Generate a row for each step, for ever.
+
+    Observations are copied, because some environments write each into the same array.
+    """
+    obs: Any = np.array(env.reset(seed=int(rng.integers(2**31)))[0], dtype)
+    while True:
+        action = choose(obs)
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        next_obs = np.array(next_obs, dtype)
+        yield {
+            "obs": obs,
+            "action": action,
+            "reward": float(reward),
+            "next_obs": next_obs,
+            "terminated": bool(terminated),
+            "truncated": bool(truncated),
+        }
+        obs = np.array(env.reset()[0], dtype) if terminated or truncated else next_obs
 
 
 def _make(env_id: str) -> Env:

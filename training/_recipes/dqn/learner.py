@@ -17,8 +17,9 @@ from aionet._internal import get_logger
 from rbcore.service import ReplayServer, Table
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
+from training._recipes import read_best_checkpoint
 from training._recipes.dqn.settings import WEIGHTS
-from training._recipes.dqn.variant import EpisodeScorer, Variant, best_policy
+from training._recipes.dqn.variant import EpisodeScorer, Variant
 from training._recipes.gauge import Gauge, Total
 from training._recipes.recipe import Outcome, RecipeRun
 
@@ -106,8 +107,10 @@ class DQNLearner:
         return {"updates": checkpoint["progress"]["steps"], **checkpoint["state"]["score"]}
 
     def _make_runner(self) -> training.EpochRunner:
-        settings = self._settings
-        optimizer = self._variant.make_optimizer(self._model)
+        settings, model = self._settings, self._model
+        optimizer = torch.optim.Adam(
+            model.online.parameters(), lr=settings.learning_rate, eps=model.adam_epsilon, fused=True
+        )
         # A checkpoint brings its own rate back, but the setting may have been changed since.
         optimizer.register_load_state_dict_post_hook(
             lambda loaded: loaded.param_groups[0].update(lr=settings.learning_rate)
@@ -130,16 +133,13 @@ class DQNLearner:
             {"replay": loader},
             training.ErrorRecorder(metrics),
             epochs=sys.maxsize,  # the goal or the budget stops it
-            run_dir=self._run.folder,
             best=("replay", "EvalReturn"),
             maximize=True,
-            resume=self._run.resume,
-            config=self._run.config,
             prefetch=4,
-            progress=False,  # the command has a progress line of its own
             state={"score": self._score},
             after_step=self._after_step,
             after_epoch=self._after_epoch,
+            **self._run.runner_options,
         )
 
     def _step(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
@@ -230,7 +230,8 @@ class DQNLearner:
         mean = self._score.best_return
         if not self._confirmed():
             # The best of many short evaluations flatters its policy, so it plays afresh.
-            mean = fmean(self._scorer.play(best_policy(self._variant, self._run.folder), episodes))
+            policy = self._variant.stored_policy(read_best_checkpoint(self._run.folder))
+            mean = fmean(self._scorer.play(policy, episodes))
         reached = None if goal is None else mean >= goal
         verdict = {None: "Finished", True: "Reached the goal", False: "Missed the goal"}[reached]
         _log.info(f"{verdict}: the best policy averages {mean:.5g} over {episodes} episodes.")

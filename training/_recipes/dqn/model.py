@@ -65,6 +65,8 @@ def weights_of(network: nn.Module) -> dict[str, NDArray[Any]]:
 class QModel(nn.Module):
     """The network that learns, and the slower copy that gives its targets."""
 
+    adam_epsilon = 1e-8
+
     def __init__(self, online: nn.Module) -> None:
         super().__init__()
         self.online = online
@@ -83,6 +85,13 @@ class QModel(nn.Module):
     def weights(self) -> dict[str, NDArray[Any]]:
         """Return a copy of the online network's state, as `Variant.policy` takes it."""
         return weights_of(self.online)
+
+    @torch.no_grad()
+    def _future(self, next_obs: Tensor) -> Tensor:
+        """Return the target network's value of the action that the online one would take."""
+        best = self.online(next_obs).argmax(dim=1, keepdim=True)
+        values: Tensor = self.target(next_obs).gather(1, best)
+        return values.squeeze(1)
 
 
 class DQN(QModel):
@@ -103,10 +112,8 @@ class DQN(QModel):
 
     def losses(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the double-DQN loss, and the values in the environment's own units."""
-        with torch.no_grad():
-            best = self.online(batch["next_obs"]).argmax(dim=1, keepdim=True)
-            future = self.target(batch["next_obs"]).gather(1, best).squeeze(1)
-            wanted = self._targets(self._reward_scale * batch["reward"], batch["discount"], future)
+        future = self._future(batch["next_obs"])
+        wanted = self._targets(self._reward_scale * batch["reward"], batch["discount"], future)
         taken = (batch["action"] - self.online.first_action).unsqueeze(1)
         values = self.online(batch["obs"]).gather(1, taken).squeeze(1)
         loss = nn.functional.mse_loss(values, wanted)

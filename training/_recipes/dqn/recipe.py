@@ -2,43 +2,36 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from training._recipes.dqn.settings import CommonSettings
-from training._recipes.recipe import Acting, Actor, Outcome, Recipe, RecipeRun
+from training._recipes.recipe import Outcome, Recipe, RecipeRun
 
-S = TypeVar("S", bound=CommonSettings)
+if TYPE_CHECKING:
+    from training._recipes.dqn.variant import Variant
 
 
-def dqn_recipe(defaults: S, variant: str) -> Recipe[S]:
-    """`variant` names a subclass of `Variant`, as "module:Class"."""
+@dataclass(frozen=True)
+class DQNRecipe(Recipe[CommonSettings]):
+    variant_name: str  # a subclass of `Variant`, as "module:Class"
 
-    async def train(run: RecipeRun[S]) -> Outcome:
+    @property
+    def variant(self) -> type["Variant"]:
+        variant: type[Variant] = pkgutil.resolve_name(self.variant_name)
+        return variant
+
+    async def train(self, run: RecipeRun[CommonSettings]) -> Outcome:
         from training._recipes.dqn import pipeline
 
         run.settings.check()
-        return await pipeline.train(run, pkgutil.resolve_name(variant)(run.settings))
+        return await pipeline.train(run, self.variant(run.settings))
 
-    def evaluate(settings: S, folder: Path, episodes: int, seed: int | None) -> dict[str, object]:
-        from training._recipes.dqn.variant import evaluate_run
+    def evaluate(
+        self, settings: CommonSettings, run_dir: Path, episodes: int, seed: int | None
+    ) -> dict[str, object]:
+        return {"env": settings.env, **self.variant(settings).evaluate(run_dir, episodes, seed)}
 
-        figures = evaluate_run(pkgutil.resolve_name(variant)(settings), folder, episodes, seed)
-        return {"env": settings.env, **figures}
-
-    def policy(checkpoint: Mapping[str, Any]) -> Callable[[Any], int]:
-        from training._recipes.dqn.variant import checkpoint_policy
-
-        return checkpoint_policy(pkgutil.resolve_name(variant), checkpoint)
-
-    def make_actor(settings: S, seed: int, explored: int) -> Actor:
-        from training._recipes.dqn.actor import DQNActor
-
-        return DQNActor(settings, pkgutil.resolve_name(variant)(settings), seed, explored)
-
-    return Recipe(defaults, train, evaluate, policy, Acting(make_actor, _imports))
-
-
-def _imports(settings: CommonSettings) -> list[str]:
-    module, colon, _ = settings.env.rpartition(":")
-    return [module] if colon else []
+    def policy(self, checkpoint: Mapping[str, Any]) -> Callable[[Any], int]:
+        return self.variant.stored_policy(checkpoint)

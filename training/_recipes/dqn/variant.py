@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._internal import ArrayBuffer
+import rbcore
 from training._recipes import read_best_checkpoint
 
 if TYPE_CHECKING:
-    import torch
-
     from training._recipes.dqn.model import QModel
 
 Weights = Mapping[str, NDArray[Any]]
@@ -43,7 +41,10 @@ class Variant(ABC):
     actions: range
 
     @abstractmethod
-    def make_buffer(self, seed: int) -> ArrayBuffer: ...
+    def __init__(self, settings: Any) -> None: ...
+
+    @abstractmethod
+    def make_buffer(self, seed: int) -> rbcore.TransitionBuffer: ...
 
     @abstractmethod
     def play(self, choose: Policy, rng: np.random.Generator) -> Generator[Mapping[str, Any]]:
@@ -61,35 +62,25 @@ class Variant(ABC):
     def make_model(self) -> "QModel":
         """Only the learner calls this, after seeding torch."""
 
-    @abstractmethod
-    def make_optimizer(self, model: "QModel") -> "torch.optim.Optimizer": ...
-
     def beta(self, updates: int) -> float:
         """The exponent of the importance weights, for a buffer with priorities."""
         return 0.4
 
+    @classmethod
+    def stored_policy(cls, checkpoint: Mapping[str, Any]) -> Policy:
+        state = checkpoint["model_state_dict"]
+        keys = (key for key in state if key.startswith(_ONLINE))
+        return cls.policy({key.removeprefix(_ONLINE): state[key].numpy() for key in keys})
 
-def checkpoint_policy(variant: Variant | type[Variant], checkpoint: Mapping[str, Any]) -> Policy:
-    state = checkpoint["model_state_dict"]
-    keys = (key for key in state if key.startswith(_ONLINE))
-    return variant.policy({key.removeprefix(_ONLINE): state[key].numpy() for key in keys})
-
-
-def best_policy(variant: Variant, run_dir: Path) -> Policy:
-    return checkpoint_policy(variant, read_best_checkpoint(run_dir))
-
-
-def evaluate_run(
-    variant: Variant, run_dir: Path, episodes: int, seed: int | None
-) -> dict[str, object]:
-    with variant.scorer(np.random.default_rng(seed)) as scorer:
-        returns = scorer.play(best_policy(variant, run_dir), episodes)
-    mean = fmean(returns)
-    return {
-        "eval_return": mean,
-        "goal": variant.goal,
-        "goal_reached": None if variant.goal is None else mean >= variant.goal,
-        "episodes": episodes,
-        "min_return": min(returns),
-        "max_return": max(returns),
-    }
+    def evaluate(self, run_dir: Path, episodes: int, seed: int | None) -> dict[str, object]:
+        with self.scorer(np.random.default_rng(seed)) as scorer:
+            returns = scorer.play(self.stored_policy(read_best_checkpoint(run_dir)), episodes)
+        mean = fmean(returns)
+        return {
+            "eval_return": mean,
+            "goal": self.goal,
+            "goal_reached": None if self.goal is None else mean >= self.goal,
+            "episodes": episodes,
+            "min_return": min(returns),
+            "max_return": max(returns),
+        }

@@ -98,13 +98,10 @@ class GoLearner:
             {"games": loader},
             training.ErrorRecorder(metrics),
             epochs=self._settings.iterations,
-            run_dir=self._run.folder,
             best=("games", "WinRate"),
             maximize=True,
-            resume=self._run.resume,
-            config=self._run.config,
-            progress=False,  # the command has a progress line of its own
             after_epoch=self._after_epoch,
+            **self._run.runner_options,
         )
 
     def _evaluate(self) -> float:
