@@ -1,15 +1,15 @@
 """The set of metrics that a run records for each loader."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from training._errors import SetupError, SetupTypeError, unknown
 from training._events import Figures
 from training._metrics.base import Floats, Metric, Outputs, as_floats
 from training._metrics.metrics import metric_from_settings
+
+Pack = list[Floats | None]
+"""Each metric's merged measurements, or `None` if it has none."""
 
 _MERGE_EVERY = 128
 
@@ -64,32 +64,22 @@ class Measurements:
         for column in self._columns:
             column.add(_measure(column.metric, outputs, float(rows)))
 
-    def pack(self) -> Floats:
-        """Return all measurements as one flat array, for `figures` on any rank."""
-        pieces: list[Any] = [np.empty(0)]
-        for column in self._columns:
-            merged = column.merged()
-            pieces += [[-1]] if merged is None else [[merged.ndim, *merged.shape], merged.ravel()]
-        return np.concatenate(pieces, dtype=np.float64)
+    def pack(self) -> Pack:
+        """Return all measurements, for `figures` on any rank."""
+        return [column.merged() for column in self._columns]
 
-    def figures(self, packs: Iterable[Floats] | None = None) -> Figures:
+    def figures(self, packs: Iterable[Pack] | None = None) -> Figures:
         """Return the figures of this pass, or else of all the passes that `packs` came from."""
-        columns = self._columns if packs is None else self._gather(packs)
+        packs = [self.pack()] if packs is None else packs
         figures: Figures = {}
-        for column in columns:
-            value = column.metric._figure(column.merged(), figures)
-            figures[column.metric.name] = (
-                None if value is None else float(value) * column.metric.scale
-            )
-        return figures
-
-    def _gather(self, packs: Iterable[Floats]) -> list["_MetricParts"]:
-        columns = [_MetricParts(column.metric) for column in self._columns]
-        for pack in packs:
-            for column, part in zip(columns, _unpack(pack), strict=True):
+        for column, *parts in zip(self._columns, *packs, strict=True):
+            metric, gathered = column.metric, _MetricParts(column.metric)
+            for part in parts:
                 if part is not None:
-                    column.add(part)
-        return columns
+                    gathered.add(part.copy())  # A metric's `merge` may write to its parts.
+            value = metric._figure(gathered.merged(), figures)
+            figures[metric.name] = None if value is None else float(value) * metric.scale
+        return figures
 
 
 class _MetricParts:
@@ -128,18 +118,6 @@ def _measure(metric: Metric, outputs: Outputs, rows: float) -> Floats:
     if isinstance(measured, list | tuple):
         measured = [part if type(part) in (float, int) else as_floats(part) for part in measured]
     return as_floats(measured)
-
-
-def _unpack(pack: Floats) -> Iterator[Floats | None]:
-    while len(pack):
-        ndim, pack = int(pack[0]), pack[1:]
-        if ndim < 0:
-            yield None
-            continue
-        shape = [int(length) for length in pack[:ndim]]
-        end = ndim + math.prod(shape)
-        yield pack[ndim:end].reshape(shape).copy()
-        pack = pack[end:]
 
 
 def _leading_length(value: Any) -> int:

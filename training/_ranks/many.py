@@ -113,17 +113,17 @@ class ManyRanks(Ranks):
         self._copy(model.buffers(), source=vote.active[0])
 
     def announce_stop(self) -> None:
-        self._alarm.stop()
+        self._alarm.sound(_STOP)
 
     def announce_cancel(self) -> None:
         self._cancelled = True
-        self._alarm.abandon()
+        self._alarm.sound(_ABANDON)
 
     def fail(self, failure: Failure | None) -> tuple[Sequence[Failure], BaseException | None]:
         own = [] if failure is None else [failure]
         if self._lost:
             return own, None
-        self._alarm.abandon()
+        self._alarm.sound(_ABANDON)
         try:
             if not self._ending:
                 self._gather(_ENDING, 0)
@@ -223,15 +223,12 @@ class Alarm:
         self._thread = threading.Thread(target=self._watch, name="aionet-ranks", daemon=True)
         self._thread.start()
 
-    def stop(self) -> None:
-        self._raised.add(_STOP)
-
-    def abandon(self) -> None:
-        self._raised.add(_ABANDON)
+    def sound(self, level: int) -> None:
+        self._raised.add(level)
 
     def close(self) -> None:
         """End the threads of all ranks."""
-        self._raised.add(_CLOSED)
+        self.sound(_CLOSED)
         self._closing.set()
         self._thread.join()
         del self._group

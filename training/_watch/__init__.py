@@ -44,19 +44,16 @@ class Watch:
         """Observe a run that has locked its folder, and goes on from `history`."""
         observers: list[Observer] = []
         with contextlib.ExitStack() as stack:
-
-            def add(observer: Observer) -> None:
-                observers.append(observer)
-                stack.callback(observer.close)
-
             if self.run_dir is not None:
                 folder = self.run_dir.absolute()
                 self.guide.write(folder)
                 stack.enter_context(_reporting(folder))
                 if self.tensorboard:
-                    add(TensorBoardLog(folder / "tensorboard", self.guide, history))
+                    board = TensorBoardLog(folder / "tensorboard", self.guide, history)
+                    observers.append(stack.enter_context(contextlib.closing(board)))
             if self.progress:
-                add(display := open_display(self.guide, self.epochs))
+                display = open_display(self.guide, self.epochs)
+                observers.append(stack.enter_context(contextlib.closing(display)))
                 stack.enter_context(self._announcing(display, history, changes))
             yield observers[0] if len(observers) == 1 else Observers(observers)
 

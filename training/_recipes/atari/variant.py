@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Generator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -55,8 +54,8 @@ class Atari(Variant):
 
         return StackPolicy(weights)
 
-    def scorer(self, rng: np.random.Generator) -> AbstractContextManager[EpisodeScorer]:
-        return nullcontext(Referee(self._settings, rng))
+    def scorer(self, rng: np.random.Generator) -> EpisodeScorer:
+        return Referee(self._settings, rng)
 
     def make_model(self) -> "QModel":
         import torch
@@ -102,10 +101,11 @@ def _load_emulator() -> None:
     emulator.ALEInterface.setLoggerMode(emulator.LoggerMode.Error)  # or it prints a banner
 
 
-class Referee:
-    """Scores whole games, each from a seed of its own."""
+class Referee(EpisodeScorer):
+    """Scores whole games, each from a seed of its own. One says little, so it plays them all."""
 
     def __init__(self, settings: AtariSettings, rng: np.random.Generator) -> None:
+        super().__init__()
         self._settings = settings
         self._rng = rng
 
@@ -114,10 +114,6 @@ class Referee:
         with make_game(self._settings) as env:
             scores = [self._score(env, policy) for _ in range(episodes)]
         return scores  # noqa: RET504
-
-    def screen(self, policy: Policy, limit: int, *, goal: float, best: float) -> list[float]:
-        """Play them all: the limit is small, and one game says little."""
-        return self.play(policy, limit)
 
     def _score(self, env: Env, policy: Policy) -> float:
         stack, _ = env.reset(seed=int(self._rng.integers(2**31)))

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from training._recipes.dqn.environment import Env, Task
+from training._recipes.dqn.variant import EpisodeScorer
 
 # A feature that had hardly varied yet would otherwise swamp the network when it does.
 OBSERVATION_CLIP = 10.0
@@ -57,20 +58,14 @@ class GreedyPolicy:
         return outputs
 
 
-class Evaluator:
+class Evaluator(EpisodeScorer):
     """Every episode that it plays has a seed of its own."""
 
     def __init__(self, task: Task, rng: np.random.Generator) -> None:
+        super().__init__()
         self._task = task
         self._rng = rng
         self._envs: list[Env] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        for env in self._envs:
-            env.close()
 
     def play(self, policy: GreedyPolicy, episodes: int) -> list[float]:
         """Return the return of each episode."""
@@ -90,7 +85,8 @@ class Evaluator:
         return returns
 
     def _play_round(self, policy: GreedyPolicy, size: int) -> list[float]:
-        self._envs += (self._task.make_env() for _ in range(size - len(self._envs)))
+        while len(self._envs) < size:
+            self._envs.append(self.enter_context(self._task.make_env()))
         observations = np.empty((size, self._task.observation_size), np.float32)
         for index in range(size):
             observations[index], _ = self._envs[index].reset(seed=int(self._rng.integers(2**31)))

@@ -5,10 +5,10 @@ The pipeline, the actors and the learner are the same for all kinds.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +25,15 @@ Policy = Callable[[Any], int]
 _ONLINE = "online."
 
 
-class EpisodeScorer(Protocol):
+class EpisodeScorer(ExitStack, ABC):
     """Plays fresh episodes with a policy from `Variant.policy`, and gives their returns."""
 
+    @abstractmethod
     def play(self, policy: Any, episodes: int) -> list[float]: ...
 
     def screen(self, policy: Any, limit: int, *, goal: float, best: float) -> list[float]:
         """Play from one episode to `limit`. Only all `limit` can end the run."""
+        return self.play(policy, limit)
 
 
 class Variant(ABC):
@@ -56,7 +58,7 @@ class Variant(ABC):
         """Return the greedy policy of `QModel.weights()`, whose arrays nobody else changes."""
 
     @abstractmethod
-    def scorer(self, rng: np.random.Generator) -> AbstractContextManager[EpisodeScorer]: ...
+    def scorer(self, rng: np.random.Generator) -> EpisodeScorer: ...
 
     @abstractmethod
     def make_model(self) -> "QModel":

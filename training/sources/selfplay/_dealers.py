@@ -50,7 +50,7 @@ class DealerPort:
         self._tasks.spawn(self._listen())
         self._tasks.spawn(self._announce())
 
-    async def close(self, error: BaseException | None) -> None:
+    async def close(self) -> None:
         """Stop. Cancelling it leaves nothing open."""
         with self._resources:
             await self._tasks.close()

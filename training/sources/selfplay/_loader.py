@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from pathlib import Path
 from ssl import SSLContext
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from aionet._internal import PEER_TIMEOUT, ChannelSettings, check_timeout, get_logger
 from training._errors import DataError, SetupError, SetupTypeError, whole_number
@@ -23,13 +23,6 @@ from training.sources.selfplay._window import Block, PositionWindow
 _log = get_logger(__name__)
 
 _PathLike = str | os.PathLike[str]
-
-
-class _Port(Protocol):
-    @property
-    def address(self) -> str: ...
-    async def open(self) -> None: ...
-    async def close(self, error: BaseException | None) -> None: ...
 
 
 class SelfPlayLoader:
@@ -83,13 +76,14 @@ class SelfPlayLoader:
             )
 
         self._tally = Tally(self._moves_per_iter)
-        self._workers = (
-            None
-            if address is None
-            else WorkerPort(address, settings, self._tally, self._board_size)
-        )
-        self._dealers = None if zmq_address is None else _dealer_port(zmq_address, self._tally)
-        self._ports: list[_Port] = [port for port in (self._workers, self._dealers) if port]
+        self._workers = self._dealers = None
+        if address is not None:
+            self._workers = WorkerPort(address, settings, self._tally, self._board_size)
+        if zmq_address is not None:
+            from training.sources.selfplay._dealers import DealerPort  # pyzmq is an extra.
+
+            self._dealers = DealerPort(zmq_address, self._tally)
+        self._is_live = address is not None or zmq_address is not None
 
         self._records: list[Path | Game] | None = None
         self._blocks: dict[int, Block] = {}
@@ -167,8 +161,12 @@ class SelfPlayLoader:
         self._was_entered = True
         async with contextlib.AsyncExitStack() as resources:
             pool = await resources.enter_async_context(Threads(self._threads))
-            for port in self._ports:
-                await resources.enter_async_context(_opened(port))
+            if workers := self._workers:
+                resources.push_async_exit(lambda _kind, error, _trace: workers.close(error))
+                await workers.open()
+            if self._dealers:
+                resources.push_async_callback(self._dealers.close)
+                await self._dealers.open()
             if (records := self._records) is not None:
                 self._blocks = {0: await self._pack("the records", lambda: records, scan_games)}
             self._pool, self._resources = pool, resources.pop_all()
@@ -228,12 +226,12 @@ class SelfPlayLoader:
         for missing in (i for i in kept if i not in self._blocks):
             self._blocks[missing] = await self._read(self._folder, missing)
         # A node that has reported nothing may be in the middle of writing its file.
-        nodes = await self._tally.wait_until_full(self._timeout) if self._ports else None
+        nodes = await self._tally.wait_until_full(self._timeout) if self._is_live else None
         played = time.monotonic()
         try:
             self._blocks[iteration] = await self._read(self._folder, iteration, nodes)
         except (DataError, FileNotFoundError):
-            if self._ports:  # Or it would stay full, and no later pass could get other games.
+            if self._is_live:  # Or it would stay full, and no later pass could get other games.
                 self._tally.restart()
             raise
         _log.info(
@@ -241,8 +239,8 @@ class SelfPlayLoader:
             iteration=iteration,
             moves=len(self._blocks[iteration]),
             positions=self.positions,
-            selfplay_seconds=round(played - began, 3) if self._ports else 0.0,
-            loading_seconds=round(time.monotonic() - (played if self._ports else began), 3),
+            selfplay_seconds=round(played - began, 3) if self._is_live else 0.0,
+            loading_seconds=round(time.monotonic() - (played if self._is_live else began), 3),
         )
 
     def _before(self, iteration: int) -> range:
@@ -250,7 +248,7 @@ class SelfPlayLoader:
         return range(max(0, iteration + 1 - self._max_iters), iteration)
 
     def _announce(self, iteration: int) -> None:
-        if self._ports:
+        if self._is_live:
             # A copy, because a late worker is sent it after training has changed the model.
             weights = None if self._weights is None else copy.deepcopy(self._weights())
             self._tally.announce(iteration, weights)
@@ -279,20 +277,3 @@ class SelfPlayLoader:
         if self._pool is None:
             raise RuntimeError("use a SelfPlayLoader inside `async with`.")
         return self._pool
-
-
-def _dealer_port(address: str, tally: Tally) -> _Port:
-    from training.sources.selfplay._dealers import DealerPort  # pyzmq is an extra.
-
-    return DealerPort(address, tally)
-
-
-@contextlib.asynccontextmanager
-async def _opened(port: _Port) -> AsyncIterator[None]:
-    try:
-        await port.open()
-        yield
-    except BaseException as error:
-        await port.close(error)
-        raise
-    await port.close(None)

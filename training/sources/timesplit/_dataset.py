@@ -85,9 +85,8 @@ class TimeSplitDataset:
         Raises:
             OSError: the storage refused, or could not be reached.
         """
-        return await self._list(
-            WindowRequest.checked(begin, minutes, node_num, node_idx), is_ready=False
-        )
+        request = WindowRequest.checked(begin, minutes, node_num, node_idx)
+        return await self._list(request, is_ready=False)
 
     async def load_dataset(
         self, params: Mapping[str, Any], *, timeout: float | None = None

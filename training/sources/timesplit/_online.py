@@ -10,6 +10,7 @@ from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources.timesplit._dataset import TimeSplitDataset
 from training.sources.timesplit._notation import format_time, parse_time
 from training.sources.timesplit._slots import SlotBatch
+from training.sources.timesplit._window import Window
 
 if TYPE_CHECKING:
     from training._epochs.runner import EpochRunner
@@ -89,7 +90,7 @@ class OnlineTraining:
             trainer, loaders, recorder, epochs=epochs, train_loader="train", state=state, **options
         )
 
-    async def _batches(self, epoch: int, *, preload: bool) -> AsyncIterator[SlotBatch]:
+    async def _window(self, epoch: int, *, preload: bool) -> Window:
         if not self._is_open:
             raise SetupError("run online training inside `async with OnlineTraining(...)`.")
         current, following = self._params(epoch), self._params(epoch + 1)
@@ -97,9 +98,7 @@ class OnlineTraining:
         window = await self._dataset.load_dataset(current, timeout=self._timeout)
         if preload:  # Both passes ask, as the next window may land between them.
             await self._dataset.preload_dataset(following)
-        async with _closing(aiter(window)) as batches:
-            async for batch in batches:
-                yield batch
+        return window
 
     async def _hold_only(self, wanted: list[dict[str, Any]]) -> None:
         unwanted = [params for params in self._held if params not in wanted]
@@ -134,8 +133,8 @@ class _WindowLoader:
 
     async def __aiter__(self) -> AsyncIterator[SlotBatch]:
         epoch, is_empty = self._epoch, True
-        batches = self._online._batches(epoch, preload=epoch < self._last_epoch)
-        async with _closing(batches):
+        window = await self._online._window(epoch, preload=epoch < self._last_epoch)
+        async with contextlib.aclosing(aiter(window)) as batches:
             async for batch in batches:
                 is_empty = False
                 yield batch
@@ -161,10 +160,6 @@ class _Schedule:
         for key, value in self._state.items():
             if state[key] != value:
                 raise ValueError(f"{key} was {state[key]}, not {value}")
-
-
-def _closing(batches: Any) -> contextlib.AbstractAsyncContextManager[AsyncIterator[SlotBatch]]:
-    return contextlib.aclosing(batches)
 
 
 def _place() -> tuple[int, int]:

@@ -45,25 +45,19 @@ class WindowRequest:
 
     @classmethod
     def checked(
-        cls, begin: object, minutes: object, node_num: object = 1, node_idx: object = 0
+        cls, begin_time: object, time_window_min: object, node_num: object = 1, node_idx: object = 0
     ) -> "WindowRequest":
         nodes = whole_number("node_num", node_num, least=1)
         node = whole_number("node_idx", node_idx, least=0)
         if node >= nodes:
             raise SetupError(f"node_idx must be from 0 to node_num - 1 ({nodes - 1}), not {node}.")
-        return cls(
-            parse_time(begin), whole_number("time_window_min", minutes, least=0), nodes, node
-        )
+        begin = parse_time(begin_time)
+        return cls(begin, whole_number("time_window_min", time_window_min, least=0), nodes, node)
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> "WindowRequest":
         _check_keys("params", params, ("begin_time", "time_window_min"), ("node_num", "node_idx"))
-        return cls.checked(
-            params["begin_time"],
-            params["time_window_min"],
-            params.get("node_num", 1),
-            params.get("node_idx", 0),
-        )
+        return cls.checked(**params)
 
     def __str__(self) -> str:
         return f"the window of {self.minutes} minutes from {format_time(self.begin)}"
