@@ -1,4 +1,13 @@
-"""Text and figures as people are shown them."""
+"""Text as people save it, and text and figures as they are shown them."""
+
+import codecs
+import io
+
+
+def decoded(data: bytes, encoding: str = "utf-8-sig", errors: str = "strict") -> str:
+    """Decode a file, whatever byte-order mark and line endings its editor chose."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_utf16 else encoding, errors).read()
 
 
 def printable(text: str) -> str:

@@ -18,9 +18,7 @@ examples:
   aionet train mine.toml
 """
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_recipe_arguments(parser)
+add_arguments = add_recipe_arguments
 
 
 def execute(arguments: argparse.Namespace) -> int:

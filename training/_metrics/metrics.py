@@ -61,6 +61,10 @@ class _Comparison(Metric):
             )
         return prediction, target
 
+    def _labelled_errors(self, outputs: Outputs) -> Floats:
+        prediction, target = self._pair(outputs)
+        return np.asarray((prediction - target)[~np.isnan(target)])
+
     def _labelled_classes(self, outputs: Outputs) -> tuple[Floats, NDArray[np.bool_]]:
         """Return the labelled predictions, flat, and whether each belongs to class 1."""
         prediction, target = self._pair(outputs)
@@ -74,13 +78,7 @@ class _Comparison(Metric):
         return prediction[labelled], target == 1
 
 
-class _PredictionError(_Comparison, Average):
-    def _labelled_errors(self, outputs: Outputs) -> Floats:
-        prediction, target = self._pair(outputs)
-        return np.asarray((prediction - target)[~np.isnan(target)])
-
-
-class RMSE(_PredictionError):
+class RMSE(_Comparison, Average):
     """The root mean square length of the error vectors, which lie along the last axis.
 
     A 1-D prediction is one scalar a row. A vector with a NaN in its target is left out.
@@ -98,7 +96,7 @@ class RMSE(_PredictionError):
         return math.sqrt(mean)
 
 
-class ComponentRMSE(_PredictionError):
+class ComponentRMSE(_Comparison, Average):
     """The root mean square error of single components. Those with a NaN target are left out."""
 
     _suffix = "_ComponentRMSE"
@@ -111,7 +109,7 @@ class ComponentRMSE(_PredictionError):
         return math.sqrt(mean)
 
 
-class MAE(_PredictionError):
+class MAE(_Comparison, Average):
     """The mean absolute error of single components. Those with a NaN target are left out."""
 
     _suffix = "_MAE"

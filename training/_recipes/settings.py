@@ -3,7 +3,6 @@
 msgspec checks each value against its field's type and limits. Only the wording is ours.
 """
 
-import codecs
 import dataclasses
 import tomllib
 import types
@@ -15,6 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import tomli_w
 
 from training._errors import InputError, nearest
+from training._text import decoded
 
 T = TypeVar("T")
 
@@ -49,12 +49,10 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror}.") from None
     if len(data) > _MAX_FILE_BYTES:
         raise InputError(f"{str(path)!r} is larger than 1 MiB, so it is not a settings file.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return decoded(data)
     except UnicodeDecodeError:
         raise InputError(f"{str(path)!r} is not UTF-8 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Reads `lc.csv`, also after an editor or a spreadsheet has saved it again."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from training._errors import SetupError
+from training._text import decoded
 
 Values = list[float | None]
 NumberedRows = list[tuple[int, list[str]]]
@@ -31,16 +31,12 @@ class Curves:
 
 
 def read_text(path: Path) -> str:
-    """Decode a file, whatever byte-order mark and line endings its editor chose."""
+    """Read a file that a spreadsheet may have saved in Windows' own encoding."""
     data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return decoded(data)
+    except UnicodeDecodeError:
+        return decoded(data, "cp1252", "replace")
 
 
 def read_curves(path: Path) -> Curves:

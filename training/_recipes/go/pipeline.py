@@ -47,7 +47,7 @@ async def train(run: RecipeRun[GoSettings]) -> Outcome:
 
 async def _learn_from_self_play(run: RecipeRun[GoSettings], deadline: float) -> "GoLearner":
     settings, folder, token = run.settings, run.folder / _GAMES_FOLDER, run.security.token
-    if not run.resume and await asyncio.to_thread(_holds_games, folder):
+    if not run.resume and await asyncio.to_thread(lambda: any(folder.glob("iter-*.sgf"))):
         raise InputError(
             f"{str(folder)!r} already holds games, which the workers would add to. Choose another "
             "--run-dir; to train on those games, give their folder with --set records=FOLDER."
@@ -95,10 +95,6 @@ async def _learn_from_records(run: RecipeRun[GoSettings], deadline: float) -> "G
         learner = await asyncio.to_thread(_make_learner, run, settings)
         await learner.train(loader, deadline)
     return learner
-
-
-def _holds_games(folder: Path) -> bool:
-    return any(folder.glob("iter-*.sgf"))
 
 
 def _make_learner(run: RecipeRun[GoSettings], settings: GoSettings) -> "GoLearner":

@@ -25,7 +25,6 @@ cdef inline signed char* stones(const Position* position) noexcept nogil:
 cdef void clear(Position* position, int size) noexcept nogil
 cdef void copy(Position* to, const Position* source) noexcept nogil
 cdef bint is_legal(const Position* position, int move) noexcept nogil
-cdef int legal_moves(const Position* position, int* out) noexcept nogil
 cdef void play(Position* position, int move) noexcept nogil
 cdef void remove_surrounded(Position* position) noexcept nogil
 cdef bint is_own_eye(const Position* position, int point) noexcept nogil

@@ -95,15 +95,6 @@ cdef bint is_legal(const Position* position, int move) noexcept nogil:
     return False
 
 
-cdef int legal_moves(const Position* position, int* out) noexcept nogil:
-    cdef int move, count = 0
-    for move in range(position.points + 1):
-        if is_legal(position, move):
-            out[count] = move
-            count += 1
-    return count
-
-
 cdef int place(signed char* board, int size, int point, int colour) noexcept nogil:
     """Add a stone and remove what it captures, even itself. Return the ko point, or -1."""
     cdef Group group
