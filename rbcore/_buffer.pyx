@@ -143,41 +143,6 @@ cdef class ArrayBuffer:
 
         save(self, path)
 
-    # The service's former way in.
-
-    @property
-    def _drawable(self):
-        return self._core.drawable
-
-    @property
-    def _next_id(self):
-        return self._core.next_id
-
-    def __getattr__(self, name):
-        core = self._core
-        if name == "_adopt":
-            return lambda schema: core.set_schema(schema) or core.description()
-        if name == "_prepare":
-            return lambda columns, priorities=None, stream=None: (<Core>core).read(
-                columns, priorities, stream, False
-            )
-        if name == "_read_chunk":
-            return core.checker.chunk
-        if name == "_requeue":
-            return lambda: core.can_requeue() and not core.requeue()
-        former = {
-            "_can_sample": "can_sample",
-            "_can_sample_windows": "can_sample_windows",
-            "_can_sample_groups": "can_sample_groups",
-            "_layout": "description",
-            "_insert": "insert",
-            "_close_owner": "end_streams",
-            "_skip_ids": "skip_ids",
-        }
-        if name in former:
-            return getattr(core, former[name])
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
 
 @cython.auto_pickle(False)
 cdef class ReplayBuffer(ArrayBuffer):

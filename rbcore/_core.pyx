@@ -96,16 +96,10 @@ cdef class Core:
         self.storage.check_queue()
 
     def check_groups(self, by):
-        """Return a field's name or path as plain strings, whose hashing runs no caller's code."""
+        """Return what `check_key` does, unless this buffer has no groups."""
         if not self.storage.rows_stand_alone:
             raise TypeError(NO_GROUPS)
-        if isinstance(by, str):
-            return by if type(by) is str else str.__str__(by)
-        if isinstance(by, (tuple, list)) and by and all([isinstance(key, str) for key in by]):
-            return tuple([str.__str__(key) for key in by])
-        raise TypeError(
-            f"by must be a field's name, or a tuple of keys for a nested one, not {by!r:.100}."
-        )
+        return check_key(by)
 
     cdef int64_t count_held(self) except -1:
         with self.lock:
@@ -484,6 +478,17 @@ cdef class Core:
                 self.forget()
                 raise
             self.ledger.load_counters(header)
+
+
+def check_key(by):
+    """Return a field's name or path as plain strings, whose hashing runs no caller's code."""
+    if isinstance(by, str):
+        return by if type(by) is str else str.__str__(by)
+    if isinstance(by, (tuple, list)) and by and all([isinstance(key, str) for key in by]):
+        return tuple([str.__str__(key) for key in by])
+    raise TypeError(
+        f"by must be a field's name, or a tuple of keys for a nested one, not {by!r:.100}."
+    )
 
 
 def weigh(masses, double beta):

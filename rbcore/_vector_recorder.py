@@ -104,7 +104,7 @@ class VectorRecorder:
         action = _copy(actions, self._envs.single_action_space)
         columns = {"obs": self._obs, "action": action, **_copy(extras, None)}
         blanks = dict.fromkeys(("reward", "terminated", "truncated"), self._ended)
-        self._buffer._prepare({**columns, **blanks, "next_obs": self._obs})
+        self._buffer._core.checker.rows({**columns, **blanks, "next_obs": self._obs})
         return columns
 
     def _with_final_obs(self, obs: Any, ended: Mask, info: Any) -> Any:

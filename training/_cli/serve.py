@@ -37,7 +37,8 @@ the server's keys, above the first table (paths count from the file's folder):
 each table's keys, under [tables.NAME] (the first choice is the default):
   capacity           the rows that it holds; required
   buffer             "rows", or "transitions" with n_step, gamma, frame_stack
-  sampler            "uniform", "fifo", "lifo", or "prioritized" with alpha
+  sampler            "uniform", "fifo", "lifo", "max_heap", "min_heap", or
+                     "prioritized" with alpha
   limiter            "min_size" with min_size, "queue", or "samples_per_insert"
                      with ratio, min_size, tolerance
   schema             as in { obs = ["float32", [17]], reward = "float32" }

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from aionet._internal import check_count
 from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
-from rbcore._core import Core, weigh
+from rbcore._core import Core, check_key, weigh
 from rbcore.service._table.changes import Ids
 
 Key = str | tuple[str, ...]
@@ -93,7 +93,7 @@ class WindowDraw(Draw):
     @classmethod
     def of(cls, batch_size: Any, length: Any, by: Any, pad: Any, replace: Any) -> Self:  # type: ignore[override]
         count, length = check_count("batch_size", batch_size), check_count("length", length)
-        return cls(count, bool(replace), length, _check_key(by), bool(pad))
+        return cls(count, bool(replace), length, check_key(by), bool(pad))
 
     def args(self) -> tuple[Any, ...]:
         return self.count, self.length, self.by, self.pad, self.replace
@@ -133,7 +133,7 @@ class GroupDraw(Draw):
 
     @classmethod
     def of(cls, count: Any, by: Any, replace: Any) -> Self:  # type: ignore[override]
-        return cls(check_count("count", count), bool(replace), _check_key(by))
+        return cls(check_count("count", count), bool(replace), check_key(by))
 
     def args(self) -> tuple[Any, ...]:
         return self.count, self.by, self.replace
@@ -163,12 +163,3 @@ class GroupDraw(Draw):
 
 
 DRAWS: dict[str, type[Draw]] = {kind.operation: kind for kind in (Draw, WindowDraw, GroupDraw)}
-
-
-def _check_key(by: object) -> Key:
-    keys = by if isinstance(by, tuple | list) else [by]
-    if not keys or not all(isinstance(key, str) for key in keys):
-        raise TypeError(
-            f"by must be a field's name, or a tuple of keys for a nested one, not {by!r:.100}."
-        )
-    return str.__str__(by) if isinstance(by, str) else tuple(map(str.__str__, keys))

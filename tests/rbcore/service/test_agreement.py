@@ -25,6 +25,8 @@ SETUPS = {
     "prioritized": (rbcore.Prioritized(ALPHA), None, MinSize(1)),
     "prioritized, used up": (rbcore.Prioritized(ALPHA), 2, MinSize(1)),
     "stack": (rbcore.Lifo(), 1, MinSize(1)),
+    "highest first": (rbcore.MaxHeap(), 1, MinSize(1)),
+    "lowest first": (rbcore.MinHeap(), 1, MinSize(1)),
     "queue": (rbcore.Fifo(), 1, Queue()),
 }
 
@@ -85,6 +87,10 @@ class Model:
             runs = [[row] for row in seen[0][0]]
             if isinstance(self.sampler, rbcore.Fifo | rbcore.Lifo):
                 order = sorted(self.rows, reverse=isinstance(self.sampler, rbcore.Lifo))
+                assert seen[0][0] == order[:count]
+            if isinstance(self.sampler, rbcore.MaxHeap | rbcore.MinHeap):
+                sign = -1 if isinstance(self.sampler, rbcore.MaxHeap) else 1
+                order = sorted(self.rows, key=lambda row: (sign * self.priorities[row], row))
                 assert seen[0][0] == order[:count]
         else:
             runs = seen[0][0] if length else [ids for ids, _, _ in seen]
