@@ -130,16 +130,12 @@ class Fetcher:
         return draw.operation, *draw.args(), wait, self._max_bytes
 
     def _translated(self, call: Call, draw: Draw) -> Call:
-        """A server without `draw` gives weights for a beta of 1, whose inverses serve as masses."""
+        """Put the answer of a server without `draw` in the same form, with weights for masses."""
 
         def translate(call: Call) -> None:
             if call.value:
                 batches = call.value if isinstance(draw, GroupDraw) else [call.value]
-                with np.errstate(divide="ignore"):
-                    call.value = [
-                        (columns, ids, 1 / weights.astype(np.float64), *(mask or [None]))
-                        for columns, ids, weights, *mask in batches
-                    ]
+                call.value = [(*batch, None)[:4] for batch in batches]
 
         if not self._gets_masses:
             call.on_done.append(translate)

@@ -14,7 +14,7 @@ from rbcore.service._table.changes import Ids
 
 Key = str | tuple[str, ...]
 # Columns, ids, the masses that weights come from (None if all are 1), and the mask of windows.
-Drawn = tuple[dict[str, Any], Ids, NDArray[np.float64] | None, NDArray[np.bool_] | None]
+Drawn = tuple[dict[str, Any], Ids, NDArray[Any] | None, NDArray[np.bool_] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class Draw:
 
     def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
         ((columns, ids, masses, mask),) = drawn
-        weights = np.ones(len(ids), np.float32) if masses is None else weigh(masses, beta)
+        weights = np.ones(len(ids), np.float32) if masses is None else _weights(masses, beta)
         return [Batch(columns, ids, weights, mask)]
 
     def _check_capacity(self, buffer: ArrayBuffer, distinct: int) -> None:
@@ -155,7 +155,8 @@ class GroupDraw(Draw):
         return np.concatenate([group[1] for group in drawn])
 
     def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
-        weights = weigh([1.0 if group[2] is None else group[2][0] for group in drawn], beta)
+        masses = np.array([1.0 if group[2] is None else group[2][0] for group in drawn])
+        weights = _weights(masses, beta)
         return [
             Batch(columns, ids, np.full(len(ids), weight, np.float32))
             for (columns, ids, _, _), weight in zip(drawn, weights, strict=True)
@@ -163,3 +164,11 @@ class GroupDraw(Draw):
 
 
 DRAWS: dict[str, type[Draw]] = {kind.operation: kind for kind in (Draw, WindowDraw, GroupDraw)}
+
+
+def _weights(masses: NDArray[Any], beta: float) -> NDArray[np.float32]:
+    if masses.dtype == np.float64:
+        return weigh(masses, beta)
+    # In place of masses, a server of the first release gives its weights for a beta of 1.
+    weights: NDArray[np.float32] = (masses / masses.max()) ** np.float32(beta)
+    return weights
