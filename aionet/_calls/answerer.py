@@ -106,7 +106,13 @@ class Answerer:
     def handle(self, message: object) -> None:
         """Act on a call or a withdrawal, and raise `ProtocolError` for anything else."""
         match message:
-            case (str("call"), int(number), str(operation), tuple(args)):
+            # Class patterns, as below, would cost every call a microsecond more.
+            case (kind, number, operation, args) if (
+                type(kind) is type(operation) is str
+                and kind == "call"
+                and type(number) is int
+                and type(args) is tuple
+            ):
                 self._begin(number, operation, args)
             case (str("withdraw"), int(number)):
                 if request := self._open.get(number):

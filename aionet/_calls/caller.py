@@ -98,7 +98,10 @@ class Caller:
     def handle(self, message: object) -> bool:
         """End the call that `message` answers. Return False for any other kind of message."""
         match message:
-            case (str("result"), int(number), value) if number in self.open:
+            # Class patterns, as below, would cost every call a microsecond more.
+            case (kind, number, value) if (
+                type(kind) is str and kind == "result" and type(number) is int
+            ) and number in self.open:
                 self.finish(self.open[number], value)
             case (str("error"), int(number), str(kind), str(text)) if number in self.open:
                 self.finish(self.open[number], error=self._unpack(kind, text))

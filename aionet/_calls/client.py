@@ -68,7 +68,6 @@ class Client:
             raise NotOpen("a Client can be entered once; make a new one")
         self._was_entered = True
         conversation = await self._visit.open()
-        conversation.channel.expects_replies = True
         self._caller = Caller(conversation, _unpack_error)
         self._most_open_bytes = open_bytes_limit(conversation) // 2
         conversation.tasks.spawn(_listen(self._caller))

@@ -60,11 +60,8 @@ class Conversation:
         """
         if self._reports:
             self._post_reports()
-        try:
-            self.channel.check_open()
-        except Error:
-            return
-        self.channel.put(message, copy, True)
+        if not self.channel.outbox.gated:
+            self.channel.put(message, copy, True)
 
     def report(self, key: Hashable, message: object) -> None:
         """Post news that outdates the last with this `key`. A busy peer gets only the latest."""
@@ -82,30 +79,44 @@ class Conversation:
         `handle` raises `ProtocolError` to end the session.
         """
         channel, inbox, pacer = self.channel, self.channel.inbox, Pacer()
+        has_failed = False
+
+        def take_some() -> None:
+            nonlocal has_failed
+            pacer.reset()
+            try:
+                while inbox.count and not has_failed:
+                    held = inbox.held_bytes
+                    message = inbox.pop()
+                    self.message_bytes = held - inbox.held_bytes
+                    handle(message)
+                    if inbox.count and pacer.due():
+                        channel.arrivals.notify()  # the task goes on, after others have had a turn
+                        return
+            except Exception as error:
+                has_failed = True
+                self._abort(error)
+
+        channel.take_messages = take_some
         try:
-            while inbox.count or inbox.ending is None:
-                if not inbox.count:
-                    await channel.arrivals.wait()
-                    pacer.reset()
-                elif pacer.due():
+            while not has_failed and (inbox.count or inbox.ending is None):
+                take_some()
+                if inbox.count:
                     await asyncio.sleep(0)
-                    pacer.reset()
-                else:
-                    handle(self._next_message())
-        except ProtocolError as violation:
-            channel.abort(f"the peer broke the {self._protocol} protocol: {violation}")
-        except Exception as error:
-            _log.exception("handling a message failed", peer=channel.peer)
-            channel.abort(f"handling a message of the {self._protocol} protocol failed: {error!r}")
+                elif inbox.ending is None:
+                    await channel.arrivals.wait()
+        finally:
+            channel.take_messages = None
         assert inbox.ending is not None
         return copy_of(inbox.ending)
 
-    def _next_message(self) -> Any:
-        inbox = self.channel.inbox
-        held = inbox.held_bytes
-        message = inbox.pop()
-        self.message_bytes = held - inbox.held_bytes
-        return message
+    def _abort(self, error: Exception) -> None:
+        channel, protocol = self.channel, self._protocol
+        if isinstance(error, ProtocolError):
+            channel.abort(f"the peer broke the {protocol} protocol: {error}")
+        else:
+            _log.error("handling a message failed", peer=channel.peer, exc_info=error)
+            channel.abort(f"handling a message of the {protocol} protocol failed: {error!r}")
 
     async def _report_when_idle(self) -> None:
         while self._reports and self.busy:

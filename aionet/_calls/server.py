@@ -100,7 +100,6 @@ class Server:
             await self._batches.close()
 
     async def _serve(self, conversation: Conversation) -> None:
-        conversation.channel.expects_replies = True
         answerer = Answerer(conversation, self._start, self._describe, slots=CALL_SLOTS, copy=True)
         try:
             await conversation.run(answerer.handle)

@@ -21,9 +21,6 @@ from aionet._tasks import PeerDeadline, Signal
 _log = get_logger(__name__)
 
 _BUSY_PEER_RECHECK_SECONDS = 0.5
-# The most that `expects_replies` keeps unacknowledged, and for how long.
-_DELAYED_BYTES = 32 << 10
-_DELAY_SECONDS = 0.005
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +58,11 @@ class Channel:
         name: the name of the side that dialled.
         peer: the other side: an address, or a sender's name.
         arrivals: notified when the inbox gains a message or its ending.
+        take_messages: if set, it gets the first look at new messages, a loop turn before any task.
+        moved: notified when the state changes.
         progress: notified on acknowledgements, and when the connection or the session changes.
         state: changed only by `handle`.
         failure: how the peer went, once it has.
-        expects_replies: set it if a message usually leads to one in return. Acknowledgements then
-            wait a little to go with that, which saves half of the system calls.
     """
 
     parser_type = FrameParser
@@ -75,24 +72,23 @@ class Channel:
         self.inbox = Inbox(name, settings.queue_bytes)
         self.outbox = Outbox(settings.queue_bytes, settings.max_message_bytes)
         self.parser = self.parser_type(self.inbox, settings.max_message_bytes)
-        self.arrivals, self.progress = Signal(), Signal()
+        self.arrivals, self.moved, self.progress = Signal(), Signal(), Signal()
+        self.take_messages: Callable[[], None] | None = None
         self.on_ending: Callable[[Channel], None] | None = None
         self.on_closed: Callable[[Channel], None] | None = None
         self.failure: PeerLost | None = None
         self.state = ChannelState.DISCONNECTED
-        self.expects_replies = False
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._pump: Pump | None = None
         self._deadline: PeerDeadline | None = None
-        self._delayed_ack: asyncio.TimerHandle | None = None
-        self._prompt_ack_bytes = _DELAYED_BYTES
         self._connections = 0
         self._send_order = asyncio.Lock()
         self._waiting_sends = 0
 
     def handle(self, event: ChannelEvent) -> None:
         self.state = TRANSITIONS[self.state].get(event, self.state)
+        self.moved.notify()
 
     @property
     def connected(self) -> bool:
@@ -220,21 +216,18 @@ class Channel:
             outbox.acknowledge(parser.acknowledged)
             self.progress.notify()
         if parser.received != outbox.received:
+            # At once: whoever gets the message may then compute for long without yielding.
             outbox.received = parser.received
-            is_urgent = parser.ended or parser.received_bytes >= self._prompt_ack_bytes
-            if is_urgent or not self.expects_replies:
-                # At once: whoever gets the message may then compute for long without yielding.
-                self._prompt_ack_bytes = parser.received_bytes + _DELAYED_BYTES
-                self._write_now()
-            elif self._delayed_ack is None:
-                self._delayed_ack = self._loop.call_later(_DELAY_SECONDS, self._acknowledge_late)
-            self.arrivals.notify()
+            self._write_now()
             if parser.ended:
                 self.on_end_of_stream()
+            elif self.take_messages is None:
+                self.arrivals.notify()
 
-    def _acknowledge_late(self) -> None:
-        self._delayed_ack = None
-        self._write_now()
+    def _on_read(self) -> None:
+        self.on_input()
+        if self.take_messages is not None:
+            self.take_messages()
 
     def on_end_of_stream(self) -> None:
         self._finish_inbox(EndOfStream(f"{self.peer} has ended its stream"))
@@ -278,7 +271,7 @@ class Channel:
             self.outbox,
             self.parser,
             self.inbox,
-            on_input=self.on_input,
+            on_input=self._on_read,
             on_control=self._on_control,
             on_output=self.on_output,
             on_break=self.on_break,
@@ -361,10 +354,9 @@ class Channel:
         self._write_now()
 
     def _detach(self) -> None:
-        for timer in (self._deadline, self._delayed_ack):
-            if timer is not None:
-                timer.cancel()
+        if self._deadline is not None:
+            self._deadline.cancel()
         if self._pump is not None:
             self._pump.close()
-        self._pump = self._deadline = self._delayed_ack = None
+        self._pump = self._deadline = None
         self.parser.restart()

@@ -125,7 +125,7 @@ class Dialer:
         channel = self.channel
         while not channel.closed:
             if channel.connected:
-                await channel.progress.wait()
+                await channel.moved.wait()
                 continue
             try:
                 await self._connect_with_retries()

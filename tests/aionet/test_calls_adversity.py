@@ -242,16 +242,6 @@ async def test_a_call_that_gets_no_answer_is_acknowledged_all_the_same():
         assert raw.parse_ack(await raw.read_frame(reader)) == 1
 
 
-async def test_neither_large_values_nor_leaving_wait_for_a_delayed_acknowledgement(monkeypatch):
-    monkeypatch.setattr("aionet._channels.channel._DELAY_SECONDS", 1e6)
-    held, limits = Held(), {"queue_bytes": 100_000, "peer_timeout": 1e6}
-    async with served({"held": held}, server=limits, client=limits) as (_, client):
-        calls = start(client, "held", [bytes(5000)] * 200)
-        await held.has_started(200)
-        held.release()
-        assert await asyncio.gather(*calls) == [bytes(5000)] * 200
-
-
 def test_a_message_never_overtakes_the_acknowledgement_of_one_that_came_before_it():
     """Or a client that keeps to its bound on open calls could seem to be over it."""
     outbox = Outbox(wire.LARGE, wire.LARGE)

@@ -76,7 +76,7 @@ class Connection:
                     for lane in self._lanes.values():
                         lane.advance()
                     self.reported.notify()
-            await channel.progress.wait()
+            await channel.moved.wait()
 
     def restart(self, loss: aionet.PeerLost) -> None:
         """Line up the open calls for a new session, which `watch` then sends them to."""
