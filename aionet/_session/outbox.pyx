@@ -3,7 +3,6 @@
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_READ
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport int64_t, uint32_t
@@ -35,6 +34,8 @@ cdef enum:
     _WAIT = 2
 
 QUEUED, WRITE, WAIT = _QUEUED, _WRITE, _WAIT
+
+cdef object _BYTE = np.dtype(np.uint8)
 
 
 @cython.final
@@ -75,7 +76,7 @@ cdef class Outbox(Pacer):
     # The oldest segment, the one being written, and the newest.
     cdef _Segment _first, _cursor, _last
     # The block that small values are copied into.
-    cdef object _block
+    cdef cnp.ndarray _block
     cdef char* _free
     cdef Py_ssize_t _free_bytes
     # Where each unacknowledged frame ends.
@@ -312,9 +313,11 @@ cdef class Outbox(Pacer):
     cdef inline char* _reserve(self, Py_ssize_t size) except NULL:
         """Make the newest segment end at `size` free bytes."""
         cdef _Segment segment
+        cdef cnp.npy_intp length
         if size > self._free_bytes:
-            self._block = PyBytes_FromStringAndSize(NULL, max(size, <Py_ssize_t>BLOCK_BYTES))
-            self._free, self._free_bytes = PyBytes_AS_STRING(self._block), len(self._block)
+            length = max(size, <Py_ssize_t>BLOCK_BYTES)
+            self._block = pooled_array(_BYTE, 1, &length, False, length)
+            self._free, self._free_bytes = cnp.PyArray_BYTES(self._block), length
         if self._last.owner is not self._block:
             segment = _Segment.__new__(_Segment)
             segment.owner, segment.data = self._block, self._free
