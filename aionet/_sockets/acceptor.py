@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 import errno
 import ipaddress
+import math
 import os
+import resource
 import socket
 import stat
 from collections.abc import Callable
@@ -19,6 +21,8 @@ _log = get_logger(__name__)
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 64
 _PAUSE_SECONDS = 0.1
+_RESERVED_DESCRIPTORS = 32
+_WARNING_SECONDS = 60.0
 
 
 class Acceptor:
@@ -31,6 +35,7 @@ class Acceptor:
         self._pauses: dict[socket.socket, asyncio.TimerHandle] = {}
         self._socket_file: tuple[str, int] | None = None
         self._pid = os.getpid()
+        self._warned_at = -math.inf
 
     @property
     def is_local(self) -> bool:
@@ -104,13 +109,37 @@ class Acceptor:
                 return
             except OSError as error:
                 # Out of descriptors, most likely. The socket stays readable, so do not spin.
-                _log.warning("cannot accept", address=str(self.address), cause=str(error))
+                self._warn(str(error))
                 self._loop.remove_reader(listening.fileno())
                 pause = self._loop.call_later(_PAUSE_SECONDS, self._listen, listening)
                 self._pauses[listening] = pause
                 return
+            if _is_reserved(sock.fileno()):
+                sock.close()  # its dialer tries again, until its own time is up
+                self._warn("the last file descriptors are kept for files, such as snapshots")
+                continue
             peer = self.address if self.address.path else Address(origin[0], origin[1])
             self._on_connection(close_in_children(sock), str(peer))
+
+    def _warn(self, cause: str) -> None:
+        if (now := self._loop.time()) - self._warned_at >= _WARNING_SECONDS:
+            self._warned_at = now
+            _log.warning(
+                "cannot accept",
+                address=str(self.address),
+                cause=cause,
+                fix=f"raise `ulimit -n` from {_descriptor_limit()}, or connect fewer peers",
+            )
+
+
+def _descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _is_reserved(descriptor: int) -> bool:
+    """The lowest free number is always given out, so a high one means that few are left."""
+    limit = _descriptor_limit()
+    return 0 < limit <= descriptor + min(_RESERVED_DESCRIPTORS, limit // 4)
 
 
 def _remove_stale_socket(path: str) -> None:
