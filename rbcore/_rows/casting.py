@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rbcore._errors import SchemaError
+from rbcore._rows.excerpts import excerpt, listing
 from rbcore._rows.fields import (
     Field,
     Path,
@@ -19,6 +20,8 @@ from rbcore._rows.fields import (
 from rbcore._rows.kinds import RowKind
 
 _UNCHANGED = "Nothing was changed."
+_MOST_FAULTS = 8
+_LONGEST_SCHEMA = 1000
 
 
 class Caster:
@@ -40,12 +43,15 @@ class Caster:
         elif array.dtype.kind in "biufc":
             result, lost = _cast(array, field.dtype)
         else:
-            raise SchemaError(f"{label(field.path)} holds {array.dtype}, not numbers. {_UNCHANGED}")
+            raise SchemaError(
+                f"{label(field.path)} holds {excerpt(array.dtype)}, not numbers. {_UNCHANGED}"
+            )
         if lost.any():
             where = np.unravel_index(lost.argmax(), lost.shape)
             row = "" if count is None else f" in row {where[0]}"
+            shown = excerpt(format(array[where]))
             raise SchemaError(
-                f"{label(field.path)} has the value {array[where]}{row}, which {field.dtype} "
+                f"{label(field.path)} has the value {shown}{row}, which {field.dtype} "
                 f"cannot hold. {_UNCHANGED}{self._advice(field, value, array)}"
             )
         return result
@@ -61,26 +67,37 @@ class Caster:
             wider = array.dtype
         fields = [f for f in self._fields if f.path[0] not in implied]
         schema = export_schema([f._replace(dtype=wider) if f.path == path else f for f in fields])
-        return f" The dtype came from the first row; to widen it, pass schema={schema}"
+        fix = f"pass schema={schema}"
+        if len(fix) > _LONGEST_SCHEMA:
+            fix = f"pass a schema= that gives {label(path)} the dtype {wider}."
+        return f" The dtype came from the first row; to widen it, {fix}"
 
 
 def wrong_fields(path: Path, expected: Sequence[str], given: object, partial: bool) -> SchemaError:
     if not isinstance(given, Mapping):
         return SchemaError(
-            f"{label(path)} must be a dict with the fields {list(expected)}, "
+            f"{label(path)} must be a dict with the fields {listing(expected)}, "
             f"not {type(given).__name__}. {_UNCHANGED}"
         )
-    faults = [f"{label((*path, str(key)))} is unknown" for key in given if key not in expected]
+    known = set(expected)
+    faults = _faults(path, [key for key in given if key not in known], "unknown")
     if not partial:
-        faults += [f"{label((*path, key))} is missing" for key in expected if key not in given]
-    return SchemaError(f"{', and '.join(faults)}: the fields are {list(expected)}. {_UNCHANGED}")
+        faults += _faults(path, [key for key in expected if key not in given], "missing")
+    return SchemaError(f"{', and '.join(faults)}: the fields are {listing(expected)}. {_UNCHANGED}")
+
+
+def _faults(path: Path, keys: Sequence[object], fault: str) -> list[str]:
+    faults = [f"{label((*path, str(key)))} is {fault}" for key in keys[:_MOST_FAULTS]]
+    if rest := len(keys) - len(faults):
+        faults.append(f"{rest:,} more {'is' if rest == 1 else 'are'} {fault}")
+    return faults
 
 
 def as_integers(what: str, values: object) -> NDArray[np.int64]:
     """Return one integer, or a sequence of them, as an int64 array."""
     array = np.asarray(list(values) if isinstance(values, set | frozenset) else values)
     if array.size and (array.dtype.kind not in "iu" or array.max() > np.iinfo(np.int64).max):
-        raise TypeError(f"{what} must be integers that fit int64, not {array.dtype}.")
+        raise TypeError(f"{what} must be integers that fit int64, not {excerpt(array.dtype)}.")
     if array.ndim > 1:
         raise ValueError(f"{what} must have one axis, not the shape {array.shape}.")
     return array.astype(np.int64)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rbcore._errors import SchemaError
+from rbcore._rows.excerpts import excerpt
 
 Path = tuple[str, ...]
 
@@ -24,7 +25,7 @@ class Field(NamedTuple):
 
 
 def label(path: Path) -> str:
-    return f"field {'.'.join(path)!r}" if path else "a row"
+    return f"field {excerpt('.'.join(path))!r}" if path else "a row"
 
 
 def parse_fields(schema: object) -> list[Field]:
@@ -59,7 +60,9 @@ def as_array(path: Path, value: object) -> NDArray[Any]:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise SchemaError(f"{label(path)} is not an array of numbers: {error}") from None
+        raise SchemaError(
+            f"{label(path)} is not an array of numbers: {excerpt(error, 400)}"
+        ) from None
 
 
 def natural_dtype(value: object, array: NDArray[Any]) -> np.dtype[Any]:
@@ -82,10 +85,12 @@ def _leaves(node: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if not node:
         raise SchemaError(f"{label(path)} is an empty dict. Give it at least one field.")
     if len(path) == _MAX_DEPTH:
-        raise SchemaError(f"field {path[0]!r} nests more than {_MAX_DEPTH} dicts. Flatten it.")
+        raise SchemaError(f"{label(path[:1])} nests more than {_MAX_DEPTH} dicts. Flatten it.")
     for key, value in node.items():
         if not isinstance(key, str):
-            raise SchemaError(f"field names must be strings, but {label(path)} has {key!r}.")
+            raise SchemaError(
+                f"field names must be strings, but {label(path)} has {excerpt(repr(key))}."
+            )
         if isinstance(value, Mapping):
             yield from _leaves(value, (*path, str.__str__(key)))
         else:
@@ -101,7 +106,7 @@ def _parse_field(path: Path, entry: Any) -> Field:
         shape = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     except (TypeError, ValueError, SyntaxError):
         raise SchemaError(
-            f"the schema gives {entry!r} for {label(path)}. "
+            f"the schema gives {excerpt(repr(entry))} for {label(path)}. "
             "Give a dtype, or a dtype and a shape, such as ('float32', (4,))."
         ) from None
     return _checked_field(path, dtype.base, shape + dtype.shape)
@@ -117,11 +122,12 @@ def _infer_field(path: Path, value: object, columns: bool) -> Field:
 def _checked_field(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
     if not is_storable(dtype):
         raise SchemaError(
-            f"{label(path)} has dtype {dtype}, but columns hold only bools and numbers of up to "
-            "64 bits. Encode it as numbers."
+            f"{label(path)} has dtype {excerpt(dtype)}, but columns hold only bools and numbers "
+            "of up to 64 bits. Encode it as numbers."
         )
     if len(shape) > MAX_AXES or any(size < 0 for size in shape):
         raise SchemaError(
-            f"{label(path)} has shape {shape}. Give at most {MAX_AXES} axes, none negative."
+            f"{label(path)} has shape {excerpt(shape)}. "
+            f"Give at most {MAX_AXES} axes, none negative."
         )
     return Field(path, np.dtype(dtype.name), shape)

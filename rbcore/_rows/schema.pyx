@@ -22,6 +22,7 @@ import numpy as np
 
 from rbcore._errors import SchemaError
 from rbcore._rows.casting import Caster, as_integers, wrong_fields
+from rbcore._rows.excerpts import excerpt
 from rbcore._rows.fields import export_schema, not_columns
 from rbcore._rows.kinds import KINDS
 
@@ -117,7 +118,7 @@ cdef class Schema:
         extent = sum([f.dtype.itemsize * math.prod([n or 1 for n in f.shape]) for f in self.fields])
         if extent >= 2**40:
             raise SchemaError(
-                f"one row of this schema would need {extent:,} bytes. Make it smaller."
+                f"one row of this schema would need {excerpt(f'{extent:,}')} bytes. Make it smaller."
             )
         self.columns = <Column*>PyMem_Calloc(len(self.fields), sizeof(Column))
         if self.columns == NULL:
@@ -325,7 +326,7 @@ cdef cnp.ndarray read_priorities(priorities, Py_ssize_t count, double limit):
     cdef const double* values
     cdef Py_ssize_t row
     if not cnp.PyArray_ISNUMBER(array) or cnp.PyArray_ISCOMPLEX(array):
-        raise TypeError(f"priorities must be real numbers, not {(<object>array).dtype}.")
+        raise TypeError(f"priorities must be real numbers, not {excerpt((<object>array).dtype)}.")
     if cnp.PyArray_NDIM(array) == 0:
         array = np.full(count, array)
     if cnp.PyArray_NDIM(array) != 1 or cnp.PyArray_DIM(array, 0) != count:

@@ -158,3 +158,42 @@ def test_a_list_of_rows_is_refused_with_the_form_that_extend_takes(schema):
     with pytest.raises(SchemaError, match=r"dict of columns.*not list.*add\(\) each row"):
         buffer.extend([{"x": 1}, {"x": 2}])
     assert len(buffer) == 0
+
+
+MANY = {f"field{number}": 0 for number in range(100_000)}
+SOME = dict(itertools.islice(MANY.items(), 2000))
+LONG = "long" * 100_000
+
+
+@pytest.mark.parametrize(
+    ("first", "row", "words"),
+    [
+        ({"x": 0}, {"x": 0, **MANY}, "'field0' is unknown.*99,992 more are unknown"),
+        (SOME, {"field0": 0}, "1,991 more are missing.*1,980 more"),
+        ({"x": SOME}, {"x": 0}, "must be a dict"),
+        (SOME, {**SOME, "field7": 0.5}, "gives field 'field7' the dtype float32"),
+        ({"x": 0}, {"x": 0, LONG: 0}, "is unknown"),
+        ({LONG: 0}, {"x": 0}, "is missing"),
+        ({"x": 0}, {"x": np.array(LONG, object)}, "cannot hold"),
+        ({"x": 0}, {"x": np.zeros((), [(name, "i1") for name in SOME])}, "not numbers"),
+        (None, {(LONG,): 0}, "must be strings"),
+        (None, {"x": np.zeros((), [(name, "i1") for name in SOME])}, "only bools and numbers"),
+    ],
+    ids=range(10),
+)
+def test_a_huge_bad_row_gives_a_short_message(first, row, words):
+    buffer = ReplayBuffer(2)
+    if first is not None:
+        buffer.add(first)
+    with pytest.raises(SchemaError, match=words) as caught:
+        buffer.add(row)
+    assert len(str(caught.value)) < 1000
+
+
+@pytest.mark.parametrize(
+    "entry", [LONG, ("int8", [1] * 100_000), ("int8", [10**2000])], ids=range(3)
+)
+def test_a_huge_bad_schema_gives_a_short_message(entry):
+    with pytest.raises(SchemaError) as caught:
+        ReplayBuffer(2, schema={"x": entry})
+    assert len(str(caught.value)) < 1000
