@@ -2,11 +2,11 @@
 
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from rbcore._objects.fork_lock import Locked
 from rbcore._objects.series import Series
 from rbcore.buffer import BufferedData
 
@@ -33,12 +33,12 @@ class Watcher:
         """Every record has gone."""
 
 
-class Store:
+class Store(Locked):
     """A read-only sequence to users. Callers of its other methods hold `lock`."""
 
     def __init__(self, maxlen: int) -> None:
         self.maxlen = maxlen
-        self.lock = threading.RLock()
+        self._make_lock()
         self.series = Series()
         self.serials: dict[str, int] = {}
         self._next_serial = 0
@@ -62,10 +62,11 @@ class Store:
             return self.series.at(position % count)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"lock": None, "_watchers": self._live_watchers()}
+        return vars(self) | {"lock": None, "_real_lock": None, "_watchers": self._live_watchers()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock())
+        vars(self).update(state)
+        self._make_lock()
         self._watchers = [weakref.ref(watcher) for watcher in state["_watchers"]]
 
     def watch(self, watcher: Watcher) -> None:

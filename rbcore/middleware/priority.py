@@ -1,6 +1,7 @@
 """Prioritized experience replay for `DequeBuffer`."""
 
 import math
+import os
 import sys
 from collections import deque
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ _EPSILON = 1e-5  # keeps an updated record drawable
 _LARGEST_MASS = 1e290  # no sum of these overflows
 _STATE_VERSION = 1
 _AFTER_SIZE = ("indices", "replace", "sample_range", "ignore_insufficient")
+
+_child_generator: np.random.Generator | None = None
 
 
 class _BadPriority(ValueError, AssertionError):
@@ -211,4 +214,20 @@ class PriorityExperienceReplay(Watcher):
 
 
 def _stratified(count: int, total: float) -> NDArray[np.float64]:
-    return (np.arange(count) + np.random.random(count)) * (total / count)
+    return (np.arange(count) + _uniform(count)) * (total / count)
+
+
+def _uniform(count: int) -> NDArray[np.float64]:
+    # Unlike `random`, NumPy's global generator repeats its parent's numbers in a forked child.
+    # `numpy.random.seed` drops its `seed_seq`, and then the user has chosen those numbers.
+    if _child_generator is not None and np.random.mtrand.get_bit_generator().seed_seq is not None:
+        return _child_generator.random(count)
+    return np.random.random(count)
+
+
+def _make_child_generator() -> None:
+    global _child_generator
+    _child_generator = np.random.default_rng()
+
+
+os.register_at_fork(after_in_child=_make_child_generator)
