@@ -9,6 +9,7 @@ from aionet._errors import EndOfStream, Error, PeerLost, Refused, RemoteError
 from aionet._receiver import Receiver
 from aionet._sender import Sender
 from aionet._session.inbox import Message
+from aionet._signals import cancel_on_signal
 
 __all__ = [
     "Batched",
@@ -24,5 +25,6 @@ __all__ = [
     "RemoteError",
     "Sender",
     "Server",
+    "cancel_on_signal",
     "dgl",
 ]

@@ -1,4 +1,5 @@
 import os
+import signal
 import ssl
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,3 +36,11 @@ def tls():
     client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(client)
     return SimpleNamespace(authority=authority, server=server, client=client)
+
+
+@pytest.fixture
+def default_sighup():
+    """Under nohup, the processes that a test starts would ignore SIGHUP too."""
+    old = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, old)

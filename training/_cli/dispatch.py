@@ -33,7 +33,7 @@ examples:
 
 exit status:
   0 done, 1 failed or goal missed, 2 wrong usage or input,
-  130 ended by Ctrl-C, 143 ended by SIGTERM
+  129 ended by SIGHUP, 130 ended by Ctrl-C, 143 ended by SIGTERM
 """
 
 

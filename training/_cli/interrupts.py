@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end the process promptly, whatever it is doing.
+"""Ctrl-C, SIGTERM and SIGHUP end the process promptly, whatever it is doing.
 
 No `KeyboardInterrupt` is ever raised: one that lands inside an import of compiled code can be
 swallowed, or turned into a crash.
@@ -13,9 +13,13 @@ from typing import NoReturn, TypeVar
 
 T = TypeVar("T")
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 _saving = threading.Lock()
+
+
+def signals() -> list[signal.Signals]:
+    """Return those that end a command. Under nohup, SIGHUP is not among them."""
+    is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_detached else [signal.SIGHUP])]
 
 
 def install() -> None:
@@ -77,7 +81,7 @@ def _deferred(stop: Callable[[], object], grace: float) -> Iterator[None]:
 
 
 def _handle(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-    for number in _SIGNALS:
+    for number in signals():
         signal.signal(number, handler)
 
 

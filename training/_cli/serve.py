@@ -2,11 +2,10 @@
 
 import argparse
 import logging
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from training._cli import options
+from training._cli import interrupts, options
 from training._cli.output import in_command_terms, print_result
 from training._errors import InputError
 
@@ -16,8 +15,8 @@ if TYPE_CHECKING:
 SUMMARY = "serve the replay tables that a TOML file describes"
 DESCRIPTION = """\
 Serve replay tables to rbcore.service clients. Once it listens, it prints its
-address and its tables' sizes as one line of JSON. Ctrl-C or SIGTERM ends it,
-after a last snapshot if there is a snapshot_dir.
+address and its tables' sizes as one line of JSON. Ctrl-C, SIGTERM or SIGHUP
+ends it, after a last snapshot if there is a snapshot_dir.
 
 a minimal CONFIG.toml:
   address = "tcp://127.0.0.1:7000"
@@ -113,7 +112,7 @@ async def _serve(path: Path, token: str | None) -> int:
     async with server:
         # Until now a signal ends the process at once. From here on there are rows to save: the
         # last snapshot gets all the time that it needs, and its failure is the command's.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in interrupts.signals():
             asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
         sizes = {name: len(table) for name, table in tables.items()}
         print_result({"address": server.address, "rows": sizes})

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -55,7 +56,10 @@ def status(address, *options, **where):
     return aionet("status", address, "--timeout", PATIENCE, *options, **where)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.usefixtures("default_sighup")
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda each: each.name
+)
 def test_a_signal_ends_an_idle_server_and_its_ten_rows_are_restored(tmp_path, number):
     with serving(tmp_path, SAVED + TABLE) as (process, address):
         add_ten_rows(address)
@@ -64,6 +68,40 @@ def test_a_signal_ends_an_idle_server_and_its_ten_rows_are_restored(tmp_path, nu
         assert "Traceback" not in process.stderr.read()
     with serving(tmp_path, SAVED + TABLE) as (_, address):
         assert stored_rows(address) == list(range(10))
+
+
+@pytest.mark.usefixtures("default_sighup")
+def test_under_nohup_a_server_outlives_its_terminal(tmp_path):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with serving(tmp_path, TABLE) as (process, address):
+        process.send_signal(signal.SIGHUP)
+        add_ten_rows(address)
+        process.terminate()
+        assert process.wait(PATIENCE) == 143
+
+
+def test_clients_are_refused_before_snapshots_run_out_of_descriptors(tmp_path):
+    settings = SAVED + "snapshot_interval = 0.05\n" + TABLE
+    with (
+        serving(tmp_path, settings) as (process, address),
+        BlockingReplayClient(address) as client,
+    ):
+        process.rlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.ExitStack() as stack:
+            where = ("127.0.0.1", int(address.rpartition(":")[2]))
+            crowd = [stack.enter_context(socket.create_connection(where)) for _ in range(100)]
+            assert crowd[-1].recv(1) == b""
+            file = tmp_path / "saved/server.snapshot"
+            for number in range(3):
+                client.add("replay", {"x": number})
+                client.flush()
+                wait_until(file.exists)
+                wait_for_change(file)
+            assert client.status()["snapshots"]["error"] is None
+        add_ten_rows(address)
+        process.kill()
+        [warning] = [line for line in process.stderr if "cannot accept" in line]
+    assert "ulimit -n" in warning
 
 
 def test_a_killed_server_comes_back_with_the_timers_snapshot(tmp_path):

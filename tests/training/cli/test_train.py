@@ -1,7 +1,9 @@
 """Whole runs: how they end, and what they leave."""
 
 import csv
+import os
 import signal
+import subprocess
 from statistics import fmean
 
 import gymnasium
@@ -11,10 +13,12 @@ import torch
 import rbcore
 import training
 from tests.training.cli.command import (
+    AIONET,
     ENDLESS,
     actors_of,
     aionet,
     assert_refused,
+    environment,
     epochs_in,
     has_ended,
     interrupt,
@@ -149,6 +153,24 @@ def test_a_signal_during_the_imports_ends_everything(tmp_path, library, number):
     with started(*ENDLESS, cwd=tmp_path) as process:
         wait_until(lambda: any(library in region.path for region in process.memory_maps()))
         interrupt(process, number)
+
+
+@pytest.mark.usefixtures("default_sighup")
+def test_a_run_whose_terminal_closes_saves_its_buffer(tmp_path):
+    terminal, tty = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), tty)
+    command = [AIONET, *ENDLESS, *sets(snapshot_interval=0)]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(TERM="xterm"), **streams) as run:
+        try:
+            os.close(tty)
+            while not epochs_in(tmp_path / "run"):
+                os.read(terminal, 1 << 16)
+            os.close(terminal)
+            run.send_signal(signal.SIGHUP)
+            assert run.wait(PATIENCE) == 129
+        finally:
+            run.kill()
+    assert len(rbcore.load(tmp_path / "run/replay.snapshot")) > 0
 
 
 def test_the_run_outlives_one_actor_but_not_both(tmp_path):
