@@ -16,7 +16,7 @@ from aionet._internal import check_count
 from rbcore._batch import Batch
 from rbcore._core import NO_GROUPS
 from rbcore._store.episodes import StepStorage
-from rbcore._store.storage import RowStorage
+from rbcore._store.records import RowStorage
 
 cnp.import_array()
 

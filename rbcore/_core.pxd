@@ -27,6 +27,7 @@ cdef class Core:
     cpdef update(self, ids, columns)
     cpdef delete(self, ids)
     cpdef get(self, ids)
+    cdef int set_taken(self, ids, bint taken) except -1
     cdef int64_t count_held(self) except -1
     cdef int forget(self) except -1
     cdef Schema saved_schema(self, header)
@@ -36,7 +37,14 @@ cdef class Core:
     # With `spend`, these two also do what `use_up` does, under the same hold of the lock.
     cdef tuple draw_rows(self, Py_ssize_t count, bint replace, bint spend)
     cdef tuple draw_runs(
-        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, bint spend
+        self,
+        Py_ssize_t count,
+        Py_ssize_t length,
+        by,
+        bint pad,
+        bint replace,
+        bint spend,
+        most_rows=*,
     )
     cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace)
     cdef tuple fetch_runs(self, RunDraw runs)

@@ -15,6 +15,7 @@ from rbcore._primitives.kernels cimport LARGE_COPY
 from rbcore._primitives.slotset cimport size_of
 from rbcore._rows.packing cimport RowFormat
 from rbcore._rows.schema cimport read_integers, read_priorities
+from rbcore._store.gaps cimport close_gaps, find_gap_end
 from rbcore._store.groups cimport NONE, WHOLE
 from rbcore._store.ledger cimport GONE, HIDDEN
 
@@ -31,6 +32,7 @@ cnp.import_array()
 
 cdef enum:
     MOST_SCANNED = 4096
+    QUICKLY_INDEXED = 50000
 
 LARGEST_ID = 2**62
 NO_GROUPS = (
@@ -120,14 +122,40 @@ cdef class Core:
     def free_slots(self):
         """Return how many rows can go in next, and overwrite none that is held. More may fit."""
         cdef Ledger ledger = self.ledger
-        cdef int64_t count = 0, most
+        cdef int64_t count = 0, most, slot
         with self.lock:
             if ledger.ring.filled < ledger.ring.capacity:
                 return ledger.ring.capacity - ledger.ring.filled
-            most = min(ledger.ring.capacity - ledger.ring.head, <int64_t>MOST_SCANNED)
-            while count < most and ledger.status[ledger.ring.head + count] == GONE:
+            most, slot = min(ledger.ring.capacity, <int64_t>MOST_SCANNED), ledger.ring.head
+            while count < most and ledger.status[slot] == GONE:
                 count += 1
+                slot = 0 if slot + 1 == ledger.ring.capacity else slot + 1
         return count
+
+    def gap_end(self, wanted):
+        """Return how many of a full queue's oldest slots `close_up` needs, to have `wanted` free.
+
+        That is the fewest with so many rows that can be dropped (or with all that can), and any
+        such rows that follow directly. It is 0 if closing up would free no more than is free.
+        """
+        self.check_queue()
+        with self.lock:
+            return find_gap_end(self.storage, min(wanted, INT32_MAX))
+
+    def is_indexed(self, by, Py_ssize_t length, bint pad):
+        """Whether a draw of windows, or of groups if `length` is 0, would have little to build."""
+        by = self.check_groups(by)
+        # No lock, which `build_index` may be holding.
+        cdef Indexes indexes = self.indexes
+        if self.checker.schema is None or self.ledger.ring.filled < QUICKLY_INDEXED:
+            return True
+        return indexes is not None and indexes.is_built(length, by, pad and length != WHOLE)
+
+    def build_index(self, by, Py_ssize_t length, bint pad):
+        """Build what `is_indexed` asks about. It lets go of the GIL, but holds the lock."""
+        by = self.check_groups(by)
+        with self.lock:
+            self.plan(1, length, by, pad and length != WHOLE, True)
 
     def can_requeue(self):
         """Whether `requeue` would free any slot."""
@@ -161,8 +189,10 @@ cdef class Core:
         count, length = as_size("batch_size", count), as_size("length", length)
         return self.draw_runs(count, length, by, pad, replace, False)
 
-    def sample_groups(self, count, by, bint replace):
-        groups, masses = self.draw_runs(as_size("count", count), WHOLE, by, False, replace, False)
+    def sample_groups(self, count, by, bint replace, most_rows=None):
+        """Raise `OverflowError`, before any is fetched, for more than `most_rows` rows in all."""
+        count = as_size("count", count)
+        groups, masses = self.draw_runs(count, WHOLE, by, False, replace, False, most_rows)
         return [
             (columns, ids, None if masses is None else masses[index : index + 1], None)
             for index, (columns, ids) in enumerate(groups)
@@ -218,7 +248,14 @@ cdef class Core:
         raise NotEnoughData(f"{message}. Add more rows first.")
 
     cdef tuple draw_runs(
-        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, bint spend
+        self,
+        Py_ssize_t count,
+        Py_ssize_t length,
+        by,
+        bint pad,
+        bint replace,
+        bint spend,
+        most_rows=None,
     ):
         """Return windows as a `Drawn`, or else each group's columns and ids, and all the masses."""
         cdef int64_t available = 0
@@ -228,6 +265,8 @@ cdef class Core:
             runs = self.plan(count, length, by, pad, replace)
             if runs is not None:
                 available = size_of(runs.selector.drawable)
+                if most_rows is not None:
+                    runs.most_rows = min(most_rows, runs.most_rows)
                 try:
                     if runs.choose():
                         drawn = self.fetch_runs(runs)
@@ -360,6 +399,8 @@ cdef class Core:
                     patch(self.storage, integers(targets), rows)
             else:
                 patch(self.storage, integers(targets), rows)
+            if self.storage.moved_breaks:
+                self.storage.moved_breaks, self.indexes = False, None
             if self.indexes is not None:
                 self.indexes.follow_update(integers(targets), rows)
 
@@ -395,6 +436,37 @@ cdef class Core:
             if self.indexes is not None:
                 self.indexes.follow_removals(integers(slots), count)
 
+    def take(self, ids):
+        """Keep a queue's drawable rows among these from being drawn, until they are released."""
+        self.set_taken(ids, True)
+
+    def release(self, ids):
+        """Make the taken rows among these drawable again."""
+        self.set_taken(ids, False)
+
+    cdef int set_taken(self, ids, bint taken) except -1:
+        self.check_queue()
+        cdef cnp.ndarray slots = read_integers("ids", np.reshape(ids, -1))
+        cdef Py_ssize_t count
+        with self.lock:
+            count = self.ledger.set_taken(integers(slots), len(slots), taken)
+            if self.indexes is not None and taken:
+                self.indexes.follow_removals(integers(slots), count)
+            elif self.indexes is not None:
+                self.indexes.follow_releases(integers(slots), count)
+        return 0
+
+    def close_up(self, int64_t length):
+        """Slide the rows in a queue's oldest `length` slots together, to free the oldest slots.
+
+        Every row keeps its id, its turn and its batch, and no window closes over a dropped row.
+        """
+        self.check_queue()
+        with self.lock:
+            if not 0 <= length <= self.ledger.ring.filled:
+                raise ValueError(f"cannot close up {length} of {self.ledger.ring.filled} slots.")
+            close_gaps(self.storage, self.indexes, length)
+
     def requeue(self):
         """Add a queue's undrawn rows again, under new ids, to free the drawn rows' slots."""
         if not self.can_requeue():
@@ -424,9 +496,18 @@ cdef class Core:
     def skip_ids(self, count):
         """Raise the id of every row, held or still to come, so that earlier ids go stale."""
         with self.lock:
-            if not 0 <= count <= LARGEST_ID - self.ledger.next_id:
-                raise ValueError(f"cannot skip {count} ids: they must rise, and stay below 2**62.")
+            check_skip(self.ledger, count)
+            self.ledger.id_runs.skip(count)
             self.ledger.next_id += count
+
+    def jump_ids(self, count):
+        """Raise the ids of the rows still to come. Held rows keep theirs."""
+        cdef Ledger ledger = self.ledger
+        with self.lock:
+            check_skip(ledger, count)
+            if count:
+                ledger.id_runs.jump(ledger.next_id - ledger.ring.filled, ledger.next_id, count)
+                ledger.next_id += count
 
     # Snapshots. Each part saves and checks its own state: first the ledger, then the selector,
     # then the storage. Indexes have none, as they follow from the rest.
@@ -437,7 +518,7 @@ cdef class Core:
         return {"capacity": capacity, "max_uses": max_uses} | self.storage.settings
 
     def owners(self):
-        """Return the writers that have an open stream, or that wrote rows which can be grouped."""
+        """Return the writers that have an open stream."""
         with self.lock:
             return self.storage.owners()
 
@@ -454,8 +535,12 @@ cdef class Core:
     def save(self, begin):
         """Give `begin` the parts' entries, and write to the `Sections` that it returns."""
         with self.lock:
-            sections = begin(self.ledger.counters(), self.storage.counts())
-            self.ledger.save(sections)
+            counts = self.storage.counts()
+            runs = self.ledger.saved_runs(counts["stored"])
+            if len(runs):
+                counts["runs"] = len(runs)
+            sections = begin(self.ledger.counters(), counts)
+            self.ledger.save(sections, runs)
             if self.checker.schema is not None:
                 self.storage.save(sections)
         return sections
@@ -520,6 +605,12 @@ cdef Py_ssize_t as_size(str what, value) except -1:
     if type(value) is int and 1 <= value <= INT32_MAX:
         return value
     return check_count(what, value, most=INT32_MAX)
+
+
+cdef int check_skip(Ledger ledger, count) except -1:
+    if not 0 <= count <= LARGEST_ID - ledger.next_id:
+        raise ValueError(f"cannot skip {count} ids: they must rise, and stay below 2**62.")
+    return 0
 
 
 cdef void patch(BufferStorage storage, const int64_t* ids, Rows rows) noexcept nogil:

@@ -9,7 +9,7 @@ cdef struct Entry:
 
 
 cdef class KeyMap:
-    cdef cnp.ndarray table
+    cdef cnp.ndarray table, outgrown
     cdef Entry* entries
     cdef Py_ssize_t mask, count
 
@@ -17,6 +17,7 @@ cdef class KeyMap:
     cdef Entry* find(self, int64_t owner, int64_t key) noexcept nogil
     cdef int64_t get(self, int64_t owner, int64_t key) noexcept nogil
     cdef int put(self, int64_t owner, int64_t key, int64_t value) except -1 nogil
+    cdef int grow(self) except -1 nogil
     cdef void remove(self, int64_t owner, int64_t key) noexcept nogil
     cdef int remove_owner(self, int64_t owner) except -1
     cdef cnp.ndarray items(self)

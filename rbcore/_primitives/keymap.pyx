@@ -8,6 +8,8 @@ from rbcore._primitives.kernels cimport mix
 
 import numpy as np
 
+from rbcore._primitives.memory import allocate
+
 cnp.import_array()
 
 
@@ -39,8 +41,24 @@ cdef class KeyMap:
         self.count += entry.value == ABSENT
         entry[0] = Entry(owner, key, value)
         if 2 * self.count > self.mask:
-            with gil:
-                self.reset(self.items())
+            self.grow()
+        return 0
+
+    cdef int grow(self) except -1 nogil:
+        """Double the table. Only the allocation takes the GIL, since the rest can take long."""
+        cdef const Entry* old = self.entries
+        cdef Py_ssize_t index, size = self.mask + 1
+        with gil:
+            self.outgrown, self.table = self.table, allocate((2 * size, 3), np.int64)
+            self.entries = <Entry*>cnp.PyArray_DATA(self.table)
+        self.mask = 2 * size - 1
+        for index in range(2 * size):
+            self.entries[index].value = ABSENT
+        for index in range(size):
+            if old[index].value != ABSENT:
+                self.find(old[index].owner, old[index].key)[0] = old[index]
+        with gil:
+            self.outgrown = None
         return 0
 
     cdef void remove(self, int64_t owner, int64_t key) noexcept nogil:

@@ -6,6 +6,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
+from rbcore._primitives.keymap cimport KeyMap
 from rbcore._rows.schema cimport (
     check_priority,
     next_obs_index,
@@ -85,6 +86,15 @@ cdef class Checker:
             raise SchemaError("the buffer has no schema yet, so it cannot read packed rows.")
         return read_chunk(self.format, arrays, self.priority_limit)
 
+    def pack(self, Rows rows not None, Py_ssize_t start, Py_ssize_t stop):
+        """Return the arrays that `chunk` reads as these rows. A chunk's rows are not copied."""
+        if self.schema is None:
+            raise SchemaError("the buffer has no schema yet, so it cannot pack rows.")
+        rows.check_range(self.schema, start, stop)
+        if rows.is_chunk:
+            return slice_chunk(rows, start, stop)
+        return pack_chunk(self.format, rows, start, stop)
+
     def ids(self, ids):
         """Return int64 ids along one axis."""
         return read_integers("ids", ids).reshape(-1)
@@ -131,6 +141,7 @@ cdef Rows read_chunk(RowFormat format, chunk, double priority_limit):
     format.rest.point(rows.cells, cnp.PyArray_BYTES(array))
     if format.has_frames:
         read_frames(format, chunk, rows)
+    rows.is_chunk = True
     return rows
 
 
@@ -167,3 +178,53 @@ cdef cnp.ndarray part(
             rows.arrays.append(array)
             return array
     raise ValueError(f"the chunk is malformed: array {index} has the wrong dtype or shape.")
+
+
+cdef list slice_chunk(Rows rows, Py_ssize_t start, Py_ssize_t stop):
+    chunk = [rows.arrays[0], rows.arrays[1][start:stop], rows.arrays[2][start:stop]]
+    if not rows.schema.has_episodes:
+        return chunk
+    frames, links = rows.arrays[3], rows.arrays[4]
+    if stop - start == rows.count:
+        return [*chunk, links, frames]
+    links = links[start:stop].copy()
+    used = np.unique(links[:, 1:])
+    links[:, 1:] = np.searchsorted(used, links[:, 1:])
+    if len(used) and used[len(used) - 1] - used[0] < len(used):
+        return [*chunk, links, frames[used[0] : used[0] + len(used)]]
+    return [*chunk, links, frames[used]]
+
+
+cdef list pack_chunk(RowFormat format, Rows rows, Py_ssize_t start, Py_ssize_t stop):
+    cdef Py_ssize_t row, count = stop - start
+    cdef cnp.ndarray priorities = np.empty(count, np.float64)
+    cdef cnp.ndarray records = np.empty((count, format.rest.width), np.uint8)
+    cdef double* values = <double*>cnp.PyArray_DATA(priorities)
+    for row in range(count):
+        values[row] = rows.priorities[start + row] if rows.priorities else -INFINITY
+    format.rest.pack(rows.cells, start, count, cnp.PyArray_BYTES(records))
+    chunk = [np.array([format.schema.fingerprint], np.int64), priorities, records]
+    return chunk + pack_frames(format, rows, start, stop) if format.has_frames else chunk
+
+
+cdef list pack_frames(RowFormat format, Rows rows, Py_ssize_t start, Py_ssize_t stop):
+    """Return the links and the frames. An `obs` shares its stream's last `next_obs` if it can."""
+    cdef Py_ssize_t row, count = 0, width = format.obs.width
+    cdef cnp.ndarray links = np.empty((stop - start, 3), np.int64)
+    cdef cnp.ndarray frames = np.empty((2 * (stop - start), width), np.uint8)
+    cdef int64_t* link = <int64_t*>cnp.PyArray_DATA(links)
+    cdef char* packed = cnp.PyArray_BYTES(frames)
+    cdef KeyMap last_frames = KeyMap()
+    for row in range(start, stop):
+        link[0] = rows.streams[row * rows.stream_step]
+        link[1] = last_frames.get(0, link[0])
+        if link[1] < 0 or not format.obs.matches(rows.cells, row, packed + link[1] * width):
+            format.obs.pack(rows.cells, row, 1, packed + count * width)
+            link[1] = count
+            count += 1
+        format.next_obs.pack(rows.cells, row, 1, packed + count * width)
+        link[2] = count
+        last_frames.put(0, link[0], count)
+        count += 1
+        link += 3
+    return [links, frames[:count]]

@@ -131,3 +131,8 @@ def _checked_field(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> 
             f"Give at most {MAX_AXES} axes, none negative."
         )
     return Field(path, np.dtype(dtype.name), shape)
+
+
+def is_key(field: Field) -> bool:
+    """Whether rows can be grouped by a field: it has one integer for each."""
+    return field.dtype.kind in "iu" and set(field.shape) <= {1}

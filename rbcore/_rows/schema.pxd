@@ -25,6 +25,7 @@ cdef class Rows:
     cdef Py_ssize_t count
     cdef Cell* cells
     cdef list arrays
+    cdef bint is_chunk  # then `arrays` are the chunk's, with the frames before the links
     cdef const double* priorities  # NULL, or negative for one row, where none was given
     cdef const int64_t* streams
     cdef Py_ssize_t stream_step

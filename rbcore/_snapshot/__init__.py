@@ -10,7 +10,7 @@ from aionet._internal import replacing
 from rbcore._buffer import ArrayBuffer
 from rbcore._errors import SnapshotError
 from rbcore._snapshot.container import Sections, SnapshotReader, SnapshotWriter
-from rbcore._snapshot.header import describe, encode, read_header
+from rbcore._snapshot.header import describe, encode, read_header, version_of
 
 
 class Snapshot(NamedTuple):
@@ -65,7 +65,7 @@ def write(
     def begin(counters: dict[str, Any], counts: dict[str, int]) -> Sections:
         header = describe(buffer) | counters | {"metadata": dict(metadata or {})} | counts
         text = encode(header)
-        writer = SnapshotWriter(file, len(text) + buffer._core.measure(header))
+        writer = SnapshotWriter(file, len(text) + buffer._core.measure(header), version_of(header))
         writer.write(text)
         return Sections(writer, header)
 
@@ -112,13 +112,7 @@ def overwrite(buffer: ArrayBuffer, file: BinaryIO) -> None:
     close_writers(buffer)
 
 
-def close_writers(buffer: ArrayBuffer) -> int:
-    """End the open episodes of all writers but the buffer's own calls, as a restart must.
-
-    Returns the highest writer's number in the buffer, or 0. Number new writers from above it, so
-    that their groups do not join the old ones.
-    """
-    owners = buffer._core.owners()
-    for owner in owners - {0}:
+def close_writers(buffer: ArrayBuffer) -> None:
+    """End the open episodes of all writers but the buffer's own calls, as a restart must."""
+    for owner in buffer._core.owners() - {0}:
         buffer._core.end_streams(owner)
-    return max(owners | {0})

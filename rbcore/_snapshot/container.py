@@ -17,7 +17,7 @@ from rbcore._errors import SNAPSHOT_ADVICE, SnapshotError, require
 from rbcore._primitives.memory import allocate
 
 MAGIC = b"\x89RBCORE\n"
-VERSION = 1
+VERSION = 2
 CHUNK = 4 << 20
 
 _PREAMBLE = struct.Struct("<8sIQ")
@@ -28,14 +28,14 @@ _BLOCK_ROWS = 65536
 class SnapshotWriter:
     """Writes a payload of `size` bytes."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: BinaryIO, size: int, version: int = 1) -> None:
         self._file = file
         # Mapped, so that it goes back to the system: malloc would keep it for the saving thread.
         self._chunk = allocate((min(size, CHUNK),), np.uint8)
         self._used = 0
         self._left = size
         self._checksum = 0
-        self._emit(memoryview(_PREAMBLE.pack(MAGIC, VERSION, size)))
+        self._emit(memoryview(_PREAMBLE.pack(MAGIC, version, size)))
 
     def write(self, array: NDArray[Any]) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -85,6 +85,7 @@ class SnapshotReader:
                 "Upgrade aionet-rl."
             )
         require(version > 0, "there is no format version 0")
+        self.version: int = version
         self.left: int = size
         needed = _PREAMBLE.size + size + _CHECKSUM.size * (1 + -(-size // CHUNK))
         if found < needed:
@@ -141,6 +142,7 @@ class Sections:
 
     def __init__(self, stream: Any, header: Mapping[str, Any]) -> None:
         self.stream = stream  # a writer or a reader, for whatever does not go by slot
+        self.header = header
         self._capacity = int(header["settings"]["capacity"])
         self._stored: int = header["stored"]
         self._oldest: int = header["head"] - self._stored

@@ -14,6 +14,8 @@ from rbcore._samplers import SAMPLERS, settings_of
 from rbcore._samplers.base import Sampler
 from rbcore._snapshot.container import SnapshotReader
 
+_SINCE_VERSION_2 = {"runs", "breaks"}
+
 
 def describe(buffer: ArrayBuffer) -> dict[str, Any]:
     """Return the entries that say what sort of buffer this is."""
@@ -29,6 +31,11 @@ def describe(buffer: ArrayBuffer) -> dict[str, Any]:
     }
 
 
+def version_of(header: Mapping[str, Any]) -> int:
+    """Return the oldest format that has all these entries, so that old releases read most files."""
+    return 1 if _SINCE_VERSION_2.isdisjoint(header) else 2
+
+
 def encode(header: Mapping[str, Any]) -> NDArray[np.uint8]:
     text = json.dumps(header, allow_nan=False, separators=(",", ":")).encode()
     return np.frombuffer(len(text).to_bytes(4, "little") + text, np.uint8)
@@ -41,6 +48,7 @@ def read_header(
     text = reader.read(np.uint8, int(reader.read("<u4", 1)[0])).tobytes()
     try:
         header = json.loads(text)
+        require(version_of(header) <= reader.version, "it has sections of a later format")
         require(header["kind"] in BUFFERS, f"no buffer is of the kind {header['kind']!r}")
         sampler = _new_sampler(**header["settings"]["sampler"])
         buffer = _new_buffer(header, sampler) if into is None else into

@@ -8,13 +8,13 @@ on to the next step as the episode grows. Returns and stacks follow the links wh
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove, memset
 
 from rbcore._primitives.kernels cimport mix, prefetch
 from rbcore._primitives.keymap cimport ABSENT, Entry, KeyMap
 from rbcore._rows.packing cimport Outputs, Packing, RowFormat
 from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
-from rbcore._store.ledger cimport slot_from_head
+from rbcore._store.ledger cimport GONE, slot_from_head
 from rbcore._store.storage cimport BufferStorage
 
 import numpy as np
@@ -353,6 +353,78 @@ cdef class StepStorage(BufferStorage):
         self.streams = KeyMap()
         self.tails_used = 0
         self.free_tail = -1
+        return 0
+
+    # A queue has no stacks, so nothing below needs `previous`.
+
+    cdef inline int64_t position_of(self, int64_t slot) noexcept:
+        """Return how many slots of the ring are older."""
+        cdef int64_t position = slot - slot_from_head(self.ledger, self.ledger.ring.filled)
+        return position + self.ledger.ring.capacity if position < 0 else position
+
+    cdef cnp.ndarray needed(self, cnp.ndarray slots):
+        cdef cnp.ndarray left_array = np.zeros(len(slots), np.int32)
+        cdef int32_t* left = <int32_t*>cnp.PyArray_DATA(left_array)  # of a held step's sum
+        cdef int64_t position, slot, following, length = len(slots)
+        for position in range(length):
+            slot = (<int64_t*>cnp.PyArray_DATA(slots))[position]
+            if self.ledger.status[slot] != GONE:
+                left[position] = <int32_t>self.n_step
+            if left[position] > 1 and self.links[slot].next >= 0:
+                following = self.position_of(self.links[slot].next)
+                if following < length:
+                    left[following] = left[position] - 1
+        return left_array > 0
+
+    cdef object prepare_slide(self, cnp.ndarray slots, cnp.ndarray kept):
+        """Return the slot to which each step goes, or -1."""
+        targets = np.full(len(slots), -1, np.int64)
+        targets[kept] = slots[len(slots) - np.count_nonzero(kept) :]
+        return targets
+
+    cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, plan) except -1:
+        cdef const int64_t* slot_at = <int64_t*>cnp.PyArray_DATA(slots)
+        cdef const int64_t* targets = <int64_t*>cnp.PyArray_DATA(plan)
+        cdef int64_t position, slot, freed = 0, length = len(slots)
+        for position in range(length):
+            slot = slot_at[position]
+            if targets[position] >= 0:
+                self.relink(slot, targets, length)
+            else:
+                freed += 1
+                self.evict(slot)
+        for position in range(length - 1, -1, -1):
+            if targets[position] >= 0:
+                self.move(slot_at[position], targets[position])
+        # Every slot must lead somewhere. As one episode, the freed ones need only one tail.
+        for position in range(freed):
+            slot = slot_at[position]
+            if position + 1 < freed:
+                self.links[slot] = Link(<int32_t>slot_at[position + 1], FIRST, 0, False)
+            else:
+                self.links[slot] = Link(~self.new_tail(0, 0), FIRST, 0, False)
+                memset(self.next_frame(slot), 0, self.format.obs.width)
+        return 0
+
+    cdef void relink(self, int64_t slot, const int64_t* targets, int64_t length) noexcept:
+        """Lead a step to where the next is going or, if that is dropped, to a copy of its frame."""
+        cdef int64_t following = self.links[slot].next
+        if following < 0 or self.position_of(following) >= length:
+            return
+        if targets[self.position_of(following)] >= 0:
+            self.links[slot].next = <int32_t>targets[self.position_of(following)]
+        else:
+            self.links[slot].next = ~self.new_tail(0, 0)
+            memcpy(self.next_frame(slot), self.row(following), self.format.obs.width)
+
+    cdef int move(self, int64_t slot, int64_t target) except -1:
+        cdef Tail* tail
+        memmove(self.row(target), self.row(slot), self.width)
+        self.links[target] = self.links[slot]
+        if self.links[slot].next < 0:
+            tail = self.tail(~self.links[slot].next)
+            if self.streams.get(tail.owner, tail.stream) == slot:
+                self.streams.put(tail.owner, tail.stream, target)
         return 0
 
     # Snapshots name a step by its position among the stored ones, and leave out what follows.

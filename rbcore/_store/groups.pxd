@@ -1,5 +1,5 @@
 cimport numpy as cnp
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from rbcore._primitives.keymap cimport KeyMap
 from rbcore._samplers.base cimport Selector
@@ -29,6 +29,7 @@ cdef class GroupIndex:
     cdef BufferStorage storage
     cdef Ledger ledger
     cdef Py_ssize_t field
+    cdef uint64_t bit  # the field's, among the storage's break bits
     cdef cnp.ndarray member_array, group_array
     cdef Member* members
     cdef Group* groups
@@ -37,6 +38,8 @@ cdef class GroupIndex:
     cdef list starts
 
     cdef Selector selector_for(self, int64_t length)
+    cdef bint has_starts(self, int64_t length) noexcept
+    cdef int link_all(self) except -1 nogil
     cdef int fill(self, WindowStarts starts) except -1
     cdef int add(self, int64_t count) except -1
     cdef int regroup(self, int64_t slot) except -1
@@ -46,7 +49,7 @@ cdef class GroupIndex:
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept
     cdef bint is_start(self, WindowStarts starts, int64_t slot) noexcept
-    cdef int32_t group_of(self, int64_t slot) except -1
+    cdef int32_t group_of(self, int64_t slot) except -1 nogil
     cdef int link(self, int32_t slot) except -1
     cdef void unlink(self, int32_t slot) noexcept
     cdef void set_first(self, Group* group, int32_t slot) noexcept
@@ -54,4 +57,9 @@ cdef class GroupIndex:
     cdef int64_t run_from(self, int64_t slot, int64_t most) noexcept
     cdef void review_windows(self, int64_t slot) noexcept
     cdef void review(self, Selector selector, int64_t length, int64_t slot) noexcept
-    cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept
+    cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept nogil
+
+
+cdef inline bint ends_windows(GroupIndex index, int64_t slot) noexcept nogil:
+    """Whether the row that followed this one in its group has been dropped from the ring."""
+    return index.storage.break_bits != NULL and index.storage.break_bits[slot] & index.bit != 0

@@ -1,8 +1,9 @@
 """An index of the rows that share a value of one field, and of where their windows start.
 
 Each group is a list of slots in the order added. A deleted row stays in its list until it is
-overwritten, so that no window closes over the gap. All of this follows from the buffer's state
-alone: an index that is built afresh gives the same draws as one that was kept up to date.
+overwritten, so that no window closes over the gap; if a queue drops it sooner, the row before it
+gets a break bit. All of this follows from the buffer's state alone: an index that is built afresh
+gives the same draws as one that was kept up to date.
 """
 
 cimport cython
@@ -13,6 +14,7 @@ from rbcore._primitives.keymap cimport ABSENT
 from rbcore._primitives.slotset cimport contains
 from rbcore._samplers.base cimport place_of
 from rbcore._store.ledger cimport is_present, slot_from_head
+from rbcore._store.storage cimport break_bit
 
 import numpy as np
 
@@ -47,7 +49,32 @@ cdef class GroupIndex:
         self.free_group = NONE
         self.numbers = KeyMap()
         self.starts = []
-        self.add(self.ledger.ring.filled)
+        self.bit, self.filled = break_bit(field), self.ledger.ring.filled
+        with nogil:
+            self.link_all()
+
+    cdef int link_all(self) except -1 nogil:
+        """Enter every row, oldest first, while there are no starts to keep up."""
+        cdef int64_t back
+        cdef int32_t slot, number
+        cdef Group* group
+        for back in range(self.filled, 0, -1):
+            slot = <int32_t>slot_from_head(self.ledger, back)
+            number = self.group_of(slot)
+            group = &self.groups[number]
+            self.members[slot] = Member(group.newest, NONE, number)
+            (&group.oldest if group.newest == NONE else &self.members[group.newest].newer)[0] = slot
+            group.newest = slot
+            if group.first == NONE and is_present(self.ledger, slot):
+                group.first = slot
+        return 0
+
+    cdef bint has_starts(self, int64_t length) noexcept:
+        cdef WindowStarts starts
+        for starts in self.starts:
+            if starts.length == length:
+                return True
+        return False
 
     cdef Selector selector_for(self, int64_t length):
         """Return the starts of one length. Those used longest ago make room for new ones."""
@@ -65,17 +92,20 @@ cdef class GroupIndex:
         return starts.selector
 
     cdef int fill(self, WindowStarts starts) except -1:
-        cdef cnp.ndarray run_array = np.zeros(self.groups_used, np.int32)
+        cdef cnp.ndarray run_array = allocate((self.groups_used,), np.int32)
         cdef int32_t* runs = <int32_t*>cnp.PyArray_DATA(run_array)
         cdef int64_t back, slot, group
-        for back in range(1, self.filled + 1):
-            slot = slot_from_head(self.ledger, back)
-            group = self.members[slot].group
-            runs[group] = runs[group] + 1 if is_present(self.ledger, slot) else 0
-            if starts.length == WHOLE:
-                self.mark(starts.selector, slot, self.groups[group].first == slot)
-            else:
-                self.mark(starts.selector, slot, runs[group] >= starts.length)
+        with nogil:
+            for back in range(1, self.filled + 1):
+                slot = slot_from_head(self.ledger, back)
+                group = self.members[slot].group
+                if ends_windows(self, slot):
+                    runs[group] = 0
+                runs[group] = runs[group] + 1 if is_present(self.ledger, slot) else 0
+                if starts.length == WHOLE:
+                    self.mark(starts.selector, slot, self.groups[group].first == slot)
+                else:
+                    self.mark(starts.selector, slot, runs[group] >= starts.length)
         return 0
 
     cdef int add(self, int64_t count) except -1:
@@ -132,7 +162,7 @@ cdef class GroupIndex:
                 going = 0
                 for index in range(size):
                     older = self.members[cursors[index]].older
-                    if older != NONE and is_present(self.ledger, older):
+                    if leads_on(self, older):
                         cursors[going] = older
                         going += 1
                 size = going
@@ -164,7 +194,7 @@ cdef class GroupIndex:
             return self.groups[self.members[slot].group].first == slot
         return self.run_from(slot, starts.length) == starts.length
 
-    cdef int32_t group_of(self, int64_t slot) except -1:
+    cdef int32_t group_of(self, int64_t slot) except -1 nogil:
         """Return the number of the group in which a row belongs, which may be a new one."""
         cdef int64_t owner = self.storage.owner_of(slot)
         cdef int64_t key = self.storage.key_of(slot, self.field)
@@ -232,7 +262,7 @@ cdef class GroupIndex:
     cdef int64_t run_from(self, int64_t slot, int64_t most) noexcept:
         cdef int64_t run = 0
         while run < most and slot != NONE and is_present(self.ledger, slot):
-            slot = self.members[slot].newer
+            slot = NONE if ends_windows(self, slot) else self.members[slot].newer
             run += 1
         return run
 
@@ -252,12 +282,17 @@ cdef class GroupIndex:
         for back in range(length):
             self.mark(selector, slot, run + back >= length)
             slot = self.members[slot].older
-            if slot == NONE or not is_present(self.ledger, slot):
+            if not leads_on(self, slot):
                 break
 
-    cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept:
+    cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept nogil:
         if is_start and contains(self.ledger.selector.drawable, slot):
             if not contains(selector.drawable, slot):
                 selector.restore(slot, self.ledger.selector.masses[slot] if selector.masses else 1)
         elif contains(selector.drawable, slot):
             selector.withdraw(slot)
+
+
+cdef inline bint leads_on(GroupIndex index, int64_t slot) noexcept nogil:
+    """Whether a window can pass from this slot to the next of its group."""
+    return slot != NONE and is_present(index.ledger, slot) and not ends_windows(index, slot)

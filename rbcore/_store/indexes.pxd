@@ -14,6 +14,7 @@ from rbcore._store.storage cimport BufferStorage
 # One draw of runs: windows, or whole groups.
 cdef class RunDraw:
     cdef Py_ssize_t count, length  # how many runs, of how many rows or else WHOLE
+    cdef Py_ssize_t most_rows  # whole groups with more than this in all are an `OverflowError`
     cdef Selector selector  # of the rows at which they may start
 
     # Say whether `choose` would succeed, and change nothing.
@@ -49,15 +50,23 @@ cdef class RunDraw:
 cdef class Indexes:
     # Prepare a draw by a field's name or path. The first for a field builds its index.
     cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace)
+    # Whether that would build nothing. It needs only the GIL.
+    cdef bint is_built(self, Py_ssize_t length, by, bint pad) except -1
 
     # Report each change after it has been made: that the newest `count` rows came; that these rows
-    # were patched; that some of these slots' rows may have gone; that these have new priorities.
+    # were patched; that some of these slots' rows may have gone or been taken; that these are
+    # released; that these have new priorities.
     cdef int follow_insert(self, int64_t count) except -1
     cdef int follow_update(self, const int64_t* ids, Rows rows) except -1
     cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept
+    cdef void follow_releases(self, const int64_t* slots, Py_ssize_t count) noexcept
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
     ) noexcept
+
+    # Before and after the oldest `count` slots are rearranged.
+    cdef void unlink_oldest(self, int64_t count) noexcept
+    cdef int link_oldest(self, int64_t count) except -1
 
     # The rest is its own.
     cdef BufferStorage storage

@@ -3,14 +3,16 @@
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from rbcore._primitives.slotset cimport size_of
-from rbcore._store.groups cimport BLOCK, NONE, WHOLE, Member
-from rbcore._store.ledger cimport GONE, OPEN, is_present
+from rbcore._store.groups cimport BLOCK, NONE, WHOLE, Member, ends_windows
+from rbcore._store.ledger cimport OPEN, is_present, slot_from_head
 
 from rbcore._errors import SchemaError
-from rbcore._rows.fields import label
+from rbcore._rows.fields import is_key, label
 
 cnp.import_array()
 
@@ -27,6 +29,14 @@ cdef class Indexes:
 
     cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace):
         return RunDraw(self.groups_by(by), count, length, pad, replace)
+
+    cdef bint is_built(self, Py_ssize_t length, by, bint pad) except -1:
+        cdef Py_ssize_t field = self.find_field(by)
+        cdef GroupIndex groups
+        for groups in self.kept:
+            if groups.field == field:
+                return groups.has_starts(1 if pad else length)
+        return False
 
     cdef GroupIndex groups_by(self, by):
         cdef Py_ssize_t index, field = self.find_field(by)
@@ -48,7 +58,7 @@ cdef class Indexes:
         usable = {
             field.path: index
             for index, field in enumerate(self.storage.schema.fields)
-            if field.dtype.kind in "iu" and set(field.shape) <= {1}
+            if is_key(field)
         }
         if path not in usable:
             names = ", ".join([repr(known if len(known) > 1 else known[0]) for known in usable])
@@ -90,12 +100,38 @@ cdef class Indexes:
         for groups in self.kept:
             size = 0
             for index in range(count):
-                if slots[index] >= 0 and groups.ledger.status[slots[index]] == GONE:
+                if slots[index] >= 0 and groups.ledger.status[slots[index]] != OPEN:
                     gone[size] = slots[index]
                     size += 1
                 if size == BLOCK or index == count - 1:
                     groups.follow_removals(gone, size)
                     size = 0
+
+    cdef void follow_releases(self, const int64_t* slots, Py_ssize_t count) noexcept:
+        cdef GroupIndex groups
+        cdef Py_ssize_t index
+        for groups in self.kept:
+            for index in range(count):
+                groups.follow_presence(slots[index])
+
+    cdef void unlink_oldest(self, int64_t count) noexcept:
+        cdef GroupIndex groups
+        cdef int64_t position
+        for groups in self.kept:
+            for position in range(count):
+                groups.unlink(<int32_t>slot_from_head(groups.ledger, groups.filled - position))
+
+    cdef int link_oldest(self, int64_t count) except -1:
+        cdef GroupIndex groups
+        cdef int64_t position
+        try:
+            for groups in self.kept:
+                # Newest first, so that each goes straight to the front of its group.
+                for position in range(count - 1, -1, -1):
+                    groups.link(<int32_t>slot_from_head(groups.ledger, groups.filled - position))
+        except MemoryError:
+            self.kept = []
+        return 0
 
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
@@ -120,6 +156,7 @@ cdef class RunDraw:
     ):
         self.groups, self.ledger = groups, groups.ledger
         self.count, self.length, self.replace = count, length, replace
+        self.most_rows = PY_SSIZE_T_MAX
         self.start_length = 1 if pad else length
         self.selector = groups.selector_for(self.start_length)
         memcpy(self.random, self.ledger.random, sizeof(self.random))
@@ -144,6 +181,8 @@ cdef class RunDraw:
         cdef Py_ssize_t step = 1 if one_by_one else self.count
         if self.is_ruled_out():
             return False
+        if self.count > self.most_rows:
+            raise too_many_rows(self.most_rows)
         self.starts = <int64_t*>PyMem_Malloc(self.count * (2 * sizeof(int64_t) + sizeof(double)))
         if self.starts == NULL:
             raise MemoryError(f"cannot allocate a batch of {self.count:,}. Draw a smaller one.")
@@ -189,6 +228,8 @@ cdef class RunDraw:
         for position in range(1, length):
             for index in range(count):
                 slot = slots[index * length + position - 1]
+                if may_end and slot != NONE and ends_windows(self.groups, slot):
+                    slot = NONE
                 if slot != NONE:
                     slot = members[slot].newer
                 if may_end and slot != NONE and not is_present(self.ledger, slot):
@@ -199,6 +240,8 @@ cdef class RunDraw:
     cdef int walk_group(self) except -1:
         cdef int64_t slot = self.starts[self.drawn]
         while slot != NONE:
+            if self.size == self.most_rows:
+                raise too_many_rows(self.most_rows)
             if self.size == cnp.PyArray_DIM(self.slot_array, 0):
                 self.reserve(2 * self.size)
             self.slots[self.size] = slot
@@ -241,3 +284,7 @@ cdef class RunDraw:
         cdef Py_ssize_t index
         for index in range(0 if self.replace else self.drawn):
             self.groups.review(self.selector, self.start_length, self.starts[index])
+
+
+cdef object too_many_rows(Py_ssize_t most):
+    return OverflowError(f"these groups have more than {most:,} rows in all. Draw fewer.")

@@ -2,11 +2,13 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 from rbcore._samplers.base cimport Ring, Selector
+from rbcore._store.id_runs cimport IdRuns
 
 cdef enum:
     GONE = 0
     OPEN = 1
     HIDDEN = 2  # held, but it cannot be put together any more
+    TAKEN = 3  # held in a queue, but not to be drawn until it is released
 
 
 # Callers hold the buffer's lock.
@@ -14,6 +16,7 @@ cdef class Ledger:
     cdef Ring ring
     cdef object sampler
     cdef Selector selector
+    cdef IdRuns id_runs
     cdef int64_t next_id, held, stale_updates
     cdef int32_t max_uses  # 0 for no limit
     cdef double top_priority  # 0 until a row has had a positive one
@@ -33,9 +36,10 @@ cdef class Ledger:
     cdef void hide(self, int64_t slot) noexcept nogil
     cdef void remove(self, int64_t slot) noexcept nogil
 
-    # These two pass over rows that have gone, and return how many others there were.
+    # These three pass over rows that they cannot change, and return how many others there were.
     # They overwrite their arrays, so that `ids` then begins with those rows' slots.
     cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil
+    cdef Py_ssize_t set_taken(self, int64_t* ids, Py_ssize_t count, bint taken) noexcept nogil
     cdef Py_ssize_t prioritize(
         self, int64_t* ids, double* priorities, Py_ssize_t count
     ) noexcept nogil
@@ -53,6 +57,12 @@ cdef class Ledger:
     # Under `max_uses`, count a use of each held row. One that is used up keeps its data for now.
     cdef void use(self, const int64_t* slots, Py_ssize_t count) noexcept nogil
 
+    # For queues. `slide` moves those of the oldest `slots` that are `kept` to the newest of them.
+    # It cannot fail, and takes the ids that `prepare_slide` returned for the kept slots.
+    cdef cnp.ndarray oldest_slots(self, int64_t count)
+    cdef cnp.ndarray prepare_slide(self, cnp.ndarray kept_slots)
+    cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, cnp.ndarray ids) except -1
+
     # Return the slots that have never been drawn, oldest first; and start again with just those.
     cdef object undrawn(self)
     cdef int move_to_front(self, slots) except -1
@@ -62,9 +72,11 @@ cdef class Ledger:
     # `load_counters` comes once every part has loaded, so that a refusal moves no id.
     cdef dict counters(self)
     cdef object measure(self, header)
-    cdef int save(self, sections) except -1
+    cdef int save(self, sections, runs) except -1
     cdef int load(self, header, sections) except -1
     cdef int load_counters(self, header) except -1
+    cdef object saved_runs(self, int64_t stored)
+    cdef int load_runs(self, header, sections) except -1
 
 
 cdef inline bint is_present(Ledger ledger, int64_t slot) noexcept nogil:

@@ -1,6 +1,7 @@
 """Which row is in which slot, and which can be drawn. The ledger never sees a row's data.
 
 Rows take the slots of a ring in turn, so an id follows from a slot and the position of the head.
+`IdRuns` has the exceptions to that.
 """
 
 cimport cython
@@ -8,6 +9,7 @@ cimport numpy as cnp
 from libc.string cimport memset
 
 from rbcore._primitives.slotset cimport contains, size_of
+from rbcore._store.id_runs cimport Run
 
 import numpy as np
 
@@ -28,6 +30,7 @@ cdef class Ledger:
         self.ring = Ring(capacity, 0, 0)
         self.sampler, self.max_uses = sampler, max_uses
         self.selector = self.new_selector()
+        self.id_runs = IdRuns()
         self.status_array = allocate((capacity,), np.uint8)
         self.use_array = allocate((capacity if max_uses else 0,), np.int32)
         self.random_array = np.random.SeedSequence(seed).generate_state(4, np.uint64)
@@ -96,11 +99,29 @@ cdef class Ledger:
         self.selector.withdraw_many(ids, removed)
         return removed
 
-    cdef int64_t slot_of(self, int64_t row_id) noexcept nogil:
+    cdef Py_ssize_t set_taken(self, int64_t* ids, Py_ssize_t count, bint taken) noexcept nogil:
+        cdef Py_ssize_t index, changed = 0
         cdef int64_t slot
-        if not self.next_id - self.ring.filled <= row_id < self.next_id:
+        for index in range(count):
+            slot = self.slot_of(ids[index])
+            if slot < 0 or self.status[slot] != (OPEN if taken else TAKEN):
+                continue
+            self.status[slot] = TAKEN if taken else OPEN
+            if taken:
+                self.selector.withdraw(slot)
+            else:
+                self.selector.restore(slot, 1)
+            ids[changed] = slot
+            changed += 1
+        return changed
+
+    cdef int64_t slot_of(self, int64_t row_id) noexcept nogil:
+        cdef int64_t slot, place = row_id
+        if row_id < self.id_runs.regular_from:
+            place = self.id_runs.place_of(row_id)
+        if not self.next_id - self.ring.filled <= place < self.next_id:
             return -1
-        slot = slot_from_head(self, self.next_id - row_id)
+        slot = slot_from_head(self, self.next_id - place)
         return -1 if self.status[slot] == GONE else slot
 
     cdef int64_t slot_to_change(self, int64_t row_id) noexcept nogil:
@@ -114,6 +135,10 @@ cdef class Ledger:
         cdef Py_ssize_t index
         for index in range(count):
             slots[index] += start - capacity * (slots[index] >= head)
+        if self.id_runs.regular_from > self.next_id - self.ring.filled:
+            for index in range(count):
+                if slots[index] < self.id_runs.regular_from:
+                    slots[index] = self.id_runs.id_at(slots[index])
 
     cdef Py_ssize_t prioritize(
         self, int64_t* ids, double* priorities, Py_ssize_t count
@@ -122,7 +147,7 @@ cdef class Ledger:
         cdef int64_t slot
         for index in range(count):
             slot = self.slot_to_change(ids[index])
-            if slot >= 0 and self.status[slot] == OPEN:
+            if slot >= 0 and self.status[slot] != HIDDEN:
                 self.top_priority = max(self.top_priority, priorities[index])
                 ids[kept] = slot
                 priorities[kept] = priorities[index]
@@ -180,6 +205,36 @@ cdef class Ledger:
                 if self.uses[slot] == self.max_uses:
                     self.remove(slot)
 
+    cdef cnp.ndarray oldest_slots(self, int64_t count):
+        cdef int64_t first = slot_from_head(self, self.ring.filled)
+        slots = np.arange(first, first + count, dtype=np.int64)
+        slots[self.ring.capacity - first :] -= self.ring.capacity
+        return slots
+
+    cdef cnp.ndarray prepare_slide(self, cnp.ndarray kept_slots):
+        cdef cnp.ndarray ids = kept_slots.copy()
+        self.to_ids(<int64_t*>cnp.PyArray_DATA(ids), len(ids))
+        self.id_runs.reserve(len(ids))
+        return ids
+
+    cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, cnp.ndarray ids) except -1:
+        cdef const int64_t* slot_at = <int64_t*>cnp.PyArray_DATA(slots)
+        cdef int64_t position, slot, target, end = len(slots)
+        cdef uint8_t status
+        self.id_runs.replace_before(self.next_id - self.ring.filled + end, ids)
+        for position in range(len(slots) - 1, -1, -1):
+            if cnp.PyArray_BYTES(kept)[position]:
+                end -= 1
+                slot, target = slot_at[position], slot_at[end]
+                status = self.status[slot]
+                self.status[slot] = GONE
+                self.status[target] = status
+                self.uses[target] = self.uses[slot]
+                if status == OPEN:
+                    self.selector.withdraw(slot)
+                    self.selector.restore(target, 1)
+        return 0
+
     cdef object undrawn(self):
         slots = np.roll(np.arange(self.ring.filled), -self.ring.head)
         return slots[self.use_array[slots] == 0]
@@ -197,6 +252,7 @@ cdef class Ledger:
         memset(self.status, GONE, self.ring.filled)
         self.ring.filled = self.ring.head = self.held = 0
         self.top_priority = 0
+        self.id_runs = IdRuns()
         return self.selector.clear()
 
     cdef dict counters(self):
@@ -225,13 +281,31 @@ cdef class Ledger:
             0 <= top_priority <= self.selector.priority_limit, f"its top priority is {top_priority}"
         )
         row_bytes = 1 + (sizeof(int32_t) if self.max_uses else 0) + self.selector.saved_row_bytes()
-        return require_integer(header, "stored", 0, filled) * row_bytes
+        stored = require_integer(header, "stored", 0, filled)
+        runs = require_integer(header, "runs", 2, stored + 1) if "runs" in header else 0
+        return stored * row_bytes + runs * sizeof(Run)
 
-    cdef int save(self, sections) except -1:
-        sections.write_slots(self.status_array)
+    cdef object saved_runs(self, int64_t stored):
+        """Return the runs from the oldest held row on, by position: none if one would do."""
+        cdef int64_t back = stored
+        while back and self.status[slot_from_head(self, back)] == GONE:
+            back -= 1
+        runs, first = self.id_runs.items(), self.next_id - back
+        runs = runs[np.searchsorted(runs[:, 0], first, "right") - 1 :].copy()
+        runs[0] += first - runs[0, 0]
+        runs[:, 0] -= self.next_id - stored
+        return runs if len(runs) > 1 else runs[:0]
+
+    cdef int save(self, sections, runs) except -1:
+        for slots in sections.blocks():
+            status = self.status_array[slots]
+            status[status == TAKEN] = OPEN
+            sections.stream.write(status)
         if self.max_uses:
             sections.write_slots(self.use_array)
-        return self.selector.save(sections)
+        self.selector.save(sections)
+        sections.stream.write(runs)
+        return 0
 
     cdef int load(self, header, sections) except -1:
         self.ring.filled, self.ring.head = header["filled"], header["head"]
@@ -244,7 +318,23 @@ cdef class Ledger:
             least, most = uses.min(initial=0), uses.max(initial=0, where=status != GONE)
             require(least >= 0 and most < self.max_uses, "a use count is out of range")
         self.held = np.count_nonzero(status)
-        return self.selector.load(sections, status == OPEN)
+        self.selector.load(sections, status == OPEN)
+        return self.load_runs(header, sections)
+
+    cdef int load_runs(self, header, sections) except -1:
+        if "runs" not in header:
+            return self.id_runs.reset([(0, 0)])
+        runs = sections.stream.read(np.int64, header["runs"], 2)
+        positions, ids, stored = runs[:, 0], runs[:, 1], header["stored"]
+        in_range = runs.min() >= 0 and positions.max() <= stored and ids.max() <= header["next_id"]
+        require(in_range, "a run of ids is out of range")
+        lags = positions + (header["next_id"] - stored) - ids
+        is_rising = np.diff(positions).min() > 0 and np.diff(lags).max() < 0
+        require(is_rising and lags.min() == 0, "its ids do not rise to the next one")
+        unnamed = self.oldest_slots(self.ring.filled - stored + positions[0])
+        require(not self.status_array[unnamed].any(), "a row has no id")
+        positions += header["next_id"] - stored
+        return self.id_runs.reset(runs)
 
     cdef int load_counters(self, header) except -1:
         self.random_array[:] = np.array(header["random"], np.uint64)

@@ -1,7 +1,8 @@
 # The contract of a storage, which holds the data of the rows that a ledger keeps track of.
 # Nothing outside a storage knows how its rows lie. Callers hold the buffer's lock, unless a call
 # says that it needs none.
-from libc.stdint cimport int64_t
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._rows.packing cimport Outputs, RowFormat
 from rbcore._rows.schema cimport Rows, Schema
@@ -20,6 +21,11 @@ cdef class BufferStorage:
     cdef RowFormat format  # how a chunk packs its rows, for a storage that packs them alike
     cdef Outputs outputs  # what `allocate` gives, unless that is overridden
     cdef Py_ssize_t stored_row_bytes, batch_row_bytes  # a row's size here, and in a batch
+
+    # For each slot, a bit for each integer field (its index modulo 64): the next row of that group
+    # was dropped by `slide`. NULL until one is set.
+    cdef uint64_t* break_bits
+    cdef bint moved_breaks  # `patch` has changed some, so the core must drop the indexes
 
     cdef str warning  # for the core to log once it has let go of the lock
 
@@ -41,11 +47,18 @@ cdef class BufferStorage:
     cdef int fetch(self, const int64_t* slots, Rows batch) except -1 nogil
     cdef dict arrange(self, Rows batch)
 
-    # Return the numbers of the writers of whom it keeps any trace; and end one's open streams.
+    # Return the numbers of the writers that have an open stream; and end one's open streams.
     cdef set owners(self)
     cdef int end_streams(self, int64_t owner) except -1
     # Raise `ValueError` if a drawn row's slot cannot be reused at once. Needs no lock.
     cdef int check_queue(self) except -1
+
+    # For queues. `slots` are the ring's oldest, in order, and `needed` returns a bool for each:
+    # whether it is held, or a held row's batch needs it. `slide` moves those to the newest of the
+    # slots, before the ledger does. It cannot fail, and takes what `prepare_slide` returned.
+    cdef cnp.ndarray needed(self, cnp.ndarray slots)
+    cdef object prepare_slide(self, cnp.ndarray slots, cnp.ndarray kept)
+    cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, plan) except -1
 
     # Its part of a snapshot. `counts` returns its entries for the header, among them "stored":
     # how many of the newest slots are saved. `measure` checks an untrusted header's entries, and
@@ -59,7 +72,11 @@ cdef class BufferStorage:
     cdef int load(self, header, sections) except -1
 
     # For groups: a row's writer, and its value of an integer field, as equal bits for equal values.
-    cdef int64_t owner_of(self, int64_t slot) noexcept
-    cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept
+    cdef int64_t owner_of(self, int64_t slot) noexcept nogil
+    cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept nogil
     # For queues: copy these slots' rows to the first slots.
     cdef int move_to_front(self, slots) except -1
+
+
+cdef inline uint64_t break_bit(Py_ssize_t field) noexcept nogil:
+    return <uint64_t>1 << (field & 63)

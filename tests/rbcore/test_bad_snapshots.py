@@ -98,7 +98,7 @@ def test_damage_in_a_late_chunk_leaves_an_existing_buffer_as_it_was():
         (lambda data: data + b"xy", "it is invalid: 2 bytes follow its end"),
         (lambda data: data[:-5] + b"?" + data[-4:], "it is damaged"),
         (lambda data: b"PK" + data, "it does not start as a snapshot does"),
-        (lambda data: seal(*split(data), version=2), "it has format version 2.*Upgrade"),
+        (lambda data: seal(*split(data), version=3), "it has format version 3.*Upgrade"),
         (lambda data: seal({"kind": "trees"}, b""), "it is invalid: no buffer is of the kind"),
     ],
 )

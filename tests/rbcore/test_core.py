@@ -87,3 +87,57 @@ def test_row_sizes_count_a_frame_once_in_the_buffer_and_each_stack_in_a_batch():
 @pytest.mark.parametrize(("beta", "weights"), [(0.5, [0.5, 0, 1]), (0, [1, 0, 1])])
 def test_an_infinite_mass_has_no_weight(beta, weights):
     assert weigh([4, np.inf, 1], beta).tolist() == weights
+
+
+@pytest.mark.parametrize("kind", [rbcore.ReplayBuffer, rbcore.TransitionBuffer])
+@pytest.mark.parametrize(("start", "stop"), [(0, 9), (0, 0), (0, 4), (2, 7), (8, 9)])
+@pytest.mark.parametrize("priorities", [None, np.arange(9.0)])
+def test_packed_rows_are_read_back_as_the_same_rows(kind, start, stop, priorities):
+    n = np.arange(9)
+    columns = {"obs": n, "next_obs": n + 2, "action": n, "reward": n / 2}
+    columns |= {"terminated": n == 3, "truncated": n == 4}
+    schema = kind(1)._core.checker.infer(columns, None, None, False)
+
+    def filled(rows, start, stop):
+        buffer = kind(20, sampler=rbcore.Prioritized(), schema=schema, seed=0)
+        buffer._core.insert(rows, 1, start, stop)
+        return dump(buffer)
+
+    checker = kind(1, schema=schema)._core.checker
+    given = checker.rows(columns, priorities, n % 2 if kind is rbcore.TransitionBuffer else None)
+    whole = checker.pack(given, 0, 9)
+    for rows in given, checker.chunk(whole):
+        chunk = checker.pack(rows, start, stop)
+        assert filled(checker.chunk(chunk), 0, stop - start) == filled(given, start, stop)
+        if kind is rbcore.TransitionBuffer:
+            assert len(chunk[4]) == stop - start + min(2, stop - start)
+    assert np.shares_memory(chunk[2], whole[2]) == (start < stop)
+    with pytest.raises(ValueError, match="not among these 9"):
+        checker.pack(given, 0, 10)
+
+
+@pytest.mark.parametrize("max_uses", [None, 5])
+def test_groups_with_too_many_rows_are_refused_and_change_nothing(max_uses):
+    buffer = rbcore.ReplayBuffer(30, max_uses=max_uses, seed=0)
+    buffer.extend({"g": np.arange(30) // 10})
+    before = dump(buffer)
+    for count, replace, most in (3, False, 29), (3, True, 29), (100, True, 50):
+        with pytest.raises(OverflowError, match=f"more than {most} rows"):
+            buffer._core.sample_groups(count, "g", replace, most)
+    assert dump(buffer) == before
+    assert len(buffer._core.sample_groups(3, "g", False, 30)) == 3
+
+
+def test_an_index_can_be_built_ahead_of_its_first_draw():
+    buffer = rbcore.ReplayBuffer(60_000, seed=0)
+    core = buffer._core
+    assert core.is_indexed("g", 2, False)
+    buffer.extend({"g": np.arange(10) // 3})
+    assert core.is_indexed("g", 2, False)
+    buffer.extend({"g": np.arange(10, 60_000) // 3})
+    for length, pad in (3, False), (0, False), (3, True):
+        assert not core.is_indexed("g", length, pad)
+        core.build_index("g", length, pad)
+        assert core.is_indexed(("g",), length, pad)
+    windows = buffer.sample_windows(20_000, length=3, by="g", replace=False)
+    assert np.sort(windows.ids, axis=None).tolist() == list(range(60_000))

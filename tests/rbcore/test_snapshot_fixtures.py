@@ -1,4 +1,4 @@
-"""Files in format version 1, which every later release must read. Never write them again."""
+"""Files in each format version, which every later release must read. Never write them again."""
 
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from tests.rbcore.test_snapshots import dump, example_rows, example_steps, step
 DTYPES = ["bool", "int8", "uint16", "uint64", "float16", "float64", "complex64"]
 
 
-def fixture(name):
-    return Path(__file__).parents[1] / "fixtures" / f"snapshot-v1-{name}.rb"
+def fixture(name, version=1):
+    return Path(__file__).parents[1] / "fixtures" / f"snapshot-v{version}-{name}.rb"
 
 
 def add_for(owner, buffer, columns, priorities=None):
@@ -114,7 +114,7 @@ def test_rows_keep_their_values_priorities_and_uses():
     batch = buffer.get([4, 6, 7, 8])
     assert batch["x"].tolist() == [2**53 + n for n in (4, 6, 7, 8)]
     assert batch["inner"]["y"].tolist() == [[n, 0.5] for n in (4, 6, 7, 8)]
-    assert _snapshot.close_writers(buffer) == 5
+    assert dump(buffer, metadata=metadata) == fixture("rows").read_bytes()  # its writers too
     batch = buffer.sample(8, beta=1)  # every use that is left
     weights = dict(zip(batch.ids.tolist(), batch.weights.tolist(), strict=True))
     assert weights == pytest.approx({4: 1, 6: 4 / 6, 7: 4 / 7, 8: 4 / 7})
@@ -188,3 +188,26 @@ def test_an_empty_buffer_still_takes_its_schema_from_the_first_row():
     assert (repr(buffer), buffer.schema) == ("<TransitionBuffer: 0 of 5 rows, Lifo()>", None)
     assert [buffer.add(step(n, n + 1)) for n in range(2)] == [0, 1]
     assert buffer.sample(2)["reward"].tolist() == [1, 0]
+
+
+def example_closed_up():
+    """Rows 1 and 4 were dropped from groups 7 and 8, row 2 is taken, and ids then jumped."""
+    buffer = rbcore.ReplayBuffer(6, sampler=rbcore.Fifo(), max_uses=1, seed=7)
+    buffer.extend({"g": [7, 7, 7, 8, 8, 7], "x": np.arange(6) / 2})
+    buffer.delete([1, 4])
+    buffer._core.take(np.array([2]))
+    buffer._core.close_up(buffer._core.gap_end(2))
+    buffer._core.jump_ids(10)
+    buffer.add({"g": 8, "x": 8.0})
+    return buffer
+
+
+def test_a_queue_that_has_closed_up_keeps_its_ids_and_its_gaps():
+    assert dump(example_closed_up()) == fixture("queue", 2).read_bytes()
+    buffer = rbcore.load(fixture("queue", 2))
+    assert buffer.get([0, 2, 3, 5, 16])["x"].tolist() == [0, 1, 1.5, 2.5, 8]
+    assert buffer.sample_windows(1, length=2, by="g").ids.tolist() == [[2, 5]]
+    with pytest.raises(rbcore.NotEnoughData):
+        buffer.sample_windows(1, length=2, by="g")
+    assert buffer.add({"g": 8, "x": 0}) == 17
+    assert buffer.sample(4).ids.tolist() == [0, 3, 16, 17]

@@ -240,7 +240,9 @@ def test_closing_writers_ends_their_episodes_but_not_the_local_ones():
 
     ids = add_for_each_owner(1)
     buffer = parse(dump(buffer))
-    assert _snapshot.close_writers(buffer) == 4
+    assert buffer._core.owners() == {0, 1, 4}
+    _snapshot.close_writers(buffer)
+    assert buffer._core.owners() == {0}
     add_for_each_owner(2)
     assert buffer.get(ids)["reward"].tolist() == [3, 1, 1]
 
