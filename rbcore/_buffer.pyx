@@ -37,13 +37,14 @@ cdef class ArrayBuffer:
         return 0
 
     cdef int64_t add_one(self, row, priority, stream) except -1:
-        return self._core.insert(self._core.read(row, priority, stream, True), 0, 0, 1)
+        return self._core.insert(self._core.read(row, priority, stream, True), 0, 0, 1, True)
 
     cdef object add_many(self, columns, priorities, stream):
         cdef Rows rows = self._core.read(columns, priorities, stream, False)
         cdef cnp.ndarray ids = empty(rows.count, cnp.NPY_INT64)
         cdef int64_t* values = integers(ids)
-        cdef int64_t index, count = rows.count, first_id = self._core.insert(rows, 0, 0, count)
+        cdef int64_t index, count = rows.count
+        cdef int64_t first_id = self._core.insert(rows, 0, 0, count, True)
         for index in range(count):
             values[index] = first_id + index
         return ids
@@ -106,7 +107,7 @@ cdef class ArrayBuffer:
         Raises:
             ValueError: a priority is negative, NaN or infinite. Nothing is changed.
         """
-        self._core.set_priorities(ids, priorities)
+        self._core.set_priorities(ids, priorities, True)
 
     def get(self, ids):
         """Return these rows as `sample` would, with weights of 1. This does not count as a use.
@@ -123,18 +124,21 @@ cdef class ArrayBuffer:
         Raises:
             SchemaError: a column does not fit. Nothing is changed.
         """
-        self._core.update(ids, columns)
+        self._core.update(ids, columns, True)
 
     def delete(self, ids):
         """Remove these rows. Ids that have gone are counted in `stale_updates`."""
-        self._core.delete(ids)
+        self._core.delete(ids, True)
 
     def clear(self):
         """Forget all rows, priorities and open episodes. The schema stays, and ids go on rising."""
-        self._core.clear()
+        self._core.clear(True)
 
     def save(self, path):
         """Write a snapshot for `rbcore.load`, into a folder that exists.
+
+        It holds one moment's state, while other threads go on using the buffer. Their changes wait
+        only if keeping that state would take more than a fifth as much memory again.
 
         Raises:
             OSError: it cannot be written. An earlier snapshot at `path` is still whole.

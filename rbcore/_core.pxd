@@ -7,6 +7,7 @@ from rbcore._rows.checker cimport Checker
 from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.indexes cimport Indexes, RunDraw
 from rbcore._store.ledger cimport Ledger
+from rbcore._store.moment cimport Change, Moment
 from rbcore._store.storage cimport BufferStorage
 
 
@@ -17,20 +18,25 @@ cdef class Core:
     cdef Ledger ledger
     cdef BufferStorage storage
     cdef Indexes indexes  # None until windows or groups are drawn
+    cdef Moment moment  # None unless a snapshot is being written
 
     cdef int adopt(self, Schema schema) except -1
     cdef Rows read(self, data, priorities, streams, bint single)
     cpdef int64_t insert(
-        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop, bint wait=*
     ) except -1
-    cpdef set_priorities(self, ids, priorities)
-    cpdef update(self, ids, columns)
-    cpdef delete(self, ids)
+    cpdef set_priorities(self, ids, priorities, bint wait=*)
+    cpdef update(self, ids, columns, bint wait=*)
+    cpdef delete(self, ids, bint wait=*)
     cpdef get(self, ids)
     cdef int set_taken(self, ids, bint taken) except -1
     cdef int64_t count_held(self) except -1
     cdef int forget(self) except -1
     cdef Schema saved_schema(self, header)
+    cdef int wait_for_room(self, Change change, int64_t rows) except -1
+    cdef int wait_for_thaw(self) except -1
+    cdef int pause(self) except -1
+    cdef void drop_moment(self) noexcept
     cdef int warn(self) except -1
     cdef int fetch(self, const int64_t* slots, Rows batch) except -1
 

@@ -3,10 +3,14 @@
 The public calls, the service and the snapshots all go through it. A call holds the lock for the
 change alone. So no code of the caller's runs under the lock, and a call that fails has changed
 nothing. No call alters an array that it is given.
+
+While a snapshot is written, a change keeps a copy of what it overwrites. Only with `wait` does it
+first wait until those copies fit their budget; the service asks `spare_rows` and `can_spare`.
 """
 
 cimport cython
 cimport numpy as cnp
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, pow
 from libc.stdint cimport INT32_MAX, uint8_t
 from libc.string cimport memcpy
@@ -18,8 +22,11 @@ from rbcore._rows.schema cimport read_integers, read_priorities
 from rbcore._store.gaps cimport close_gaps, find_gap_end
 from rbcore._store.groups cimport NONE, WHOLE
 from rbcore._store.ledger cimport GONE, HIDDEN
+from rbcore._store.moment cimport CLEAR, INSERT, MARK, REWRITE
 
+import functools
 import logging
+import time
 
 import numpy as np
 
@@ -27,8 +34,12 @@ from aionet._internal import check_count
 from rbcore._errors import NotEnoughData
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.uniform import Uniform
+from rbcore._store.moment import refuse
 
 cnp.import_array()
+
+cdef extern from "Python.h":
+    unsigned long this_thread "PyThread_get_thread_ident"()
 
 cdef enum:
     MOST_SCANNED = 4096
@@ -359,7 +370,7 @@ cdef class Core:
         return self.checker.read(data, priorities, streams, single)
 
     cpdef int64_t insert(
-        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
+        self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop, bint wait=False
     ) except -1:
         """Add some of the rows for a writer, and return the first id. Local calls are writer 0."""
         cdef int64_t first_id
@@ -367,6 +378,8 @@ cdef class Core:
             raise TypeError("only rows from a Checker can be inserted.")
         rows.check_range(self.checker.schema, start, stop)
         with self.lock:
+            if self.moment is not None and wait:
+                self.wait_for_room(INSERT, stop - start)
             first_id = self.ledger.next_id
             if start < stop and (stop - start) * rows.schema.row_bytes >= LARGE_COPY:
                 with nogil:
@@ -384,7 +397,7 @@ cdef class Core:
             logging.getLogger("rbcore").warning(warning)
         return 0
 
-    cpdef update(self, ids, columns):
+    cpdef update(self, ids, columns, bint wait=False):
         """Overwrite some fields of the rows that are still held."""
         cdef cnp.ndarray targets = read_integers("ids", ids)
         cdef Py_ssize_t count = cnp.PyArray_SIZE(targets)
@@ -394,6 +407,8 @@ cdef class Core:
             return
         cdef Rows rows = self.checker.read_patch(columns, count)
         with self.lock:
+            if wait:
+                self.wait_for_room(REWRITE, count)
             if count * rows.schema.row_bytes >= LARGE_COPY:
                 with nogil:
                     patch(self.storage, integers(targets), rows)
@@ -404,21 +419,25 @@ cdef class Core:
             if self.indexes is not None:
                 self.indexes.follow_update(integers(targets), rows)
 
-    cpdef set_priorities(self, ids, priorities):
+    cpdef set_priorities(self, ids, priorities, bint wait=False):
         """Give new priorities to the rows that are still held."""
         cdef cnp.ndarray slots = read_integers("ids", ids)
         cdef Py_ssize_t count = cnp.PyArray_SIZE(slots)
         cdef cnp.ndarray values = read_priorities(priorities, count, self.checker.priority_limit)
         with self.lock:
+            if self.moment is not None and wait:
+                self.wait_for_room(MARK, count)
             count = self.ledger.prioritize(integers(slots), doubles(values), count)
             if self.indexes is not None and self.ledger.selector.masses:
                 self.indexes.follow_priorities(integers(slots), doubles(values), count)
 
-    cpdef delete(self, ids):
+    cpdef delete(self, ids, bint wait=False):
         """Remove the rows that are still held."""
         cdef cnp.ndarray slots = read_integers("ids", ids)
         cdef Py_ssize_t count
         with self.lock:
+            if wait:
+                self.wait_for_room(MARK, cnp.PyArray_SIZE(slots))
             count = self.ledger.delete(integers(slots), cnp.PyArray_SIZE(slots))
             if self.indexes is not None:
                 self.indexes.follow_removals(integers(slots), count)
@@ -478,9 +497,11 @@ cdef class Core:
             self.indexes = None
             self.ledger.move_to_front(slots)
 
-    def clear(self):
+    def clear(self, bint wait=False):
         """Forget all rows, priorities and open episodes."""
         with self.lock:
+            if wait:
+                self.wait_for_room(CLEAR, 0)
             self.forget()
 
     cdef int forget(self) except -1:
@@ -532,24 +553,110 @@ cdef class Core:
         schema, inferred = header["schema"], header["inferred"]
         return None if schema is None else Schema(self.checker.kind, schema, inferred)
 
-    def save(self, begin):
-        """Give `begin` the parts' entries, and write to the `Sections` that it returns."""
+    @property
+    def is_frozen(self):
+        return self.moment is not None
+
+    def spare_rows(self):
+        """Return how many rows can be inserted now, within a snapshot's budget of memory."""
+        if self.moment is None:
+            return PY_SSIZE_T_MAX
         with self.lock:
-            counts = self.storage.counts()
-            runs = self.ledger.saved_runs(counts["stored"])
-            if len(runs):
-                counts["runs"] = len(runs)
-            sections = begin(self.ledger.counters(), counts)
-            self.ledger.save(sections, runs)
-            if self.checker.schema is not None:
-                self.storage.save(sections)
-        return sections
+            return PY_SSIZE_T_MAX if self.moment is None else self.moment.most_inserts()
+
+    def can_spare(self, int64_t rows, bint whole):
+        """Whether changing so many scattered rows is within that budget; negative asks of `clear`.
+
+        `whole` says that their data changes, and not only their status and priority.
+        """
+        cdef Change change = CLEAR if rows < 0 else REWRITE if whole else MARK
+        if self.moment is None:
+            return True
+        with self.lock:
+            return self.moment is None or self.moment.allows(change, rows)
+
+    cdef int wait_for_room(self, Change change, int64_t rows) except -1:
+        while self.moment is not None and self.moment.thread != this_thread():
+            if self.moment.allows(change, rows):
+                break
+            self.pause()
+        return 0
+
+    cdef int wait_for_thaw(self) except -1:
+        while self.moment is not None:
+            if self.moment.is_being_written and self.moment.thread == this_thread():
+                raise RuntimeError("this thread is in the middle of saving this buffer.")
+            self.pause()
+        return 0
+
+    cdef int pause(self) except -1:
+        """Let others have the lock for a moment."""
+        self.lock.release()
+        try:
+            time.sleep(0.001)
+        finally:
+            self.lock.acquire()
+        return 0
+
+    def freeze(self):
+        """Return the present state for `save`, once any earlier one has been thawed."""
+        cdef Moment moment = Moment()
+        moment.locked = functools.partial(self.call_frozen, moment)
+        moment.thread = this_thread()
+        with self.lock:
+            self.wait_for_thaw()
+            description = self.description()
+            moment.header = {"schema": description["schema"], "inferred": description["inferred"]}
+            try:
+                self.ledger.freeze(moment, self.storage.most_hidden)
+                if self.checker.schema is not None:
+                    self.storage.freeze(moment)
+            except BaseException:
+                self.drop_moment()
+                raise
+            self.moment = moment
+        return moment
+
+    def call_frozen(self, Moment moment, function, *args):
+        with self.lock:
+            if moment is not self.moment:
+                refuse()
+            return function(*args)
+
+    def save(self, Moment moment not None, begin):
+        """Give `begin` the header's entries and counts, and write to the stream that it returns."""
+        with self.lock:
+            if moment is not self.moment:
+                refuse()
+            moment.thread, moment.is_being_written = this_thread(), True
+        counts = self.storage.counts(moment)
+        runs = self.ledger.saved_runs(moment, counts["stored"])
+        if len(runs):
+            counts["runs"] = len(runs)
+        stream = begin(moment.header, counts)
+        self.ledger.save(moment, stream, counts["stored"], runs)
+        if moment.header["schema"] is not None:
+            self.storage.save(moment, counts, stream)
+        return stream
+
+    def thaw(self, Moment moment not None):
+        """End a freeze, unless it has ended."""
+        with self.lock:
+            if moment is self.moment:
+                self.drop_moment()
+        moment.end()
+
+    cdef void drop_moment(self) noexcept:
+        self.ledger.thaw()
+        self.storage.thaw()
+        self.moment = None
 
     def load(self, header, sections):
         """Fill an empty buffer, after `measure`. If the sections are refused, it stays empty."""
         if header["schema"] is not None:
             self.adopt(self.saved_schema(header))
         with self.lock:
+            self.wait_for_thaw()
             if self.ledger.held:
                 raise ValueError("a snapshot loads only into an empty buffer. Clear it first.")
             if self.ledger.ring.filled:  # or else clearing would only touch unused memory

@@ -1,6 +1,8 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+from rbcore._primitives.shadow cimport Shadow
+
 cdef extern from "<stdint.h>":
     const int64_t ABSENT "INT64_MIN"
 
@@ -12,6 +14,7 @@ cdef class KeyMap:
     cdef cnp.ndarray table, outgrown
     cdef Entry* entries
     cdef Py_ssize_t mask, count
+    cdef Shadow shadow  # of the table, or None
 
     cdef Py_ssize_t home(self, int64_t owner, int64_t key) noexcept nogil
     cdef Entry* find(self, int64_t owner, int64_t key) noexcept nogil
@@ -21,4 +24,5 @@ cdef class KeyMap:
     cdef void remove(self, int64_t owner, int64_t key) noexcept nogil
     cdef int remove_owner(self, int64_t owner) except -1
     cdef cnp.ndarray items(self)
+    cdef Shadow freeze(self)
     cdef int reset(self, items) except -1

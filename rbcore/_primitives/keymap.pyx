@@ -5,6 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
 from rbcore._primitives.kernels cimport mix
+from rbcore._primitives.shadow cimport touch
 
 import numpy as np
 
@@ -39,6 +40,7 @@ cdef class KeyMap:
     cdef int put(self, int64_t owner, int64_t key, int64_t value) except -1 nogil:
         cdef Entry* entry = self.find(owner, key)
         self.count += entry.value == ABSENT
+        touch(self.shadow, entry - self.entries, 1)
         entry[0] = Entry(owner, key, value)
         if 2 * self.count > self.mask:
             self.grow()
@@ -50,7 +52,7 @@ cdef class KeyMap:
         cdef Py_ssize_t index, size = self.mask + 1
         with gil:
             self.outgrown, self.table = self.table, allocate((2 * size, 3), np.int64)
-            self.entries = <Entry*>cnp.PyArray_DATA(self.table)
+            self.entries, self.shadow = <Entry*>cnp.PyArray_DATA(self.table), None
         self.mask = 2 * size - 1
         for index in range(2 * size):
             self.entries[index].value = ABSENT
@@ -68,12 +70,14 @@ cdef class KeyMap:
             return
         # Close the gap, because tombstones would pile up as streams come and go.
         index = (gap + 1) & self.mask
+        touch(self.shadow, gap, 1)
         while self.entries[index].value != ABSENT:
             entry = &self.entries[index]
             displaced = (index - self.home(entry.owner, entry.key)) & self.mask
             if displaced >= (index - gap) & self.mask:
                 self.entries[gap] = entry[0]
                 gap = index
+                touch(self.shadow, gap, 1)
             index = (index + 1) & self.mask
         self.entries[gap].value = ABSENT
         self.count -= 1
@@ -86,6 +90,11 @@ cdef class KeyMap:
         """Return a row of owner, key and value for each entry."""
         return self.table[self.table[:, 2] != ABSENT]
 
+    cdef Shadow freeze(self):
+        """Return the table as it is now, empty entries and all. To end that, drop `shadow`."""
+        self.shadow = Shadow(self.table, self.mask + 1, 0)
+        return self.shadow
+
     cdef int reset(self, items) except -1:
         """Hold just these items, in a table of a size that suits them."""
         cdef cnp.ndarray source = np.ascontiguousarray(items, np.int64).reshape(-1, 3)
@@ -94,7 +103,7 @@ cdef class KeyMap:
         while size < 3 * len(source):
             size *= 2
         self.table = np.full((size, 3), ABSENT, np.int64)
-        self.entries = <Entry*>cnp.PyArray_DATA(self.table)
+        self.entries, self.shadow = <Entry*>cnp.PyArray_DATA(self.table), None
         self.mask = size - 1
         self.count = 0
         for index in range(len(source)):

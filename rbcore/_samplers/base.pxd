@@ -51,10 +51,10 @@ cdef class Selector:
         self, uint64_t* random, int64_t* slots, double* masses, Py_ssize_t count
     ) noexcept nogil
 
-    # Its part of a snapshot: the bytes for each row, writing them, and checking and reading them
-    # into an empty selector. `is_open` says which slots hold rows that could be drawn.
+    # Its part of a snapshot: the bytes for each row, and checking and reading them into an empty
+    # selector. `is_open` says which slots hold rows that could be drawn. The ledger writes the
+    # masses, so a call may change only those of the slots that it names.
     cdef Py_ssize_t saved_row_bytes(self) noexcept
-    cdef int save(self, sections) except -1
     cdef int load(self, sections, cnp.ndarray is_open) except -1
     cdef int clear(self) except -1
 

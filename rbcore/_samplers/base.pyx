@@ -67,11 +67,6 @@ cdef class Selector:
     cdef Py_ssize_t saved_row_bytes(self) noexcept:
         return sizeof(double) if self.masses else 0
 
-    cdef int save(self, sections) except -1:
-        if self.masses:
-            sections.write_slots(self.mass_array)
-        return 0
-
     cdef int load(self, sections, cnp.ndarray is_open) except -1:
         cdef cnp.ndarray saved = np.zeros(len(is_open) if self.masses else 0)
         cdef const double* masses = <double*>cnp.PyArray_DATA(saved)

@@ -9,8 +9,10 @@ from typing import Any, BinaryIO, NamedTuple
 from aionet._internal import replacing
 from rbcore._buffer import ArrayBuffer
 from rbcore._errors import SnapshotError
-from rbcore._snapshot.container import Sections, SnapshotReader, SnapshotWriter
-from rbcore._snapshot.header import describe, encode, read_header, version_of
+from rbcore._snapshot.container import Sections, SnapshotReader
+from rbcore._snapshot.frozen import Frozen as Frozen
+from rbcore._snapshot.frozen import freeze as freeze
+from rbcore._snapshot.header import read_header
 
 
 class Snapshot(NamedTuple):
@@ -59,17 +61,9 @@ def write(
 ) -> None:
     """Write a snapshot at the file's position. `metadata` is a small dict that JSON can hold.
 
-    Other threads run meanwhile, but their calls on this buffer wait.
+    Other threads' calls on this buffer go on meanwhile, and do not show in it.
     """
-
-    def begin(counters: dict[str, Any], counts: dict[str, int]) -> Sections:
-        header = describe(buffer) | counters | {"metadata": dict(metadata or {})} | counts
-        text = encode(header)
-        writer = SnapshotWriter(file, len(text) + buffer._core.measure(header), version_of(header))
-        writer.write(text)
-        return Sections(writer, header)
-
-    buffer._core.save(begin).stream.finish()
+    freeze(buffer, metadata).write(file)
 
 
 def read(

@@ -1,6 +1,6 @@
 """A stream of bytes in checksummed chunks. No byte is handed on before it has been checked.
 
-`Sections` is the side of it that a buffer's parts see.
+`Sections` is the side of it that a buffer's parts load from.
 """
 
 import math
@@ -31,14 +31,15 @@ class SnapshotWriter:
     def __init__(self, file: BinaryIO, size: int, version: int = 1) -> None:
         self._file = file
         # Mapped, so that it goes back to the system: malloc would keep it for the saving thread.
-        self._chunk = allocate((min(size, CHUNK),), np.uint8)
+        self._chunk = allocate((min(size, CHUNK),), np.uint8).data
         self._used = 0
         self._left = size
         self._checksum = 0
         self._emit(memoryview(_PREAMBLE.pack(MAGIC, version, size)))
 
     def write(self, array: NDArray[Any]) -> None:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        # NumPy would let go of the GIL for each copy, and then wait for a busy thread's turn.
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         self._left -= len(data)
         assert self._left >= 0, "the payload is longer than announced"
         while len(data):
@@ -55,7 +56,7 @@ class SnapshotWriter:
             self._flush()
 
     def _flush(self) -> None:
-        self._emit(self._chunk[: self._used].data)
+        self._emit(self._chunk[: self._used])
         self._used = 0
 
     def _emit(self, data: memoryview) -> None:
@@ -138,11 +139,10 @@ class SnapshotReader:
 
 
 class Sections:
-    """Moves arrays that have an entry for each slot, oldest row first and a block at a time."""
+    """Reads arrays that have an entry for each slot, oldest row first and a block at a time."""
 
-    def __init__(self, stream: Any, header: Mapping[str, Any]) -> None:
-        self.stream = stream  # a writer or a reader, for whatever does not go by slot
-        self.header = header
+    def __init__(self, stream: SnapshotReader, header: Mapping[str, Any]) -> None:
+        self.stream = stream  # for whatever does not go by slot
         self._capacity = int(header["settings"]["capacity"])
         self._stored: int = header["stored"]
         self._oldest: int = header["head"] - self._stored
@@ -153,10 +153,6 @@ class Sections:
         for start in range(0, self._stored, step):
             positions = np.arange(start, min(start + step, self._stored))
             yield (positions + self._oldest) % self._capacity
-
-    def write_slots(self, array: NDArray[Any]) -> None:
-        for slots in self.blocks(array[:1].nbytes):
-            self.stream.write(array.take(slots, axis=0))
 
     def read_slots(self, array: NDArray[Any]) -> None:
         for slots in self.blocks(array[:1].nbytes):

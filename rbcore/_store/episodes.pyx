@@ -12,9 +12,11 @@ from libc.string cimport memcpy, memmove, memset
 
 from rbcore._primitives.kernels cimport mix, prefetch
 from rbcore._primitives.keymap cimport ABSENT, Entry, KeyMap
+from rbcore._primitives.shadow cimport Shadow, touch
 from rbcore._rows.packing cimport Outputs, Packing, RowFormat
 from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
 from rbcore._store.ledger cimport GONE, slot_from_head
+from rbcore._store.moment cimport DATA, Moment
 from rbcore._store.storage cimport BufferStorage
 
 import numpy as np
@@ -64,7 +66,8 @@ cdef class StepStorage(BufferStorage):
     cdef char* rows
     cdef Link* links
     cdef char* tails
-    cdef int64_t tails_used, free_tail
+    cdef int64_t tails_used, tails_held, free_tail
+    cdef Shadow old_rows, old_links, old_tails  # of a tail, only the frame is saved
     # Each open stream's newest slot. Once that is overwritten, its last frame's negative digest.
     cdef KeyMap streams
     # Rises with each step that breaks off an open episode, and falls with each that goes on.
@@ -75,6 +78,7 @@ cdef class StepStorage(BufferStorage):
         self.kind = "steps"
         self.settings = {"n_step": n_step, "gamma": gamma, "frame_stack": stack}
         self.n_step, self.gamma, self.stack = n_step, gamma, stack
+        self.most_hidden = stack - 1
         self.reports_breaks = n_step > 1 or stack > 1
         self.clear()
 
@@ -123,6 +127,15 @@ cdef class StepStorage(BufferStorage):
         cdef int32_t following = self.links[slot].next
         return self.row(following) if following >= 0 else <char*>(self.tail(~following) + 1)
 
+    cdef inline char* tail_to_write(self, int64_t slot) noexcept nogil:
+        touch(self.old_tails, ~self.links[slot].next, 1)
+        return self.next_frame(slot)
+
+    cdef inline void touch(self, int64_t slot) noexcept nogil:
+        if self.old_rows is not None:
+            self.old_rows.keep(slot, 1)
+            self.old_links.keep(slot, 1)
+
     cdef int store(
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop
     ) except -1 nogil:
@@ -132,6 +145,7 @@ cdef class StepStorage(BufferStorage):
             slot = self.ledger.ring.head
             if slot < self.ledger.ring.filled:
                 self.evict(slot)
+            self.touch(slot)
             self.write(slot, rows, row)
             self.ledger.append(1, rows.priorities + row if rows.priorities else NULL)
             self.link(slot, rows, row, owner)
@@ -159,6 +173,7 @@ cdef class StepStorage(BufferStorage):
         if last >= 0 and self.format.obs.matches(rows.cells, obs, self.next_frame(last)):
             link.previous = <int32_t>last
             link.next = self.links[last].next
+            touch(self.old_links, last, 1)
             self.links[last].next = <int32_t>slot
             self.breaks -= self.breaks > 0
         else:
@@ -166,7 +181,8 @@ cdef class StepStorage(BufferStorage):
             resumed = ABSENT < last < 0 and last == self.digest(self.row(slot))
             link.previous = LOST if resumed else FIRST
             link.next = ~self.new_tail(owner, stream)
-        self.format.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, self.next_frame(slot))
+        cdef char* frame = self.tail_to_write(slot)
+        self.format.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, frame)
         if not self.has_whole_stack(slot):
             self.ledger.hide(slot)
         if link.terminated or value(rows, self.format.truncated, row)[0]:
@@ -181,6 +197,7 @@ cdef class StepStorage(BufferStorage):
             self.tails_used += 1
         else:
             self.free_tail = self.tail(index).owner
+        self.tails_held += 1
         self.tail(index)[0] = Tail(owner, stream)
         return <int32_t>index
 
@@ -198,6 +215,7 @@ cdef class StepStorage(BufferStorage):
         if following < 0:
             return self.drop_tail(slot)
         if self.stack > 1:
+            touch(self.old_links, following, 1)
             self.links[following].previous = LOST
         for _ in range(self.stack - 1):
             self.ledger.hide(following)
@@ -217,6 +235,7 @@ cdef class StepStorage(BufferStorage):
                 self.streams.remove(tail.owner, tail.stream)
         tail.owner = self.free_tail
         self.free_tail = index
+        self.tails_held -= 1
         return 0
 
     cdef int64_t digest(self, const char* frame) noexcept nogil:
@@ -339,6 +358,7 @@ cdef class StepStorage(BufferStorage):
             scale *= self.gamma
 
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
+        self.touch(slot)
         self.format.extras.patch(rows.cells, row, self.row(slot) + self.format.obs.width)
         if rows.cells[self.format.reward].data:
             memcpy(&self.links[slot].reward, value(rows, self.format.reward, row), sizeof(float))
@@ -351,7 +371,7 @@ cdef class StepStorage(BufferStorage):
 
     cdef int clear(self) except -1:
         self.streams = KeyMap()
-        self.tails_used = 0
+        self.tails_used = self.tails_held = 0
         self.free_tail = -1
         return 0
 
@@ -388,6 +408,7 @@ cdef class StepStorage(BufferStorage):
         cdef int64_t position, slot, freed = 0, length = len(slots)
         for position in range(length):
             slot = slot_at[position]
+            self.touch(slot)
             if targets[position] >= 0:
                 self.relink(slot, targets, length)
             else:
@@ -403,7 +424,7 @@ cdef class StepStorage(BufferStorage):
                 self.links[slot] = Link(<int32_t>slot_at[position + 1], FIRST, 0, False)
             else:
                 self.links[slot] = Link(~self.new_tail(0, 0), FIRST, 0, False)
-                memset(self.next_frame(slot), 0, self.format.obs.width)
+                memset(self.tail_to_write(slot), 0, self.format.obs.width)
         return 0
 
     cdef void relink(self, int64_t slot, const int64_t* targets, int64_t length) noexcept:
@@ -415,7 +436,7 @@ cdef class StepStorage(BufferStorage):
             self.links[slot].next = <int32_t>targets[self.position_of(following)]
         else:
             self.links[slot].next = ~self.new_tail(0, 0)
-            memcpy(self.next_frame(slot), self.row(following), self.format.obs.width)
+            memcpy(self.tail_to_write(slot), self.row(following), self.format.obs.width)
 
     cdef int move(self, int64_t slot, int64_t target) except -1:
         cdef Tail* tail
@@ -429,12 +450,20 @@ cdef class StepStorage(BufferStorage):
 
     # Snapshots name a step by its position among the stored ones, and leave out what follows.
 
-    cdef dict counts(self):
-        cdef int64_t slot, ends = 0
-        for slot in range(self.ledger.ring.filled):
-            ends += self.links[slot].next < 0
+    cdef int freeze(self, Moment moment) except -1:
+        self.old_rows = moment.add("rows", self.row_array, DATA, 0)
+        self.old_links = moment.add("links", self.link_array, DATA, 2)
+        self.old_tails = moment.adopt("tails", Shadow(self.tail_array, self.tails_used, 0), DATA, 1)
+        moment.adopt("streams", self.streams.freeze(), DATA, 4)
+        moment.values["counts"] = {"ends": self.tails_held, "streams": self.streams.count}
+        return 0
+
+    cdef void thaw(self) noexcept:
+        self.old_rows = self.old_links = self.old_tails = self.streams.shadow = None
+
+    cdef dict counts(self, Moment moment):
         # A deleted step still serves its neighbours, so all are stored.
-        return {"stored": self.ledger.ring.filled, "ends": ends, "streams": self.streams.count}
+        return {"stored": moment.ring.filled} | moment.values.get("counts", {"ends": 0, "streams": 0})
 
     cdef object measure(self, header, RowFormat format):
         stored = require_integer(header, "stored", header["filled"], header["filled"])
@@ -445,35 +474,41 @@ cdef class StepStorage(BufferStorage):
         step_bytes = format.obs.width + format.extras.width + sizeof(SavedLink)
         return stored * step_bytes + ends * format.obs.width + streams * sizeof(Entry)
 
-    cdef object tail_frames(self):
-        return self.tail_array[:, sizeof(Tail) : sizeof(Tail) + self.format.obs.width]
+    cdef object frames_of(self, tails):
+        return tails[:, sizeof(Tail) : sizeof(Tail) + self.format.obs.width]
 
-    cdef int save(self, sections) except -1:
-        cdef int64_t slot, capacity = self.ledger.ring.capacity
-        cdef cnp.ndarray slots, block
+    cdef int save(self, Moment moment, dict counts, stream) except -1:
+        moment.write("rows", stream)
+        self.save_links(moment, stream)
+        for links in moment.blocks("links"):
+            following = links.view(np.int32)[:, 0]  # each link's `next`
+            for tails in moment.picks("tails", ~following[following < 0]):
+                stream.write(self.frames_of(tails))
+        streams = saved_streams(moment, ["streams"])
+        held, oldest = streams[:, 2] >= 0, moment.ring.head - moment.ring.filled
+        streams[held, 2] = (streams[held, 2] - oldest) % moment.ring.capacity
+        stream.write(streams)
+        return 0
+
+    cdef int save_links(self, Moment moment, stream) except -1:
+        cdef int64_t ahead, capacity = moment.ring.capacity
+        cdef int64_t slot = moment.ring.head if moment.ring.filled == capacity else 0
+        cdef cnp.ndarray links, block
         cdef Py_ssize_t index
         cdef Link link
-        sections.write_slots(self.row_array)
-        for slots in sections.blocks():
-            block = np.empty((len(slots), sizeof(SavedLink)), np.uint8)
-            for index in range(len(slots)):
-                slot = (<int64_t*>cnp.PyArray_DATA(slots))[index]
-                link = self.links[slot]
+        for links in moment.blocks("links", again=True):
+            block = np.empty((len(links), sizeof(SavedLink)), np.uint8)
+            for index in range(len(links)):
+                link = (<Link*>cnp.PyArray_DATA(links))[index]
+                ahead = link.next - slot + (capacity if link.next < slot else 0)
                 (<SavedLink*>cnp.PyArray_DATA(block))[index] = SavedLink(
-                    0 if link.next < 0 else (link.next - slot + capacity) % capacity,
+                    0 if link.next < 0 else ahead,
                     link.reward,
                     link.terminated,
                     link.previous == LOST,
                 )
-            sections.stream.write(block)
-        for slots in sections.blocks(self.format.obs.width):
-            following = self.link_array.view(np.int32)[slots, 0]  # each link's `next`
-            sections.stream.write(self.tail_frames()[~following[following < 0]])
-        streams = self.streams.items()
-        streams = streams[np.lexsort(streams.T[::-1])]
-        held, oldest = streams[:, 2] >= 0, self.ledger.ring.head - self.ledger.ring.filled
-        streams[held, 2] = (streams[held, 2] - oldest) % capacity
-        sections.stream.write(streams)
+                slot = 0 if slot + 1 == capacity else slot + 1
+            stream.write(block)
         return 0
 
     cdef int load(self, header, sections) except -1:
@@ -489,7 +524,7 @@ cdef class StepStorage(BufferStorage):
                 self.load_link(back, <SavedLink*>cnp.PyArray_DATA(block) + index)
                 back -= 1
         require(self.tails_used == header["ends"], "its episodes are miscounted")
-        sections.stream.read_into(self.tail_frames()[: self.tails_used])
+        sections.stream.read_into(self.frames_of(self.tail_array[: self.tails_used]))
         ends = set()
         for owner, stream, newest in sections.stream.read(np.int64, header["streams"], 3).tolist():
             self.load_stream(owner, stream, newest, ends)
@@ -529,6 +564,13 @@ cdef class StepStorage(BufferStorage):
             ends.add(newest)
             self.tail(~self.links[newest].next)[0] = Tail(owner, stream)
         return self.streams.put(owner, stream, newest)
+
+
+cdef object saved_streams(Moment moment, list names):
+    """Return the entries of some frozen maps, sorted by owner and stream."""
+    parts = [block[block[:, 2] != ABSENT] for name in names for block in moment.blocks(name)]
+    streams = np.concatenate(parts)
+    return streams[np.lexsort((streams[:, 1], streams[:, 0]))]
 
 
 cdef inline const char* value(Rows rows, Py_ssize_t field, Py_ssize_t row) noexcept nogil:

@@ -10,6 +10,7 @@ cdef class IdRuns:
     cdef cnp.ndarray array
     cdef Run* runs  # newest first, beginning with the regular one
     cdef Py_ssize_t count
+    cdef bint is_shared  # a snapshot is reading `items`, so the array must not change
 
     # These two are for values below `regular_from`, and return -1 for one that is in no run.
     cdef int64_t place_of(self, int64_t row_id) noexcept nogil

@@ -77,10 +77,11 @@ cdef class IdRuns:
         return 0
 
     cdef int reserve(self, Py_ssize_t more) except -1:
-        if self.count + more > len(self.array):
+        if self.is_shared or self.count + more > len(self.array):
             array = np.empty((2 * self.count + more, 2), np.int64)
             array[: self.count] = self.array[: self.count]
             self.array, self.runs = array, <Run*>cnp.PyArray_DATA(array)
+            self.is_shared = False
         return 0
 
     cdef void drop_before(self, int64_t place) noexcept:

@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.slotset cimport size_of
 from rbcore._store.groups cimport BLOCK, NONE, WHOLE, Member, ends_windows
-from rbcore._store.ledger cimport OPEN, is_present, slot_from_head
+from rbcore._store.ledger cimport OPEN, is_present, slot_from_head, touch_slots
 
 from rbcore._errors import SchemaError
 from rbcore._rows.fields import is_key, label
@@ -257,6 +257,7 @@ cdef class RunDraw:
             slot = self.slots[self.spent]
             self.spent += 1
             if slot != NONE:
+                touch_slots(self.ledger, slot, 1)
                 self.ledger.uses[slot] += 1
                 if not is_present(self.ledger, slot):
                     self.groups.follow_presence(slot)

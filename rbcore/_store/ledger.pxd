@@ -1,8 +1,10 @@
 cimport numpy as cnp
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
+from rbcore._primitives.shadow cimport Shadow
 from rbcore._samplers.base cimport Ring, Selector
 from rbcore._store.id_runs cimport IdRuns
+from rbcore._store.moment cimport Moment
 
 cdef enum:
     GONE = 0
@@ -24,6 +26,7 @@ cdef class Ledger:
     cdef uint8_t* status  # of each slot
     cdef int32_t* uses  # of each slot, but only with `max_uses`
     cdef uint64_t* random  # the generator's four words
+    cdef Shadow old_status, old_uses, old_masses  # None unless a snapshot is being written
 
     # Return an empty selector of the buffer's kind, over its ring.
     cdef Selector new_selector(self)
@@ -70,13 +73,22 @@ cdef class Ledger:
 
     # Its part of a snapshot and the selector's, with calls like those in storage.pxd.
     # `load_counters` comes once every part has loaded, so that a refusal moves no id.
-    cdef dict counters(self)
+    # `strays` is how many older rows an insert may hide. `saved_runs` gives what `save` takes.
+    cdef int freeze(self, Moment moment, int64_t strays) except -1
+    cdef void thaw(self) noexcept
+    cdef void keep(self, int64_t slot, int64_t count) noexcept nogil
+    cdef object saved_runs(self, Moment moment, int64_t stored)
     cdef object measure(self, header)
-    cdef int save(self, sections, runs) except -1
+    cdef int save(self, Moment moment, stream, int64_t stored, runs) except -1
     cdef int load(self, header, sections) except -1
     cdef int load_counters(self, header) except -1
-    cdef object saved_runs(self, int64_t stored)
     cdef int load_runs(self, header, sections) except -1
+
+
+cdef inline void touch_slots(Ledger ledger, int64_t slot, int64_t count) noexcept nogil:
+    """Call this before a lasting change to these slots' status, uses or masses."""
+    if ledger.old_status is not None:
+        ledger.keep(slot, count)
 
 
 cdef inline bint is_present(Ledger ledger, int64_t slot) noexcept nogil:

@@ -8,8 +8,10 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memset
 
+from rbcore._primitives.shadow cimport touch
 from rbcore._primitives.slotset cimport contains, size_of
 from rbcore._store.id_runs cimport Run
+from rbcore._store.moment cimport MARKS, USES, Role
 
 import numpy as np
 
@@ -46,6 +48,7 @@ cdef class Ledger:
     cdef void append(self, int64_t count, const double* priorities) noexcept nogil:
         cdef int64_t index, gone = 0, slot = self.ring.head
         cdef uint8_t* status = self.status + slot
+        touch_slots(self, slot, count)
         for index in range(count):
             gone += status[index] == GONE
             status[index] = OPEN
@@ -78,10 +81,12 @@ cdef class Ledger:
 
     cdef void hide(self, int64_t slot) noexcept nogil:
         if self.status[slot] == OPEN:
+            touch_slots(self, slot, 1)
             self.status[slot] = HIDDEN
             self.selector.withdraw(slot)
 
     cdef void remove(self, int64_t slot) noexcept nogil:
+        touch_slots(self, slot, 1)
         self.hide(slot)
         self.status[slot] = GONE
         self.held -= 1
@@ -92,6 +97,7 @@ cdef class Ledger:
         for index in range(count):
             slot = self.slot_to_change(ids[index])
             if slot >= 0:
+                touch_slots(self, slot, 1)
                 self.status[slot] = GONE
                 ids[removed] = slot
                 removed += 1
@@ -106,6 +112,7 @@ cdef class Ledger:
             slot = self.slot_of(ids[index])
             if slot < 0 or self.status[slot] != (OPEN if taken else TAKEN):
                 continue
+            # No touch: a snapshot does not tell the two apart.
             self.status[slot] = TAKEN if taken else OPEN
             if taken:
                 self.selector.withdraw(slot)
@@ -152,6 +159,9 @@ cdef class Ledger:
                 ids[kept] = slot
                 priorities[kept] = priorities[index]
                 kept += 1
+        if self.old_masses is not None:
+            for index in range(kept):
+                self.old_masses.keep(ids[index], 1)
         self.selector.prioritize(ids, priorities, kept)
         return kept
 
@@ -182,6 +192,7 @@ cdef class Ledger:
             self.selector.draw(self.random, slots + index, masses + index, 1)
             slot = slots[index]
             if self.max_uses:
+                touch_slots(self, slot, spend)
                 self.uses[slot] += 1
             if not replace or not is_present(self, slot):
                 self.selector.withdraw(slot)
@@ -201,6 +212,7 @@ cdef class Ledger:
         for index in range(count):
             slot = slots[index]
             if slot >= 0 and self.status[slot] != GONE:
+                touch_slots(self, slot, 1)
                 self.uses[slot] += 1
                 if self.uses[slot] == self.max_uses:
                     self.remove(slot)
@@ -226,6 +238,8 @@ cdef class Ledger:
             if cnp.PyArray_BYTES(kept)[position]:
                 end -= 1
                 slot, target = slot_at[position], slot_at[end]
+                touch_slots(self, slot, 1)
+                touch_slots(self, target, 1)
                 status = self.status[slot]
                 self.status[slot] = GONE
                 self.status[target] = status
@@ -249,14 +263,32 @@ cdef class Ledger:
         return 0
 
     cdef int clear(self) except -1:
+        touch_slots(self, 0, self.ring.filled)
         memset(self.status, GONE, self.ring.filled)
         self.ring.filled = self.ring.head = self.held = 0
         self.top_priority = 0
         self.id_runs = IdRuns()
         return self.selector.clear()
 
-    cdef dict counters(self):
-        return {
+    cdef void keep(self, int64_t slot, int64_t count) noexcept nogil:
+        self.old_status.keep(slot, count)
+        touch(self.old_uses, slot, count)
+        touch(self.old_masses, slot, count)
+
+    cdef void thaw(self) noexcept:
+        self.old_status = self.old_uses = self.old_masses = None
+        self.id_runs.is_shared = False
+
+    cdef int freeze(self, Moment moment, int64_t strays) except -1:
+        cdef Role role = USES if self.max_uses else MARKS
+        moment.ring = self.ring
+        self.old_status = moment.add("status", self.status_array, role, strays)
+        if self.max_uses:
+            self.old_uses = moment.add("uses", self.use_array, role, strays)
+        if self.selector.masses:
+            self.old_masses = moment.add("masses", self.selector.mass_array, role, strays)
+        moment.values["runs"], self.id_runs.is_shared = self.id_runs.items(), True
+        moment.header |= {
             "random": self.random_array.tolist(),
             "next_id": self.next_id,
             "filled": self.ring.filled,
@@ -264,6 +296,7 @@ cdef class Ledger:
             "stale_updates": self.stale_updates,
             "top_priority": self.top_priority,
         }
+        return 0
 
     cdef object measure(self, header):
         random, top_priority = header["random"], header["top_priority"]
@@ -285,26 +318,24 @@ cdef class Ledger:
         runs = require_integer(header, "runs", 2, stored + 1) if "runs" in header else 0
         return stored * row_bytes + runs * sizeof(Run)
 
-    cdef object saved_runs(self, int64_t stored):
+    cdef object saved_runs(self, Moment moment, int64_t stored):
         """Return the runs from the oldest held row on, by position: none if one would do."""
-        cdef int64_t back = stored
-        while back and self.status[slot_from_head(self, back)] == GONE:
-            back -= 1
-        runs, first = self.id_runs.items(), self.next_id - back
-        runs = runs[np.searchsorted(runs[:, 0], first, "right") - 1 :].copy()
-        runs[0] += first - runs[0, 0]
-        runs[:, 0] -= self.next_id - stored
+        runs, next_id = moment.values["runs"], moment.header["next_id"]
+        if len(runs) > 1:
+            first = next_id - moment.count_from_oldest_held()
+            runs = runs[np.searchsorted(runs[:, 0], first, "right") - 1 :].copy()
+            runs[0] += first - runs[0, 0]
+            runs[:, 0] -= next_id - stored
         return runs if len(runs) > 1 else runs[:0]
 
-    cdef int save(self, sections, runs) except -1:
-        for slots in sections.blocks():
-            status = self.status_array[slots]
+    cdef int save(self, Moment moment, stream, int64_t stored, runs) except -1:
+        for status in moment.blocks("status", stored):
             status[status == TAKEN] = OPEN
-            sections.stream.write(status)
-        if self.max_uses:
-            sections.write_slots(self.use_array)
-        self.selector.save(sections)
-        sections.stream.write(runs)
+            stream.write(status)
+        for name in "uses", "masses":
+            if name in moment:
+                moment.write(name, stream, stored)
+        stream.write(runs)
         return 0
 
     cdef int load(self, header, sections) except -1:

@@ -6,9 +6,11 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
 from rbcore._primitives.keymap cimport ABSENT, KeyMap
+from rbcore._primitives.shadow cimport Shadow, touch
 from rbcore._rows.packing cimport Outputs, RowFormat, Span
 from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.ledger cimport GONE, OPEN, slot_from_head
+from rbcore._store.moment cimport DATA, Moment
 from rbcore._store.storage cimport BufferStorage, break_bit
 
 import numpy as np
@@ -30,6 +32,7 @@ cdef class RowStorage(BufferStorage):
     cdef char* rows
     cdef int64_t* row_owners
     cdef bint has_owners
+    cdef Shadow old_rows, old_owners, old_breaks
 
     def __init__(self):
         self.kind, self.settings, self.rows_stand_alone = "rows", {}, True
@@ -55,6 +58,7 @@ cdef class RowStorage(BufferStorage):
         while start < stop:
             slot = self.ledger.ring.head
             count = min(stop - start, self.ledger.ring.capacity - slot)
+            self.touch(slot, count)
             self.format.rest.pack(rows.cells, start, count, self.rows + slot * width)
             if self.has_owners:
                 for index in range(slot, slot + count):
@@ -66,6 +70,7 @@ cdef class RowStorage(BufferStorage):
         return 0
 
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
+        touch(self.old_rows, slot, 1)
         if self.break_bits and self.break_bits[slot]:
             self.leave_breaks(slot, rows, row)
         self.format.rest.patch(rows.cells, row, self.rows + slot * self.format.rest.width)
@@ -85,8 +90,10 @@ cdef class RowStorage(BufferStorage):
             if key != self.key_of(slot, field):
                 older = self.older_in_group(slot, field)
                 if older >= 0 and self.ledger.status[older] != GONE:
+                    touch(self.old_breaks, older, 1)
                     self.break_bits[older] |= break_bit(field)
                 if fields <= 64:  # or else another field may share the bit
+                    touch(self.old_breaks, slot, 1)
                     self.break_bits[slot] &= ~break_bit(field)
                 self.moved_breaks = True
 
@@ -150,6 +157,7 @@ cdef class RowStorage(BufferStorage):
                 continue
             end -= 1
             slot, target = slot_at[position], slot_at[end]
+            self.touch(target, 1)
             memmove(self.rows + target * width, self.rows + slot * width, width)
             if self.has_owners:
                 self.row_owners[target] = self.row_owners[slot]
@@ -158,18 +166,33 @@ cdef class RowStorage(BufferStorage):
         return 0
 
     cdef int clear(self) except -1:
-        self.break_array, self.break_bits = None, NULL
+        self.break_array, self.break_bits, self.old_breaks = None, NULL, None
         return 0
 
-    cdef dict counts(self):
-        cdef int64_t stored = self.ledger.ring.filled
+    cdef int freeze(self, Moment moment) except -1:
+        self.old_rows = moment.add("rows", self.row_array, DATA, 0)
+        if self.has_owners:
+            self.old_owners = moment.add("owners", self.owner_array, DATA, 0)
+        if self.break_bits:
+            self.old_breaks = moment.add("breaks", self.break_array, DATA, 1)
+        return 0
+
+    cdef void thaw(self) noexcept:
+        self.old_rows = self.old_owners = self.old_breaks = None
+
+    cdef inline void touch(self, int64_t slot, int64_t count) noexcept nogil:
+        if self.old_rows is not None:
+            self.old_rows.keep(slot, count)
+            touch(self.old_owners, slot, count)
+            touch(self.old_breaks, slot, count)
+
+    cdef dict counts(self, Moment moment):
         # A deleted row still parts windows, unless it is older than all that are held.
-        while stored and self.ledger.status[slot_from_head(self.ledger, stored)] == GONE:
-            stored -= 1
-        counts = {"stored": stored, "owners": stored if self.has_owners else 0}
-        slots = self.ledger.oldest_slots(self.ledger.ring.filled if self.break_bits else 0)
-        if self.break_bits != NULL and self.break_array[slots[len(slots) - stored :]].any():
-            counts["breaks"] = stored
+        stored = moment.count_from_oldest_held()
+        counts = {"stored": stored, "owners": stored if "owners" in moment else 0}
+        for bits in moment.blocks("breaks", stored, again=True) if "breaks" in moment else ():
+            if bits.any():
+                return counts | {"breaks": stored}
         return counts
 
     cdef object measure(self, header, RowFormat format):
@@ -180,12 +203,11 @@ cdef class RowStorage(BufferStorage):
             return 0
         return stored * format.rest.width + (owners + breaks) * sizeof(int64_t)
 
-    cdef int save(self, sections) except -1:
-        sections.write_slots(self.row_array)
-        if self.has_owners:
-            sections.write_slots(self.owner_array)
-        if "breaks" in sections.header:
-            sections.write_slots(self.break_array)
+    cdef int save(self, Moment moment, dict counts, stream) except -1:
+        moment.write("rows", stream, counts["stored"])
+        for name in "owners", "breaks":
+            if counts.get(name):
+                moment.write(name, stream, counts[name])
         return 0
 
     cdef int load(self, header, sections) except -1:
@@ -219,6 +241,7 @@ cdef class RowStorage(BufferStorage):
         return key
 
     cdef int move_to_front(self, slots) except -1:
+        self.touch(0, len(slots))
         rows, owners = self.row_array[slots], self.owner_array[slots]
         self.row_array[: len(slots)], self.owner_array[: len(slots)] = rows, owners
         if self.break_bits:

@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t, uint64_t
 from rbcore._rows.packing cimport Outputs, RowFormat
 from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.ledger cimport Ledger
+from rbcore._store.moment cimport Moment
 
 
 cdef class BufferStorage:
@@ -14,6 +15,7 @@ cdef class BufferStorage:
     cdef str kind  # the rules of its schemas: a name in `KINDS`
     cdef dict settings  # its own arguments, which a snapshot's must match
     cdef bint rows_stand_alone  # no row needs another, so it has the last three calls
+    cdef int64_t most_hidden  # how many older rows one new row may hide
     cdef Ledger ledger  # set by the core, straight after
 
     # Set by `open`.
@@ -60,15 +62,19 @@ cdef class BufferStorage:
     cdef object prepare_slide(self, cnp.ndarray slots, cnp.ndarray kept)
     cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, plan) except -1
 
-    # Its part of a snapshot. `counts` returns its entries for the header, among them "stored":
-    # how many of the newest slots are saved. `measure` checks an untrusted header's entries, and
-    # returns how many bytes they announce; it needs no lock, and `format` is None for no schema.
-    # These two may come before `open`.
-    cdef dict counts(self)
+    # Its part of a snapshot. `freeze` gives a moment its arrays, and copies nothing. From then until
+    # `thaw`, it must `touch` an entry before writing it. `counts` and `save` read only the moment,
+    # and take no lock. `counts` returns its entries for the header, among them "stored": how many
+    # of the newest slots are saved. `measure` checks an untrusted header's entries, and returns how
+    # many bytes they announce; it needs no lock, and `format` is None for no schema. Only `counts`,
+    # `measure` and `thaw` may come before `open`.
+    cdef int freeze(self, Moment moment) except -1
+    cdef void thaw(self) noexcept
+    cdef dict counts(self, Moment moment)
     cdef object measure(self, header, RowFormat format)
+    cdef int save(self, Moment moment, dict counts, stream) except -1
     # `load` fills an empty storage, after the ledger has loaded. It must check whatever compiled
     # code will trust. If it raises, `clear` follows.
-    cdef int save(self, sections) except -1
     cdef int load(self, header, sections) except -1
 
     # For groups: a row's writer, and its value of an integer field, as equal bits for equal values.

@@ -52,13 +52,19 @@ cdef class BufferStorage:
     cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, plan) except -1:
         raise NotImplementedError
 
-    cdef dict counts(self):
+    cdef int freeze(self, Moment moment) except -1:
+        raise NotImplementedError
+
+    cdef void thaw(self) noexcept:
+        pass
+
+    cdef dict counts(self, Moment moment):
         raise NotImplementedError
 
     cdef object measure(self, header, RowFormat format):
         raise NotImplementedError
 
-    cdef int save(self, sections) except -1:
+    cdef int save(self, Moment moment, dict counts, stream) except -1:
         raise NotImplementedError
 
     cdef int load(self, header, sections) except -1:
