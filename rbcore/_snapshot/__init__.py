@@ -10,6 +10,7 @@ from aionet._internal import replacing
 from rbcore._buffer import ArrayBuffer
 from rbcore._errors import SnapshotError
 from rbcore._snapshot.container import Sections, SnapshotReader
+from rbcore._snapshot.container import SnapshotWriter as SnapshotWriter
 from rbcore._snapshot.frozen import Frozen as Frozen
 from rbcore._snapshot.frozen import freeze as freeze
 from rbcore._snapshot.header import read_header
