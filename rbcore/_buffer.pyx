@@ -56,7 +56,9 @@ cdef class ArrayBuffer:
         return f"<{type(self).__name__}: {len(self):,} of {self.capacity:,} rows, {self.sampler!r}>"
 
     def __reduce__(self):
-        raise TypeError("a buffer cannot be pickled or copied. Share it through rbcore.service.")
+        from rbcore._snapshot.pickling import reduce  # which imports the buffers
+
+        return reduce(self)
 
     @property
     def capacity(self):
@@ -134,6 +136,14 @@ cdef class ArrayBuffer:
         """Forget all rows, priorities and open episodes. The schema stays, and ids go on rising."""
         self._core.clear(True)
 
+    def reseed(self, seed):
+        """Start the generator again. Call it in each child process that has a seeded buffer.
+
+        Args:
+            seed: a non-negative integer, as for `seed=`, or None for one from the system.
+        """
+        self._core.reseed(seed)
+
     def save(self, path):
         """Write a snapshot for `rbcore.load`, into a folder that exists.
 
@@ -162,7 +172,8 @@ cdef class ReplayBuffer(ArrayBuffer):
         schema: each field's dtype, or its dtype and shape, as in
             `{"obs": ("float32", (4,)), "done": "bool"}`. By default the first row sets it.
         max_uses: remove a row once it has been drawn this often.
-        seed: the same seed and calls give the same batches.
+        seed: the same seed and calls give the same batches. Without one, a copy in a child process
+            draws batches of its own; with one, call `reseed` there.
     """
 
     def __init__(self, capacity, *, sampler=None, schema=None, max_uses=None, seed=None):

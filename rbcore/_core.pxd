@@ -13,12 +13,14 @@ from rbcore._store.storage cimport BufferStorage
 
 @cython.final
 cdef class Core:
+    cdef object __weakref__
     cdef cython.pymutex lock
     cdef readonly Checker checker  # its schema is set last, so the storage is open once it has one
     cdef Ledger ledger
     cdef BufferStorage storage
     cdef Indexes indexes  # None until windows or groups are drawn
     cdef Moment moment  # None unless a snapshot is being written
+    cdef bint repeats_parent  # it has a parent process's generator, and has yet to warn of that
 
     cdef int adopt(self, Schema schema) except -1
     cdef Rows read(self, data, priorities, streams, bint single)
@@ -37,6 +39,7 @@ cdef class Core:
     cdef int wait_for_thaw(self) except -1
     cdef int pause(self) except -1
     cdef void drop_moment(self) noexcept
+    cdef int warn_of_parent(self) except -1
     cdef int warn(self) except -1
     cdef int fetch(self, const int64_t* slots, Rows batch) except -1
 

@@ -27,13 +27,16 @@ from rbcore._store.moment cimport CLEAR, INSERT, MARK, REWRITE
 import functools
 import logging
 import time
+import warnings
 
 import numpy as np
 
 from aionet._internal import check_count
 from rbcore._errors import NotEnoughData
+from rbcore._forks import watch
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.uniform import Uniform
+from rbcore._store.ledger import generator_state
 from rbcore._store.moment import refuse
 
 cnp.import_array()
@@ -46,6 +49,11 @@ cdef enum:
     QUICKLY_INDEXED = 50000
 
 LARGEST_ID = 2**62
+REPEATS_PARENT = (
+    "this seeded buffer was copied into a child process, so it draws the same batches as its "
+    "parent and every other child. Call buffer.reseed(seed) in each, with a seed of its own, or "
+    "make the buffer without seed=."
+)
 NO_GROUPS = (
     "a TransitionBuffer draws single transitions. For windows or groups, store the steps in a "
     "ReplayBuffer, with an integer field such as 'episode'."
@@ -70,6 +78,7 @@ cdef class Core:
         self.checker = Checker({"kind": storage.kind, "schema": None, "priority_limit": limit})
         if schema is not None:
             self.adopt(Schema(storage.kind, schema, False))
+        watch(self)
 
     # Questions. Only those about the rows that are held take the lock.
 
@@ -235,6 +244,8 @@ cdef class Core:
         cdef cnp.ndarray ids, masses
         cdef Rows batch
         cdef bint possible = False
+        if self.repeats_parent:
+            self.warn_of_parent()
         if self.checker.schema is not None:
             batch = self.storage.allocate(count, 0)
             ids, masses = empty(count, cnp.NPY_INT64), empty(count, cnp.NPY_DOUBLE)
@@ -272,6 +283,8 @@ cdef class Core:
         cdef int64_t available = 0
         by = self.check_groups(by)
         drawn = None
+        if self.repeats_parent:
+            self.warn_of_parent()
         with self.lock:
             runs = self.plan(count, length, by, pad, replace)
             if runs is not None:
@@ -530,6 +543,35 @@ cdef class Core:
                 ledger.id_runs.jump(ledger.next_id - ledger.ring.filled, ledger.next_id, count)
                 ledger.next_id += count
 
+    # Processes.
+
+    def reseed(self, seed):
+        """Start the generator again, as `seed=` does."""
+        state = generator_state(seed)
+        with self.lock:
+            self.ledger.seed(state, seed is not None)
+            self.repeats_parent = False
+
+    def before_fork(self):
+        self.lock.acquire()
+
+    def after_fork(self):
+        self.lock.release()
+
+    def enter_child(self):
+        """Give up what was the parent's: a snapshot under way, and its sequence of draws."""
+        if self.moment is not None:
+            self.thaw(self.moment)
+        if self.ledger.is_seeded:
+            self.repeats_parent = self.draws_at_random
+        else:
+            self.reseed(None)
+
+    cdef int warn_of_parent(self) except -1:
+        self.repeats_parent = False
+        warnings.warn(REPEATS_PARENT, RuntimeWarning)
+        return 0
+
     # Snapshots. Each part saves and checks its own state: first the ledger, then the selector,
     # then the storage. Indexes have none, as they follow from the rest.
 
@@ -670,6 +712,7 @@ cdef class Core:
                 self.forget()
                 raise
             self.ledger.load_counters(header)
+            self.repeats_parent = False
 
 
 def check_key(by):

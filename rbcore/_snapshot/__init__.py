@@ -68,7 +68,12 @@ def write(
 
 
 def read(
-    file: BinaryIO, *, into: ArrayBuffer | None = None, alone: bool = False, clear: bool = False
+    file: BinaryIO,
+    *,
+    into: ArrayBuffer | None = None,
+    alone: bool = False,
+    clear: bool = False,
+    cls: type[ArrayBuffer] | None = None,
 ) -> Snapshot:
     """Read the snapshot at a seekable file's position, and stop at its end. Raises as `load` does.
 
@@ -77,6 +82,7 @@ def read(
             if the snapshot is refused.
         alone: refuse anything after the snapshot.
         clear: empty `into` first, once the checksums and the settings have passed.
+        cls: the subclass that a new buffer is to be of.
     """
     name = getattr(file, "name", None)
     what = f"the snapshot {name!r}" if isinstance(name, str) else "the snapshot"
@@ -87,7 +93,7 @@ def read(
             SnapshotReader(file, alone).verify()
             file.seek(start)
         reader = SnapshotReader(file, alone)
-        header, buffer = read_header(reader, into)
+        header, buffer = read_header(reader, into, cls)
         if clear:
             buffer.clear()
         buffer._core.load(header, Sections(reader, header))

@@ -14,7 +14,7 @@ from rbcore._samplers import SAMPLERS, settings_of
 from rbcore._samplers.base import Sampler
 from rbcore._snapshot.container import SnapshotReader
 
-_SINCE_VERSION_2 = {"runs", "breaks"}
+_SINCE_VERSION_2 = {"runs", "breaks", "aged"}
 
 
 def describe(buffer: ArrayBuffer) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def encode(header: Mapping[str, Any]) -> NDArray[np.uint8]:
 
 
 def read_header(
-    reader: SnapshotReader, into: ArrayBuffer | None
+    reader: SnapshotReader, into: ArrayBuffer | None, cls: type[ArrayBuffer] | None
 ) -> tuple[dict[str, Any], ArrayBuffer]:
     """Return a checked header, and `into` or else a new buffer that it fits. Nothing is changed."""
     text = reader.read(np.uint8, int(reader.read("<u4", 1)[0])).tobytes()
@@ -51,7 +51,7 @@ def read_header(
         require(version_of(header) <= reader.version, "it has sections of a later format")
         require(header["kind"] in BUFFERS, f"no buffer is of the kind {header['kind']!r}")
         sampler = _new_sampler(**header["settings"]["sampler"])
-        buffer = _new_buffer(header, sampler) if into is None else into
+        buffer = _new_buffer(header, sampler, cls) if into is None else into
         _compare(header, buffer)
         header["metadata"] = dict(header["metadata"])
         size = buffer._core.measure(header)
@@ -75,12 +75,18 @@ def _new_sampler(name: str, **settings: Any) -> Sampler:
     raise SnapshotError(f"this release has no sampler {name!r}. Upgrade aionet-rl.")
 
 
-def _new_buffer(header: Mapping[str, Any], sampler: Sampler) -> ArrayBuffer:
+def _new_buffer(
+    header: Mapping[str, Any], sampler: Sampler, cls: type[ArrayBuffer] | None
+) -> ArrayBuffer:
     """It has no schema yet, so no memory is set aside for rows until their sizes are checked."""
+    base = BUFFERS[header["kind"]]
     try:
-        return BUFFERS[header["kind"]](**header["settings"] | {"sampler": sampler})
+        # As with any pickle, a subclass's own `__init__` is not called.
+        buffer = base.__new__(cls or base)
+        base.__init__(buffer, **header["settings"] | {"sampler": sampler})
     except (TypeError, ValueError) as error:
         raise invalid(f"no buffer can have its settings ({error})") from None
+    return buffer
 
 
 def _compare(header: Mapping[str, Any], buffer: ArrayBuffer) -> None:

@@ -40,6 +40,7 @@ cdef enum:
     BLOCK_BYTES = 32768
     LARGE_FRAME = 1024
     MOST_BREAKS = 100
+    LEAST_GENERATION = 4096
 
 cdef struct Link:
     int32_t next  # a slot, or the complement of a tail's index
@@ -68,8 +69,9 @@ cdef class StepStorage(BufferStorage):
     cdef char* tails
     cdef int64_t tails_used, tails_held, free_tail
     cdef Shadow old_rows, old_links, old_tails  # of a tail, only the frame is saved
-    # Each open stream's newest slot. Once that is overwritten, its last frame's negative digest.
-    cdef KeyMap streams
+    # Each open stream is in one of these. `streams` has its newest slot. Once that is overwritten,
+    # `fresh` has its last frame's negative digest, which in time is `aged`, and then forgotten.
+    cdef KeyMap streams, fresh, aged
     # Rises with each step that breaks off an open episode, and falls with each that goes on.
     cdef int64_t breaks
     cdef bint reports_breaks
@@ -169,7 +171,6 @@ cdef class StepStorage(BufferStorage):
         cdef int64_t last = self.streams.get(owner, stream)
         cdef Link* link = &self.links[slot]
         cdef Py_ssize_t obs = obs_index(rows, row)
-        cdef bint resumed
         if last >= 0 and self.format.obs.matches(rows.cells, obs, self.next_frame(last)):
             link.previous = <int32_t>last
             link.next = self.links[last].next
@@ -178,8 +179,7 @@ cdef class StepStorage(BufferStorage):
             self.breaks -= self.breaks > 0
         else:
             self.breaks += last >= 0
-            resumed = ABSENT < last < 0 and last == self.digest(self.row(slot))
-            link.previous = LOST if resumed else FIRST
+            link.previous = LOST if last < 0 and self.resumes(slot, owner, stream) else FIRST
             link.next = ~self.new_tail(owner, stream)
         cdef char* frame = self.tail_to_write(slot)
         self.format.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, frame)
@@ -189,6 +189,24 @@ cdef class StepStorage(BufferStorage):
             self.streams.remove(owner, stream)
             return 0
         return self.streams.put(owner, stream, slot)
+
+    cdef bint resumes(self, int64_t slot, int64_t owner, int64_t stream) noexcept nogil:
+        """Take out any digest of a stream, and say whether this step goes on from it."""
+        if not self.fresh.count and not self.aged.count:
+            return False
+        cdef int64_t digest = max(self.fresh.get(owner, stream), self.aged.get(owner, stream))
+        if digest == ABSENT:
+            return False
+        self.fresh.remove(owner, stream)
+        self.aged.remove(owner, stream)
+        return digest == self.digest(self.row(slot))
+
+    cdef int remember(self, int64_t owner, int64_t stream, int64_t digest) except -1 nogil:
+        self.fresh.put(owner, stream, digest)
+        if self.fresh.count >= max(self.ledger.ring.capacity, <int64_t>LEAST_GENERATION):
+            with gil:
+                self.aged, self.fresh = self.fresh, KeyMap()
+        return 0
 
     cdef int32_t new_tail(self, int64_t owner, int64_t stream) noexcept nogil:
         cdef int64_t index = self.free_tail
@@ -230,9 +248,8 @@ cdef class StepStorage(BufferStorage):
         if self.streams.get(tail.owner, tail.stream) == slot:
             if self.stack > 1:
                 # If the stream goes on, its next stacks must not pass for an episode's start.
-                self.streams.put(tail.owner, tail.stream, self.digest(self.next_frame(slot)))
-            else:
-                self.streams.remove(tail.owner, tail.stream)
+                self.remember(tail.owner, tail.stream, self.digest(self.next_frame(slot)))
+            self.streams.remove(tail.owner, tail.stream)
         tail.owner = self.free_tail
         self.free_tail = index
         self.tails_held -= 1
@@ -364,13 +381,16 @@ cdef class StepStorage(BufferStorage):
             memcpy(&self.links[slot].reward, value(rows, self.format.reward, row), sizeof(float))
 
     cdef set owners(self):
-        return set(self.streams.items()[:, 0].tolist())
+        items = np.concatenate([self.streams.items(), self.fresh.items(), self.aged.items()])
+        return set(items[:, 0].tolist())
 
     cdef int end_streams(self, int64_t owner) except -1:
+        self.fresh.remove_owner(owner)
+        self.aged.remove_owner(owner)
         return self.streams.remove_owner(owner)
 
     cdef int clear(self) except -1:
-        self.streams = KeyMap()
+        self.streams, self.fresh, self.aged = KeyMap(), KeyMap(), KeyMap()
         self.tails_used = self.tails_held = 0
         self.free_tail = -1
         return 0
@@ -455,20 +475,27 @@ cdef class StepStorage(BufferStorage):
         self.old_links = moment.add("links", self.link_array, DATA, 2)
         self.old_tails = moment.adopt("tails", Shadow(self.tail_array, self.tails_used, 0), DATA, 1)
         moment.adopt("streams", self.streams.freeze(), DATA, 4)
-        moment.values["counts"] = {"ends": self.tails_held, "streams": self.streams.count}
+        moment.adopt("fresh", self.fresh.freeze(), DATA, 4)
+        moment.adopt("aged", self.aged.freeze(), DATA, 2)
+        counts = {"ends": self.tails_held, "streams": self.streams.count + self.fresh.count}
+        moment.values["counts"] = counts | ({"aged": self.aged.count} if self.aged.count else {})
         return 0
 
     cdef void thaw(self) noexcept:
-        self.old_rows = self.old_links = self.old_tails = self.streams.shadow = None
+        self.old_rows = self.old_links = self.old_tails = None
+        self.streams.shadow = self.fresh.shadow = self.aged.shadow = None
 
     cdef dict counts(self, Moment moment):
         # A deleted step still serves its neighbours, so all are stored.
-        return {"stored": moment.ring.filled} | moment.values.get("counts", {"ends": 0, "streams": 0})
+        counts = {"stored": moment.ring.filled, "ends": 0, "streams": 0}
+        return counts | moment.values.get("counts", {})
 
     cdef object measure(self, header, RowFormat format):
         stored = require_integer(header, "stored", header["filled"], header["filled"])
         ends = require_integer(header, "ends", 0, stored)
-        streams = require_integer(header, "streams", 0, 0 if format is None else 2**40)
+        most = 0 if format is None else 2**40
+        streams = require_integer(header, "streams", 0, most)
+        streams += require_integer(header, "aged", 1, most) if "aged" in header else 0
         if format is None:
             return 0
         step_bytes = format.obs.width + format.extras.width + sizeof(SavedLink)
@@ -484,10 +511,11 @@ cdef class StepStorage(BufferStorage):
             following = links.view(np.int32)[:, 0]  # each link's `next`
             for tails in moment.picks("tails", ~following[following < 0]):
                 stream.write(self.frames_of(tails))
-        streams = saved_streams(moment, ["streams"])
+        streams = saved_streams(moment, ["streams", "fresh"])
         held, oldest = streams[:, 2] >= 0, moment.ring.head - moment.ring.filled
         streams[held, 2] = (streams[held, 2] - oldest) % moment.ring.capacity
         stream.write(streams)
+        stream.write(saved_streams(moment, ["aged"]))
         return 0
 
     cdef int save_links(self, Moment moment, stream) except -1:
@@ -528,6 +556,11 @@ cdef class StepStorage(BufferStorage):
         ends = set()
         for owner, stream, newest in sections.stream.read(np.int64, header["streams"], 3).tolist():
             self.load_stream(owner, stream, newest, ends)
+        aged = sections.stream.read(np.int64, header.get("aged", 0), 3)
+        for owner, stream, digest in aged.tolist():
+            require(-(2**62) <= digest < 0, "an aged stream has no digest")
+            self.check_unlisted(owner, stream)
+            self.aged.put(owner, stream, digest)
         return 0
 
     cdef int load_link(self, int64_t back, const SavedLink* saved) except -1:
@@ -555,15 +588,21 @@ cdef class StepStorage(BufferStorage):
     cdef int load_stream(self, int64_t owner, int64_t stream, int64_t newest, set ends) except -1:
         cdef int64_t filled = self.ledger.ring.filled
         require(-(<int64_t>1 << 62) <= newest < filled, "a stream ends at a step that is not there")
-        require(self.streams.get(owner, stream) == ABSENT, "a stream is listed twice")
-        if newest >= 0:
-            newest = slot_from_head(self.ledger, filled - newest)
-            is_open = self.links[newest].next < 0 and not self.links[newest].terminated
-            require(is_open, "a stream ends at a step that cannot go on")
-            require(newest not in ends, "two streams end at the same step")
-            ends.add(newest)
-            self.tail(~self.links[newest].next)[0] = Tail(owner, stream)
+        self.check_unlisted(owner, stream)
+        if newest < 0:
+            return self.fresh.put(owner, stream, newest)
+        newest = slot_from_head(self.ledger, filled - newest)
+        is_open = self.links[newest].next < 0 and not self.links[newest].terminated
+        require(is_open, "a stream ends at a step that cannot go on")
+        require(newest not in ends, "two streams end at the same step")
+        ends.add(newest)
+        self.tail(~self.links[newest].next)[0] = Tail(owner, stream)
         return self.streams.put(owner, stream, newest)
+
+    cdef int check_unlisted(self, int64_t owner, int64_t stream) except -1:
+        cdef int64_t digest = max(self.fresh.get(owner, stream), self.aged.get(owner, stream))
+        require(self.streams.get(owner, stream) == digest == ABSENT, "a stream is listed twice")
+        return 0
 
 
 cdef object saved_streams(Moment moment, list names):

@@ -26,7 +26,11 @@ cdef class Ledger:
     cdef uint8_t* status  # of each slot
     cdef int32_t* uses  # of each slot, but only with `max_uses`
     cdef uint64_t* random  # the generator's four words
+    cdef bint is_seeded
     cdef Shadow old_status, old_uses, old_masses  # None unless a snapshot is being written
+
+    # Take a state from `generator_state`.
+    cdef void seed(self, cnp.ndarray state, bint is_seeded) noexcept
 
     # Return an empty selector of the buffer's kind, over its ring.
     cdef Selector new_selector(self)

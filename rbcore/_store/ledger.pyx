@@ -6,7 +6,7 @@ Rows take the slots of a ring in turn, so an id follows from a slot and the posi
 
 cimport cython
 cimport numpy as cnp
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from rbcore._primitives.shadow cimport touch
 from rbcore._primitives.slotset cimport contains, size_of
@@ -35,10 +35,15 @@ cdef class Ledger:
         self.id_runs = IdRuns()
         self.status_array = allocate((capacity,), np.uint8)
         self.use_array = allocate((capacity if max_uses else 0,), np.int32)
-        self.random_array = np.random.SeedSequence(seed).generate_state(4, np.uint64)
+        self.random_array = generator_state(seed)
+        self.is_seeded = seed is not None
         self.status = <uint8_t*>cnp.PyArray_DATA(self.status_array)
         self.uses = <int32_t*>cnp.PyArray_DATA(self.use_array)
         self.random = <uint64_t*>cnp.PyArray_DATA(self.random_array)
+
+    cdef void seed(self, cnp.ndarray state, bint is_seeded) noexcept:
+        memcpy(self.random, cnp.PyArray_DATA(state), 4 * sizeof(uint64_t))
+        self.is_seeded = is_seeded
 
     cdef Selector new_selector(self):
         cdef Selector selector = <Selector?>self.sampler._selector(self.ring.capacity)
@@ -296,6 +301,8 @@ cdef class Ledger:
             "stale_updates": self.stale_updates,
             "top_priority": self.top_priority,
         }
+        if not self.is_seeded:
+            moment.header["unseeded"] = True
         return 0
 
     cdef object measure(self, header):
@@ -313,6 +320,7 @@ cdef class Ledger:
         require(
             0 <= top_priority <= self.selector.priority_limit, f"its top priority is {top_priority}"
         )
+        require(header.get("unseeded", True) is True, "its 'unseeded' is not true")
         row_bytes = 1 + (sizeof(int32_t) if self.max_uses else 0) + self.selector.saved_row_bytes()
         stored = require_integer(header, "stored", 0, filled)
         runs = require_integer(header, "runs", 2, stored + 1) if "runs" in header else 0
@@ -370,5 +378,10 @@ cdef class Ledger:
     cdef int load_counters(self, header) except -1:
         self.random_array[:] = np.array(header["random"], np.uint64)
         self.next_id, self.stale_updates = header["next_id"], header["stale_updates"]
-        self.top_priority = header["top_priority"]
+        self.top_priority, self.is_seeded = header["top_priority"], "unseeded" not in header
         return 0
+
+
+def generator_state(seed):
+    """Return the generator's four words. None takes them from the system."""
+    return np.random.SeedSequence(seed).generate_state(4, np.uint64)

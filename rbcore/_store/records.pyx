@@ -162,7 +162,9 @@ cdef class RowStorage(BufferStorage):
             if self.has_owners:
                 self.row_owners[target] = self.row_owners[slot]
             if self.break_bits:
-                self.break_bits[target] = self.break_bits[slot] | (gained[position] if gained else 0)
+                self.break_bits[target] = self.break_bits[slot]
+            if gained:
+                self.break_bits[target] |= gained[position]
         return 0
 
     cdef int clear(self) except -1:

@@ -62,8 +62,8 @@ cdef class BufferStorage:
     cdef object prepare_slide(self, cnp.ndarray slots, cnp.ndarray kept)
     cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, plan) except -1
 
-    # Its part of a snapshot. `freeze` gives a moment its arrays, and copies nothing. From then until
-    # `thaw`, it must `touch` an entry before writing it. `counts` and `save` read only the moment,
+    # Its part of a snapshot. `freeze` gives a moment its arrays, and copies nothing. Until `thaw`,
+    # it must then `touch` an entry before writing it. `counts` and `save` read only the moment,
     # and take no lock. `counts` returns its entries for the header, among them "stored": how many
     # of the newest slots are saved. `measure` checks an untrusted header's entries, and returns how
     # many bytes they announce; it needs no lock, and `format` is None for no schema. Only `counts`,

@@ -13,7 +13,7 @@ import pytest
 
 import rbcore
 from rbcore import SnapshotError, _snapshot
-from tests.rbcore.test_snapshot_fixtures import example_heap
+from tests.rbcore.test_snapshot_fixtures import example_aged, example_heap
 from tests.rbcore.test_snapshots import (
     drawn,
     dump,
@@ -188,6 +188,18 @@ def test_a_bad_link_is_refused_with_its_cause(ahead, fault):
     with pytest.raises(SnapshotError, match=fault):
         parse(seal(header, body), into=buffer)
     assert len(buffer) == 0
+
+
+@pytest.mark.parametrize(
+    ("stream", "digest", "fault"),
+    [(4095, 0, "no digest"), (4095, -(2**63), "no digest")]
+    + [(stream, -1, "listed twice") for stream in (0, 4096, 4098)],
+)
+def test_a_bad_aged_stream_is_refused_with_its_cause(stream, digest, fault):
+    header, body = split(dump(example_aged()))
+    body[-16:] = struct.pack("<qq", stream, digest)
+    with pytest.raises(SnapshotError, match=fault):
+        parse(seal(header, body, version=2))
 
 
 SAVE_TOO_MUCH = """

@@ -211,3 +211,23 @@ def test_a_queue_that_has_closed_up_keeps_its_ids_and_its_gaps():
         buffer.sample_windows(1, length=2, by="g")
     assert buffer.add({"g": 8, "x": 0}) == 17
     assert buffer.sample(4).ids.tolist() == [0, 3, 16, 17]
+
+
+def example_aged():
+    """Streams 0 to 4,095 have aged, 4,096 has only just been overwritten, and two have a step."""
+    buffer = rbcore.TransitionBuffer(2, frame_stack=2, seed=8)
+    for stream in range(4099):
+        buffer.add(step(1, 2), stream=stream)
+    return buffer
+
+
+def test_idle_streams_keep_their_age():
+    assert dump(example_aged()) == fixture("aged", 2).read_bytes()
+    buffer = rbcore.load(fixture("aged", 2))
+    with pytest.raises(KeyError, match="overwritten"):
+        buffer.get(buffer.add(step(2, 3), stream=0))
+    for stream in range(5000, 9094):
+        buffer.add(step(1, 2), stream=stream)
+    assert buffer.get(buffer.add(step(2, 3), stream=1))["obs"][0, :, 0].tolist() == [2, 2]
+    with pytest.raises(KeyError, match="overwritten"):
+        buffer.get(buffer.add(step(2, 3), stream=4096))

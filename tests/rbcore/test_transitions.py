@@ -1,9 +1,11 @@
+import io
+
 import numpy as np
 import pytest
 
-from rbcore import SchemaError, TransitionBuffer
+from rbcore import SchemaError, TransitionBuffer, _snapshot
 from tests.rbcore.test_bad_snapshots import split
-from tests.rbcore.test_snapshots import dump
+from tests.rbcore.test_snapshots import dump, parse
 
 
 def step(obs, next_obs, reward=1, **more):
@@ -155,3 +157,45 @@ def test_a_key_that_a_batch_lacks_is_answered_with_what_to_use(key, advice):
     with pytest.raises(KeyError, match=advice):
         batch[key]
     assert (key in batch, batch.get(key), "obs" in batch) == (False, None, True)
+
+
+def open_streams(buffer, first, count, obs=0):
+    """Add one step to each of some streams, and leave their episodes open."""
+    frames, flags = np.full(count, obs, np.int8), np.zeros(count, bool)
+    steps = {"obs": frames, "next_obs": frames + 1, "action": frames, "reward": frames}
+    steps |= {"terminated": flags, "truncated": flags}
+    return buffer.extend(steps, stream=np.arange(first, first + count))
+
+
+def test_abandoned_streams_take_bounded_room():
+    buffer, sizes = TransitionBuffer(100, frame_stack=4), []
+    for first in range(0, 100_000, 1000):
+        open_streams(buffer, first, 1000)
+        sizes.append(len(dump(buffer)))
+    assert max(sizes) < sizes[0] + 2 * 4096 * 24
+
+
+@pytest.mark.parametrize("restored_after", [None, 4000, 5000, 8000])
+def test_an_idle_stream_is_remembered_for_two_generations(restored_after):
+    buffer = TransitionBuffer(10, frame_stack=2)
+    for first in range(0, 9000, 1000):
+        if first == restored_after:
+            assert dump(buffer)[8] == (1 if first < 4096 else 2)
+            buffer = parse(dump(buffer))
+        open_streams(buffer, first, 1000)
+    assert buffer.get(open_streams(buffer, 4095, 1, obs=1))["obs"].tolist() == [[1, 1]]
+    for stream in 4096, 8500:
+        with pytest.raises(KeyError, match="overwritten"):
+            buffer.get(open_streams(buffer, stream, 1, obs=1))
+    buffer._core.end_streams(0)
+    assert (buffer._core.owners(), dump(buffer)[8]) == (set(), 1)
+
+
+def test_streams_that_age_during_a_snapshot_are_saved_as_they_were():
+    buffer = TransitionBuffer(10, frame_stack=2)
+    open_streams(buffer, 0, 5000)
+    quiet, frozen = dump(buffer), _snapshot.freeze(buffer)
+    open_streams(buffer, 3900, 400, obs=1)
+    open_streams(buffer, 5000, 9000)
+    frozen.write(file := io.BytesIO())
+    assert file.getvalue() == quiet

@@ -1,0 +1,23 @@
+"""A pickled buffer is its class, its snapshot, and whatever a subclass adds."""
+
+import io
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from rbcore._buffer import ArrayBuffer
+from rbcore._snapshot import read, write
+
+
+def reduce(buffer: ArrayBuffer) -> tuple[Any, ...]:
+    file = io.BytesIO()
+    write(buffer, file)
+    for_child = get_spawning_popen() is not None
+    return rebuild, (type(buffer), file.getvalue(), for_child), buffer.__getstate__()
+
+
+# Stored pickles name this function, so it must keep its place and its arguments.
+def rebuild(cls: type[ArrayBuffer], snapshot: bytes, for_child: bool) -> ArrayBuffer:
+    buffer = read(io.BytesIO(snapshot), alone=True, cls=cls).buffer
+    if for_child:
+        buffer._core.enter_child()
+    return buffer
