@@ -76,10 +76,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             error.filename = str(path)
         error.add_note(f"Nothing was saved to {str(path)!r}; an earlier file there is unchanged.")
         raise
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Put on disk which files a folder holds. Until then, a power cut can undo a rename."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

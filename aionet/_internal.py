@@ -10,7 +10,7 @@ from aionet._calls.loop_thread import LoopThread
 from aionet._checks import LARGEST_LIMIT, check_amount, check_count, check_name, check_timeout
 from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
 from aionet._errors import ProtocolError
-from aionet._files import locked, replacing
+from aionet._files import locked, replacing, sync_folder
 from aionet._log import get_logger
 from aionet._session.outbox import Outbox
 from aionet._session.pacer import Pacer
@@ -23,7 +23,16 @@ from aionet._settings import (
     ChannelSettings,
 )
 from aionet._sockets.address import Address
-from aionet._tasks import Line, Signal, Tasks, on_thread, time_limit, to_the_end, together
+from aionet._tasks import (
+    Line,
+    PeerDeadline,
+    Signal,
+    Tasks,
+    on_thread,
+    time_limit,
+    to_the_end,
+    together,
+)
 
 __all__ = [  # noqa: RUF022
     # Checks of arguments, so that every call refuses the same things in the same words.
@@ -36,9 +45,11 @@ __all__ = [  # noqa: RUF022
     "get_logger",
     "locked",
     "replacing",
+    "sync_folder",
     # Tasks and waits that hold up under cancellation.
     "Line",
     "Pacer",
+    "PeerDeadline",
     "Signal",
     "Tasks",
     "on_thread",

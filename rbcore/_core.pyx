@@ -488,6 +488,14 @@ cdef class Core:
                 self.indexes.follow_releases(integers(slots), count)
         return 0
 
+    def count_stale(self, ids):
+        """Count those of these rows that have gone in `stale_updates`."""
+        cdef cnp.ndarray targets = read_integers("ids", ids)
+        cdef Py_ssize_t index
+        with self.lock:
+            for index in range(cnp.PyArray_SIZE(targets)):
+                self.ledger.slot_to_change(integers(targets)[index])
+
     def close_up(self, int64_t length):
         """Slide the rows in a queue's oldest `length` slots together, to free the oldest slots.
 

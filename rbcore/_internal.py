@@ -7,6 +7,8 @@ from rbcore._buffer import ArrayBuffer
 from rbcore._samplers import SAMPLERS, settings_of
 from rbcore._snapshot import overwrite as overwrite_from_snapshot
 from rbcore._snapshot import write as write_snapshot
+from rbcore.service._holder import Holder, QueueFacts
+from rbcore.service._server.server import until_journal_fails
 from rbcore.service._table.saving import restore_table, save_table
 
 __all__ = [  # noqa: RUF022
@@ -17,6 +19,10 @@ __all__ = [  # noqa: RUF022
     # A table with its counts, in a file of its own.
     "restore_table",
     "save_table",
+    # Leases for a run, and the end of a journal for the command that serves it.
+    "Holder",
+    "QueueFacts",
+    "until_journal_fails",
     # Every sampler by its name, and the settings that it takes.
     "SAMPLERS",
     "settings_of",

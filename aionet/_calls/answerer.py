@@ -23,15 +23,26 @@ class Request:
 
     Attributes:
         on_withdrawn: called if the caller stops waiting, or has gone, before the answer.
+        is_committed: it has had its effect, and so can no longer be withdrawn.
     """
 
-    __slots__ = ("answerer", "args", "number", "on_withdrawn", "operation", "size", "task")
+    __slots__ = (
+        "answerer",
+        "args",
+        "is_committed",
+        "number",
+        "on_withdrawn",
+        "operation",
+        "size",
+        "task",
+    )
 
     def __init__(
         self, answerer: "Answerer", number: int, operation: str, args: tuple[Any, ...], size: int
     ) -> None:
         self.answerer, self.number, self.size = answerer, number, size
         self.operation, self.args = operation, args
+        self.is_committed = False
         self.task: asyncio.Task[None] | None = None
         self.on_withdrawn: Callable[[Request], object] | None = None
 
@@ -45,7 +56,8 @@ class Request:
         """Answer with what `work` returns or raises. Withdrawing the call cancels it.
 
         `at_once` is for the library's own work, which ends as soon as it is cancelled. It starts
-        as in `Tasks.start`, so that later calls cannot overtake this one.
+        as in `Tasks.start`, so that later calls cannot overtake this one. Work that commits
+        the call has to see to its answer.
         """
         tasks = self.answerer.conversation.tasks
         if not at_once:
@@ -64,7 +76,8 @@ class Request:
                 raise
             self.fail(cancellation)  # of something that the work awaited
         else:
-            self.answer(value)
+            if not self.is_committed:
+                self.answer(value)
 
     def _ended(self, work: Awaitable[object]) -> None:
         # A task that is cancelled before its first turn runs none of its code.
@@ -115,7 +128,7 @@ class Answerer:
             ):
                 self._begin(number, operation, args)
             case (str("withdraw"), int(number)):
-                if request := self._open.get(number):
+                if (request := self._open.get(number)) and not request.is_committed:
                     self._withdraw(request)
             case _:
                 raise ProtocolError("it sent a message of an unknown form")

@@ -136,7 +136,7 @@ class Conversation:
 
 
 class Host:
-    """Listens, and runs `serve` for each peer in a task of its own."""
+    """Listens, and runs `serve` for each peer in a task. `make_way` is as for `Listener`."""
 
     def __init__(
         self,
@@ -144,8 +144,11 @@ class Host:
         settings: ChannelSettings,
         service: str,
         serve: Callable[[Conversation], Coroutine[Any, Any, object]],
+        make_way: Callable[[str, int], bool] | None = None,
     ) -> None:
-        self._listener = Listener(address, settings, service=service, on_channel=self._accept)
+        self._listener = Listener(
+            address, settings, service=service, on_channel=self._accept, make_way=make_way
+        )
         self._protocol = service.partition("/")[0]
         self._serve = serve
         self._tasks = Tasks()
@@ -198,9 +201,14 @@ class Visit:
     conversation: Conversation
 
     def __init__(
-        self, address: str, settings: ChannelSettings, service: str, name: str | None = None
+        self,
+        address: str,
+        settings: ChannelSettings,
+        service: str,
+        name: str | None = None,
+        identity: int = 0,
     ) -> None:
-        self._dialer = Dialer(address, settings, service=service, name=name)
+        self._dialer = Dialer(address, settings, service=service, name=name, identity=identity)
         self._protocol = service.partition("/")[0]
         self._peer_timeout = settings.peer_timeout
 

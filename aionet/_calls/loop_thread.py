@@ -50,8 +50,9 @@ class _Job:
         self.value: Any = None
         self.error: BaseException | None = None
 
-    def start(self) -> None:
+    def start(self) -> asyncio.Task[None]:
         self.task = asyncio.create_task(self._run())
+        return self.task
 
     def cancel(self) -> None:
         if self.task is not None:
@@ -141,12 +142,39 @@ class LoopThread:
         except BaseException:
             self._schedule(job.cancel)
             raise
+        value: _T = self._outcome(job, answered)
+        return value
+
+    async def call_from_loop(
+        self, function: Callable[..., Coroutine[Any, Any, _T]], /, *args: Any
+    ) -> _T:
+        """Like `call`, for a task of another event loop. Cancelling the task cancels it."""
+        self._check_open()
+        job, loop = _Job(functools.partial(function, *args)), asyncio.get_running_loop()
+        ended = asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(ended.set)
+
+        self._schedule(lambda: job.start().add_done_callback(wake))
+        try:
+            while not (ended.is_set() or self._has_ended):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SIGNAL_CHECK_SECONDS):
+                        await ended.wait()
+        except BaseException:
+            self._schedule(job.cancel)
+            raise
+        value: _T = self._outcome(job, job.ended.acquire(blocking=False))
+        return value
+
+    def _outcome(self, job: _Job, answered: bool) -> Any:
         if not answered or isinstance(job.error, asyncio.CancelledError):
             self._check_open()
         if job.error is not None:
             raise job.error
-        value: _T = job.value
-        return value
+        return job.value
 
     def _schedule(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed already

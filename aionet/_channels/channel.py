@@ -56,6 +56,8 @@ class Channel:
 
     Attributes:
         name: the name of the side that dialled.
+        identity: what that side goes by in all its sessions, if both agreed on that; or else 0.
+        broken_at: since when, by the loop's clock, the connection has been broken, if it is.
         peer: the other side: an address, or a sender's name.
         arrivals: notified when the inbox gains a message or its ending.
         take_messages: if set, it gets the first look at new messages, a loop turn before any task.
@@ -69,6 +71,8 @@ class Channel:
 
     def __init__(self, name: str, peer: str, settings: ChannelSettings) -> None:
         self.name, self.peer = name, peer
+        self.identity = 0
+        self.broken_at: float | None = None
         self.inbox = Inbox(name, settings.queue_bytes)
         self.outbox = Outbox(settings.queue_bytes, settings.max_message_bytes)
         self.parser = self.parser_type(self.inbox, settings.max_message_bytes)
@@ -277,6 +281,7 @@ class Channel:
             on_break=self.on_break,
             on_violation=self._on_violation,
         )
+        self.broken_at = None
         self.handle(ChannelEvent.ATTACHED)
         self.outbox.put_control(greeting)
         self._pump.write()
@@ -301,6 +306,7 @@ class Channel:
 
     def on_break(self, problem: str) -> None:
         self._detach()
+        self.broken_at = self._loop.time()
         self.handle(ChannelEvent.BROKE)
         _log.info("connection broke", peer=self.peer, cause=problem)
         self._wait_for_return(self._settings.peer_timeout, problem)

@@ -35,7 +35,13 @@ class Dialer:
     channel: Channel
 
     def __init__(
-        self, address: str, settings: ChannelSettings, *, service: str, name: str | None = None
+        self,
+        address: str,
+        settings: ChannelSettings,
+        *,
+        service: str,
+        name: str | None = None,
+        identity: int = 0,
     ) -> None:
         self._address = Address.parse(address)
         if not self._address.path and self._address.port == 0:
@@ -53,6 +59,7 @@ class Dialer:
                 "ssl= is a server's context; connect with ssl.create_default_context()"
             )
         self._settings, self._service, self._name = settings, service, name or ""
+        self._identity = identity
         self._session = secrets.token_hex(16)
         self._attempts = 0
         self._has_connected = False
@@ -201,6 +208,7 @@ class Dialer:
             max_message_bytes=self._settings.max_message_bytes,
             name=self._name,
             token=self._settings.token or "",
+            identity=self._identity,
         )
         await link.write_all(handshake.encode(hello))
         size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))
@@ -209,7 +217,7 @@ class Dialer:
             raise (ConnectionError if answer.retry else Refused)(handshake.printable(answer.reason))
         if channel.closed:
             raise ConnectionError("the session ended meanwhile")
-        channel.name = handshake.printable(answer.name)
+        channel.name, channel.identity = handshake.printable(answer.name), answer.identity
         channel.outbox.max_message_bytes = min(
             answer.max_message_bytes, self._settings.max_message_bytes
         )

@@ -41,6 +41,9 @@ class _Admission:
 class Listener:
     """Calls `on_channel` once for each new session, and admits at most `limit` of them.
 
+    With `make_way`, it accepts identities. That is given each newcomer's name and identity, may end
+    the sessions that are in its way, and returns False if it has to try again.
+
     Another protocol overrides `channel_type`, `admit` and `refuse`.
     """
 
@@ -54,6 +57,7 @@ class Listener:
         service: str,
         on_channel: Callable[[Channel], object],
         limit: int | None = None,
+        make_way: Callable[[str, int], bool] | None = None,
     ) -> None:
         if settings.ssl is not None and settings.ssl.protocol == ssl.PROTOCOL_TLS_CLIENT:
             raise ValueError(
@@ -62,7 +66,7 @@ class Listener:
             )
         self._acceptor = Acceptor(Address.parse(address), self._on_connection)
         self._settings, self._service = settings, service
-        self._on_channel, self._limit = on_channel, limit
+        self._on_channel, self._limit, self._make_way = on_channel, limit, make_way
         self._sessions: dict[str, _Admission] = {}
         self._names: dict[str, Channel] = {}
         self._numbers = map(str, itertools.count())
@@ -159,6 +163,7 @@ class Listener:
         if (session := self._sessions.get(hello.session)) is None:
             self._check_newcomer(hello)
             session = self.add_session(hello.session, origin, hello.name, hello.max_message_bytes)
+            session.channel.identity = 0 if self._make_way is None else hello.identity
         if hello.attempt < session.attempt:
             raise _TryAgain("a newer connection of this session came first")
         session.attempt = hello.attempt
@@ -166,12 +171,15 @@ class Listener:
             name=session.channel.name,
             received=session.channel.parser.received,
             max_message_bytes=self._settings.max_message_bytes,
+            identity=session.channel.identity,
         )
         session.channel.attach(link, hello.received, handshake.encode(welcome))
 
     def _check_newcomer(self, hello: handshake.Hello) -> None:
         if hello.resume or hello.received:
             raise Refused("it does not know this session: it was restarted, or gave up waiting")
+        if self._make_way is not None and not self._make_way(hello.name, hello.identity):
+            raise _TryAgain(f"the name {hello.name!r} is kept for a peer that may yet reconnect")
         holder = self._names.get(hello.name)
         if holder is not None and not holder.parser.ended:
             if holder.connected:

@@ -42,6 +42,8 @@ class Hello:
     max_message_bytes: int
     name: str
     token: str = field(repr=False)
+    # Offers to stay the same client from one session to the next. 0 is left out.
+    identity: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,7 @@ class Welcome:
     name: str
     received: int
     max_message_bytes: int
+    identity: int = 0  # the client's, if it is accepted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +69,8 @@ def control_frame(kind: Kind, reason: str = "") -> bytes:
 
 
 def encode(greeting: Hello | Welcome | Refusal) -> bytes:
-    body = json.dumps(asdict(greeting), ensure_ascii=False).encode(errors="replace")
+    values = {key: each for key, each in asdict(greeting).items() if key != "identity" or each}
+    body = json.dumps(values, ensure_ascii=False).encode(errors="replace")
     return _frame(_KINDS[type(greeting)], _MAGIC + struct.pack("<H", VERSION) + body)
 
 
@@ -140,7 +144,7 @@ def _decode(greeting: type[_Greeting], frame: bytes) -> _Greeting:
             "upgrade the older aionet"
         )
     try:
-        body = json.loads(frame[9:])
+        body = {"identity": 0} | json.loads(frame[9:])
         # Unknown keys are ignored, which leaves room for additions.
         values: dict[str, Any] = {each.name: body[each.name] for each in fields(greeting)}
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -25,6 +26,12 @@ def save(
     buffer: ArrayBuffer, path: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None
 ) -> None:
     """Write a snapshot. If that fails, or the process dies, `path` keeps what it had."""
+    with drafting(path) as file:
+        write(buffer, file, metadata=metadata)
+
+
+def drafting(path: str | os.PathLike[str]) -> AbstractContextManager[BinaryIO]:
+    """Give the file that will take the place of a snapshot at a user's `path`."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {str(target)!r}: it is not a regular file. Name one.")
@@ -34,8 +41,7 @@ def save(
             f"cannot save to {str(target)!r}: there is no folder {str(target.parent)!r}. "
             "Create it first.",
         )
-    with replacing(target) as file:
-        write(buffer, file, metadata=metadata)
+    return replacing(target)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

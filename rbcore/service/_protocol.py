@@ -18,7 +18,11 @@ Message = tuple[Any, ...]
 SERVICE = "replay/1"  # the handshake refuses any other version
 
 # Calls that may wait for ever have slots of their own, so that they never keep out the rest.
-WAITING_OPERATIONS = frozenset({"draw", "sample", "sample_windows", "sample_groups", "latest"})
+WAITING_OPERATIONS = frozenset(
+    {"draw", "take", "sample", "sample_windows", "sample_groups", "latest"}
+)
+# Nobody waits for these, and each follows from a draw, so they have slots of their own too.
+FOLLOWING_OPERATIONS = frozenset({"settle", "recall", "refund"})
 MAX_BATCH_ROWS = 1 << 20
 MAX_GROUPS = 1024
 
@@ -45,18 +49,21 @@ class ServerRestarted(aionet.Error):
 
     Attributes:
         unconfirmed: the rows that were sent and not confirmed. They are not sent again.
+        rolled_back: the rows that had been confirmed, and that the successor lacks.
     """
 
-    def __init__(self, message: str, unconfirmed: int = 0) -> None:
+    def __init__(self, message: str, unconfirmed: int = 0, *, rolled_back: int = 0) -> None:
         super().__init__(message)
         self.unconfirmed = unconfirmed
+        self.rolled_back = rolled_back
 
 
 class ServerFinished(aionet.Error):
     """The server's owner has called `finish`: the work is over, and so is this client.
 
     Attributes:
-        unconfirmed: the rows that this client had taken, and that no table got.
+        unconfirmed: the rows that this client had taken, that no server confirmed, and that no
+            earlier error has counted.
     """
 
     def __init__(self, message: str, unconfirmed: int = 0) -> None:
@@ -73,6 +80,8 @@ def pack_error(error: BaseException) -> tuple[str, str]:
         if isinstance(error, kind):
             # str() of a KeyError would add a layer of quotes.
             return name, str(error.args[0] if kind is KeyError and error.args else error)
+    if isinstance(error, aionet.Error):
+        return "", str(error)
     return "", f"the replay server failed with {error!r}. Its log has the traceback."
 
 

@@ -7,7 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aionet._internal import Outbox, Signal, from_numpy, is_tensor, to_numpy
+from aionet._internal import Line, Outbox, Signal, from_numpy, is_tensor, on_thread, to_numpy
+from rbcore.service._journal.entries import encode
+from rbcore.service._journal.journal import Journal
+from rbcore.service._table.changes import LOCAL, NO_CALL, Fact
+
+_LARGE_BYTES = 64 << 20
+
+
+class Version(Fact):
+    """Weights with this number may have been seen."""
+
+    name: str
+    number: int
 
 
 class Published(NamedTuple):
@@ -24,6 +36,9 @@ class WeightStore:
         self.changed = Signal()
         self._newest: dict[str, Published] = {}
         self._restored = False
+        self.journal: Journal | None = None
+        self._recorded: dict[str, int] = {}
+        self._publishers = Line()
 
     def restore(self, versions: dict[str, int]) -> None:
         """Number on from an earlier server's versions."""
@@ -36,10 +51,37 @@ class WeightStore:
         """The newest version, or 0 before the first."""
         return self.versions.get(name, 0)
 
-    def put(self, name: str, published: Published) -> None:
+    def highest(self) -> dict[str, int]:
+        """The versions for a snapshot, with those that the journal has and `publish` waits for."""
+        names = self.versions | self._recorded
+        return {name: max(self.version(name), self._recorded.get(name, 0)) for name in names}
+
+    async def publish(self, name: str, weights: Any, max_bytes: int) -> int:
+        """Copy the weights, and make them the next version. Cancelling it publishes nothing."""
+        sizes: list[int] = []
+        map_leaves(lambda leaf: sizes.append(getattr(leaf, "nbytes", 0)), weights)
+        copy = None if sum(sizes) > _LARGE_BYTES else freeze(weights, max_bytes)
+        async with self._publishers:
+            copy = copy or await on_thread(lambda: freeze(weights, max_bytes))
+            while self.journal is not None and self._record(name, self.version(name) + 1):
+                await self.journal.sync()
+            self._put(name, copy._replace(version=self.version(name) + 1))
+        return self.version(name)
+
+    def _put(self, name: str, published: Published) -> None:
         self._newest[name] = published
         self.versions[name] = published.version
         self.changed.notify()
+
+    def _record(self, name: str, version: int) -> bool:
+        """Put a version into the journal. Return whether that has yet to reach the disk."""
+        if self.journal is None:
+            return False
+        if version > self._recorded.get(name, 0):
+            self._recorded[name] = version
+            self.journal.append(encode((None, Version(name, version), LOCAL, NO_CALL)))
+            self._recorded_at = self.journal.appended
+        return self.journal.synced < self._recorded_at
 
     def newest(self, name: str) -> Published:
         return self._newest[name]
@@ -57,14 +99,15 @@ class WeightStore:
     def _pass(self, name: str, version: int) -> None:
         """Renumber the newest weights if need be, so that no client sees versions fall."""
         if name in self._newest and self.version(name) <= version:
-            self.put(name, self._newest[name]._replace(version=version + 1))
+            self._record(name, version + 1)
+            self._put(name, self._newest[name]._replace(version=version + 1))
 
     def describe(self) -> str:
         held = ", ".join(f"{name!r} at version {self.version(name)}" for name in self._newest)
         return f"the server has published {held or 'nothing yet'}"
 
 
-def freeze(version: int, weights: Any, max_bytes: int) -> Published:
+def freeze(weights: Any, max_bytes: int) -> Published:
     """Copy `weights`, with tensors as arrays. It raises what sending them would."""
     positions = itertools.count()
     torch_dtypes = {}
@@ -77,7 +120,7 @@ def freeze(version: int, weights: Any, max_bytes: int) -> Published:
                 torch_dtypes[position] = torch_dtype
         return leaf.copy() if isinstance(leaf, np.ndarray | bytearray) else leaf
 
-    published = Published(version, map_leaves(copy, weights), torch_dtypes)
+    published = Published(0, map_leaves(copy, weights), torch_dtypes)
     # The publisher must hear of a mistake, not each actor.
     measure = Outbox(max_bytes, max_bytes).measure
     measure(published.tree)

@@ -13,10 +13,13 @@ from aionet._internal import (
     PEER_TIMEOUT,
     QUEUE_BYTES,
     LoopThread,
+    check_amount,
     check_timeout,
 )
 from rbcore import Batch
 from rbcore.service._client.client import ReplayClient
+from rbcore.service._client.receipts import Receipt
+from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
 
 
 class BlockingReplayClient:
@@ -24,7 +27,7 @@ class BlockingReplayClient:
 
     It has one thread of its own, which ends with the block. Threads may share it, but a forked
     child must make its own. Ctrl-C interrupts any wait, and cancels the call, unless that has
-    just completed.
+    just completed. The rows of an interrupted draw or `take` are never lost.
 
     It raises `RuntimeError` rather than block the event loop that runs its own server.
     """
@@ -134,8 +137,8 @@ class BlockingReplayClient:
         timeout: float | None = None,
     ) -> Batch:
         """Draw a batch, once the limiter allows it and the table has the rows."""
-        sample = self._client.sample
-        return self._call(sample, table, batch_size, beta=beta, replace=replace, timeout=timeout)
+        draw = Draw.of(batch_size, replace)
+        return self._draw(table, draw, check_amount("beta", beta), timeout)[0]
 
     def sample_windows(
         self,
@@ -150,9 +153,8 @@ class BlockingReplayClient:
         timeout: float | None = None,
     ) -> Batch:
         """Draw windows of consecutive rows, each from one writer's group."""
-        options = {"length": length, "by": by, "pad": pad, "beta": beta, "replace": replace}
-        sample = self._client.sample_windows
-        return self._call(sample, table, batch_size, **options, timeout=timeout)
+        draw = WindowDraw.of(batch_size, length, by, pad, replace)
+        return self._draw(table, draw, check_amount("beta", beta), timeout)[0]
 
     def sample_groups(
         self,
@@ -165,8 +167,20 @@ class BlockingReplayClient:
         timeout: float | None = None,
     ) -> list[Batch]:
         """Draw whole groups, each of one writer's rows."""
-        sample = self._client.sample_groups
-        return self._call(sample, table, count, by=by, beta=beta, replace=replace, timeout=timeout)
+        draw = GroupDraw.of(count, by, replace)
+        return self._draw(table, draw, check_amount("beta", beta), timeout)
+
+    def take(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
+        """Lease a queue's oldest `batch_size` rows, until `ack` or `release`."""
+        return self._draw(table, Draw.of(batch_size, False), None, timeout)[0]
+
+    def ack(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Remove these rows, which are done with, from a queue."""
+        self._call(self._client.ack, table, ids, timeout=timeout)
+
+    def release(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Put these taken rows back at the front of the queue."""
+        self._call(self._client.release, table, ids, timeout=timeout)
 
     def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
@@ -228,3 +242,15 @@ class BlockingReplayClient:
         if self._thread.is_open and key in self._subscriber.followed:
             return self._subscriber.take(key)
         return self._call(self._client.poll_latest, name, tensors=tensors)
+
+    def _draw(
+        self, table: str, draw: Draw, beta: float | None, timeout: float | None
+    ) -> list[Batch]:
+        receipt = Receipt()
+        try:
+            batches = self._call(self._client._draw, table, draw, beta, timeout, receipt)
+            receipt.arrived = True
+            return batches
+        except BaseException:
+            receipt.arrived = False
+            raise

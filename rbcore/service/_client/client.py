@@ -22,6 +22,7 @@ from aionet._internal import (
 from rbcore import Batch
 from rbcore._rows.checker import Checker
 from rbcore.service._client.connection import Wait
+from rbcore.service._client.receipts import Receipt
 from rbcore.service._client.remote_table import Checked
 from rbcore.service._client.session import ClientSession
 from rbcore.service._client.writer import Writer
@@ -41,8 +42,9 @@ class ReplayClient:
     reports the client as lost.
 
     If the server closes or dies, and another listens at its address within `peer_timeout`, the
-    client carries on there, and so do its open calls. Rows that were sent and not confirmed are
-    logged and never sent again, and the next `flush` reports them.
+    client carries on there, and so do its open calls. With a journal, nothing is lost or repeated.
+    Without one, a `RuntimeWarning` counts the rows that are lost. Those that were sent and not
+    confirmed are never sent again, and the next `flush` reports them.
 
     Every call raises what the buffer's call of the same name raises, and also:
         KeyError: the server has no such table.
@@ -51,14 +53,17 @@ class ReplayClient:
         aionet.PeerLost: there has been no server within reach for `peer_timeout`. Its
             `unconfirmed` counts rows.
         ServerFinished: the server's owner has called `finish`.
+        aionet.Error: the call is a change, and the server's journal has failed.
 
     Args:
         address: the server's `address`.
-        name: what the server calls this client. No two live clients may share one.
+        name: what the server calls this client. No two live clients may share one, but a new one
+            takes it over from one that has been disconnected for two seconds.
         max_pending_rows: how many rows may be unconfirmed for each table before writing waits.
         prefetch: how many batches to draw ahead, once `sample` repeats a batch size. They count
-            as drawn, and do not reflect later changes by others. Only `Uniform` and `Prioritized`
-            tables without `max_uses` are prefetched, and not by a client that writes to them.
+            as drawn unless they are dropped, and do not reflect later changes by others. Only
+            `Uniform` and `Prioritized` tables without `max_uses` are prefetched, and not by a
+            client that writes to them.
         queue_bytes, max_message_bytes, connect_timeout, peer_timeout, token, ssl: as for
             `aionet.Sender`.
     """
@@ -165,7 +170,7 @@ class ReplayClient:
             await writer.extend(writer.builder.prepare(columns, priorities, stream), timeout)
 
     async def flush(self, *, timeout: float | None = None) -> None:
-        """Return once the rows written so far are in their tables.
+        """Return once the rows written so far are in their tables, and in the journal if any.
 
         It raises the error of any row that the server rejected. Cancelling it loses nothing.
 
@@ -187,12 +192,14 @@ class ReplayClient:
         """Draw a batch, once the limiter allows it and the table has the rows.
 
         If it is cancelled or times out after the batch was drawn, the next call gets those rows.
+        A queue's rows are used up only once they have arrived here.
 
         Raises:
             ValueError: the batch could never be allowed, or has over 2**20 rows, or is larger
                 than `max_message_bytes`.
         """
-        return (await self._draw(table, Draw.of(batch_size, replace), beta, timeout))[0]
+        draw = Draw.of(batch_size, replace)
+        return (await self._draw(table, draw, check_amount("beta", beta), timeout))[0]
 
     async def sample_windows(
         self,
@@ -212,7 +219,7 @@ class ReplayClient:
         with the same arguments gets the result.
         """
         draw = WindowDraw.of(batch_size, length, by, pad, replace)
-        return (await self._draw(table, draw, beta, timeout))[0]
+        return (await self._draw(table, draw, check_amount("beta", beta), timeout))[0]
 
     async def sample_groups(
         self,
@@ -232,7 +239,49 @@ class ReplayClient:
         It waits as `sample` does. If it is cancelled or times out after the draw, the next call
         with the same arguments gets the result.
         """
-        return await self._draw(table, GroupDraw.of(count, by, replace), beta, timeout)
+        draw = GroupDraw.of(count, by, replace)
+        return await self._draw(table, draw, check_amount("beta", beta), timeout)
+
+    async def take(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
+        """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else.
+
+        They go back on `release`, when this client leaves or is lost, or after the queue's `lease`.
+        If it is cancelled or times out, it holds no rows.
+
+        Args:
+            table: the table's name.
+            batch_size: how many rows. It waits for all of them.
+            timeout: how many seconds to wait; None for no limit.
+
+        Raises:
+            ValueError: the limiter is no `Queue` or could never hold that many, or the server is
+                too old to lease rows.
+        """
+        return (await self._draw(table, Draw.of(batch_size, False), None, timeout))[0]
+
+    async def ack(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Remove rows that are done with from a queue, whoever holds them.
+
+        If cancelled, it does all of it or nothing.
+
+        Args:
+            table: the table's name.
+            ids: the rows. Those that have gone count in `stale_updates`.
+            timeout: how many seconds to wait; None for no limit.
+        """
+        await self._call("ack", table, timeout, lambda checker: ((checker.ids(ids),), _NO_IDS))
+
+    async def release(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Put rows that this client has taken back at the front of the queue.
+
+        If cancelled, it does all of it or nothing.
+
+        Args:
+            table: the table's name.
+            ids: the rows. Others' are passed over, and those that have gone count as stale.
+            timeout: how many seconds to wait; None for no limit.
+        """
+        await self._call("release", table, timeout, lambda checker: ((checker.ids(ids),), _NO_IDS))
 
     async def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
@@ -329,11 +378,25 @@ class ReplayClient:
         session.subscriber.follow(session.connection, key, session.tasks)
         return session.subscriber.take(key)
 
-    async def _draw(self, name: str, draw: Draw, beta: float, timeout: float | None) -> list[Batch]:
-        table, beta = self._session.table(name), check_amount("beta", beta)
-        wait = Wait(f"sampling {draw} from table {name!r}", table.name, timeout)
+    async def _draw(
+        self,
+        name: str,
+        draw: Draw,
+        beta: float | None,
+        timeout: float | None,
+        receipt: Receipt | None = None,
+    ) -> list[Batch]:
+        """Without a `beta`, take the rows."""
+        table = self._session.table(name)
+        verb = "taking" if beta is None else "sampling"
+        wait = Wait(f"{verb} {draw} from table {name!r}", table.name, timeout)
         await self._session.begin()
-        return await table.draw(draw, beta, wait)
+        return await table.draw(draw, beta, wait, receipt)
+
+    async def _describe(self, name: str) -> dict[str, Any]:
+        table = self._session.table(name)
+        await self._session.begin()
+        return await table.describe(Wait(f"opening table {name!r}", table.name, None))
 
     async def _call(
         self,

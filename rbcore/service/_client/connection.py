@@ -2,20 +2,17 @@
 
 import asyncio
 import contextlib
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 import aionet
 from aionet._internal import Call, Caller, Conversation, Pacer, Signal, check_timeout
-from rbcore.service._protocol import WAITING_OPERATIONS, Message, chunk_cost, unpack_error
+from rbcore.service._client.lane import Lane, pool_of
+from rbcore.service._client.receipts import Receipts
+from rbcore.service._protocol import unpack_error
 
 # How long past a time-out the server gets to say what the wait was for.
 GRACE = 0.5
-
-_NO_IDS = np.empty(0, np.int64)
 
 
 class Wait:
@@ -36,24 +33,25 @@ class Connection:
 
     Attributes:
         is_ready: whether the server is known to fit this client's tables.
-        broken_at: since when there has been no connection, if there is none.
+        refusal: why the server takes no changes, from then until there is another.
         reported: notified when the server reports on written rows, and when a session ends.
     """
 
     def __init__(self, conversation: Conversation, address: str, pacer: Pacer) -> None:
         self.caller = Caller(conversation, unpack_error)
         self.pacer = pacer
-        self.is_ready = True
-        self.broken_at: float | None = None
+        self.is_ready = False
+        self.refusal: aionet.Error | None = None
+        self.receipts = Receipts()
         self.reported = Signal()
         self._address = address
         self._lanes: dict[str | None, Lane] = {}
         self._has_held_back = False
 
-    def lane(self, table: str | None) -> "Lane":
+    def lane(self, table: str | None) -> Lane:
         """The way to one table, or with None to the server itself."""
         if table not in self._lanes:
-            self._lanes[table] = Lane(table, self)
+            self._lanes[table] = Lane(table, self.caller, self.can_send, self.fail)
         return self._lanes[table]
 
     def can_send(self) -> bool:
@@ -67,21 +65,26 @@ class Connection:
         """Send what was kept back whenever this session's connection returns, until cancelled."""
         channel = self.caller.conversation.channel
         while True:
-            if not channel.connected:
-                self.broken_at = self.broken_at or asyncio.get_running_loop().time()
-            else:
-                self.broken_at = None
-                if self._has_held_back:
-                    self._has_held_back = False
-                    for lane in self._lanes.values():
-                        lane.advance()
-                    self.reported.notify()
+            if channel.connected and self._has_held_back:
+                self._has_held_back = False
+                for lane in list(self._lanes.values()):
+                    lane.advance()
+                self.reported.notify()
             await channel.moved.wait()
 
     def restart(self, loss: aionet.PeerLost) -> None:
-        """Line up the open calls for a new session, which `watch` then sends them to."""
-        for lane in self._lanes.values():
+        """Line up the open calls for a server that does not know this client."""
+        for lane in list(self._lanes.values()):
             lane.restart(loss)
+
+    def resume(self, rows: Mapping[str, int]) -> None:
+        """Line up all that is unconfirmed, for a server that has these many rows in each table."""
+        for table, lane in list(self._lanes.items()):
+            lane.resume(rows.get(table or "", 0))
+
+    def go_on(self) -> None:
+        """Let `watch` send what has been lined up."""
+        self.refusal = None
         self.is_ready = self._has_held_back = True
 
     def fail(self, error: Exception) -> None:
@@ -96,12 +99,14 @@ class Connection:
             self.pacer.reset()
 
     def has_slot(self, operation: str) -> bool:
-        return self.caller.has_slot(operation in WAITING_OPERATIONS)
+        pool = pool_of(operation)
+        # A draw may need a call to follow it, and that one cannot wait.
+        return self.caller.has_slot(pool) and (pool == "plain" or self.caller.has_slot("following"))
 
     def start(self, table: str | None, operation: str, *args: Any) -> Call:
         """Make a call, for which there must be a slot. Its arguments' arrays are lent."""
         args = args if table is None else (table, *args)
-        call = self.caller.prepare(operation, args, operation in WAITING_OPERATIONS)
+        call = self.caller.prepare(operation, args, pool_of(operation))
         self.lane(table).add_call(call)
         return call
 
@@ -160,106 +165,3 @@ class Connection:
             if await self._in_time(lambda: call.done, call.finished, wait.grace_end):
                 return str(call.value or call.error)
         return "the server does not answer" if self.can_send() else "the connection is broken"
-
-
-class Lane:
-    """One table's chunks and calls, which leave in the order made.
-
-    A chunk waits for credit. The calls behind it wait too, unless the limiter is what withholds
-    that credit: one of them may be the draw that would return it.
-
-    Attributes:
-        on_sent: called after chunks have left.
-    """
-
-    def __init__(self, table: str | None, connection: Connection) -> None:
-        self.window = 0
-        self.rows_sent = 0
-        self.cost_sent = self.cost_done = self.cost_waiting = 0
-        self.on_sent: Callable[[], object] = lambda: None
-        self._table, self._connection, self._caller = table, connection, connection.caller
-        self._waiting: deque[Call | Message] = deque()
-        self._sent: dict[Call, bool] = {}  # the open calls, and whether each has been sent twice
-        self._is_probing = False
-
-    def add_chunk(self, rows: int, arrays: list[Any]) -> None:
-        self.cost_waiting += chunk_cost(arrays)
-        self._waiting.append(("chunk", self._table, rows, arrays))
-        self.advance()
-
-    def add_call(self, call: Call) -> None:
-        call.on_done.append(self._forget)
-        self._waiting.append(call)
-        self.advance()
-
-    def advance(self) -> None:
-        """Send all that may leave now."""
-        waiting = self._waiting
-        while waiting and self._connection.can_send():
-            if isinstance(head := waiting[0], Call):
-                self._send_call(head)
-            elif self.cost_sent - self.cost_done < self.window:
-                waiting.popleft()
-                self._send_chunk(head)
-            else:
-                self._probe()
-                return
-
-    def restart(self, loss: aionet.PeerLost) -> None:
-        """Put the unanswered calls first, in their order."""
-        for call, is_repeated in reversed(list(self._sent.items())):
-            if call.withdrawn or call.pool is not False:
-                self._caller.finish(call)
-            elif is_repeated:
-                # No call does harm twice, but this one may be what ends the sessions.
-                self._caller.finish(call, error=loss)
-            else:
-                self._sent[call] = True
-                self._waiting.appendleft(call)
-        for draw in [each for each in self._waiting if isinstance(each, Call) and each.pool]:
-            self._caller.finish(draw)  # as if withdrawn: whoever wants it asks again
-
-    def _send_call(self, call: Call) -> None:
-        self._waiting.remove(call)
-        self._sent.setdefault(call, False)
-        self._caller.send(call)
-
-    def _send_chunk(self, chunk: Message) -> None:
-        cost = chunk_cost(chunk[3])
-        self.rows_sent += chunk[2]
-        self.cost_waiting -= cost
-        self.cost_sent += cost
-        try:
-            self._caller.conversation.post(chunk)
-        except (TypeError, ValueError) as error:
-            # Later rows must not go in as if these had.
-            self._caller.conversation.channel.abort(f"the client could not send its rows: {error}")
-            self._connection.fail(error)
-        self.on_sent()
-
-    def _probe(self) -> None:
-        """Find out whether the limiter holds back the rows that have been sent.
-
-        An empty change is answered in its turn, when the table has taken all that it will.
-        """
-        if self._is_probing or not any(isinstance(each, Call) for each in self._waiting):
-            return
-        rows_sent = self.rows_sent
-
-        def answered(call: Call) -> None:
-            self._is_probing = False
-            if self.rows_sent == rows_sent and self._connection.can_send():
-                for held in [each for each in self._waiting if isinstance(each, Call)]:
-                    self._send_call(held)
-            self.advance()
-
-        self._is_probing = True
-        probe = self._caller.prepare("delete", (self._table, _NO_IDS), "probe")
-        probe.on_done += [self._forget, answered]
-        self._sent[probe] = False
-        self._caller.send(probe)
-
-    def _forget(self, call: Call) -> None:
-        self._sent.pop(call, None)
-        if self._waiting and call in self._waiting:
-            self._waiting.remove(call)

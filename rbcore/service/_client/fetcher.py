@@ -1,13 +1,16 @@
 """The client's end of drawing from one table: prefetches, and keeps what a cancelled call drew."""
 
+import functools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from aionet._internal import Call
 from rbcore.service._client.connection import Connection, Wait
+from rbcore.service._client.lane import LOST
+from rbcore.service._client.receipts import Receipt
 from rbcore.service._table.changes import Ids
 from rbcore.service._table.draws import Draw, Drawn, GroupDraw
 from rbcore.service._table.ids import FIRST_TAGGED
@@ -30,6 +33,7 @@ class Fetcher:
         # Calls that no task waits for, oldest first, by what they draw.
         self._unclaimed: dict[Draw | None, deque[Call]] = {}
         self._last_draw: Draw | None = None
+        self._rows_dropped = 0
         self._fit_to_server(info)
 
     @property
@@ -38,11 +42,57 @@ class Fetcher:
         if not self._consumes:
             return 0
         calls = [call for queue in self._unclaimed.values() for call in queue]
-        return sum(int((drawn[1] >= 0).sum()) for call in calls for drawn in call.value or ())
+        return _count_rows(calls)
 
-    async def draw(self, draw: Draw, wait: Wait) -> list[Drawn]:
-        if type(draw) is Draw and self._consumes:
-            return [await self._draw_rows(draw, wait)]
+    async def take(self, count: int, wait: Wait, receipt: Receipt | None) -> list[Drawn]:
+        while not (drawn := await self._lease(("take", count, self._max_bytes), wait, receipt)):
+            pass
+        return drawn
+
+    async def draw(self, draw: Draw, wait: Wait, receipt: Receipt | None) -> list[Drawn]:
+        key = None if type(draw) is Draw and self._consumes else draw
+        while self._leases and not self._unclaimed.get(key):
+            if drawn := await self._lease(self._message(draw, True), wait, receipt):
+                return drawn
+        drawn = await (self._draw_whole(draw, wait) if key else self._draw_rows(draw, wait))
+        if receipt is not None and self._consumes:
+
+            def keep(arrived: bool) -> None:
+                if not arrived:
+                    self._queue(key).appendleft(Call(done=True, value=drawn))
+
+            self._connection.receipts.expect(receipt, keep)
+        return drawn
+
+    async def _lease(
+        self, message: tuple[Any, ...], wait: Wait, receipt: Receipt | None
+    ) -> list[Drawn] | None:
+        """Ask for a queue's rows, which go back unless the caller gets them."""
+        connection = self._connection
+        call = await connection.submit(wait, *message)
+        try:
+            await connection.until(lambda: call.done, call.finished, wait)
+        except BaseException:
+            connection.caller.withdraw(call)
+            self._settle(call, False)
+            raise
+
+        def settle(arrived: bool) -> None:
+            if not arrived or message[0] != "take":
+                self._settle(call, arrived)
+
+        drawn: list[Drawn] | None = call.result()
+        if drawn:
+            connection.receipts.expect(receipt, settle)
+        elif call.value is LOST:
+            settle(False)
+        return drawn
+
+    def _settle(self, call: Call, delivered: bool) -> None:
+        if call.sent_bytes:
+            self._connection.start(self._table, "settle", call.number, delivered)
+
+    async def _draw_whole(self, draw: Draw, wait: Wait) -> list[Drawn]:
         # This cannot be cut up, and so can only go to a call with the same arguments.
         queue = self._queue(draw)
         while not (drawn := await self._next(queue, draw, wait)):
@@ -57,7 +107,8 @@ class Fetcher:
 
     def restart(self, info: dict[str, Any]) -> None:
         """Go on with a new server. Only rows that a draw has used up are worth keeping."""
-        self.discard(None)
+        if not self._consumes:
+            self._unclaimed.clear()
         self._fit_to_server(info)
 
     def stop_prefetching(self) -> None:
@@ -72,10 +123,24 @@ class Fetcher:
             for call in list(queue):
                 if ids is None or any(_may_overlap(each[1], ids) for each in call.value or ()):
                     queue.remove(call)
+                    self._drop(call)
+
+    def _drop(self, call: Call) -> None:
+        """Tell the table that nobody has read a batch, or its limiter would count those rows."""
+        if not call.done:
+            call.on_done.append(self._drop)
+            return
+        self._rows_dropped += _count_rows([call])
+        if self._rows_dropped and self._refunds and self._connection.has_slot("refund"):
+            rows, self._rows_dropped = self._rows_dropped, 0
+            self._connection.start(self._table, "refund", rows)
 
     def _fit_to_server(self, info: dict[str, Any]) -> None:
         self._consumes: bool = info["consumes"]
         self._gets_masses: bool = info.get("draw", False)
+        self._refunds = "settles" in info
+        self._settles: bool = info.get("settles", False)
+        self._leases = self._settles and info["queue"] is not None
         if not info["prefetchable"]:
             self._prefetch = 0
 
@@ -83,11 +148,13 @@ class Fetcher:
         if key not in self._unclaimed:
             # Rows that a draw has used up are never dropped.
             if len(self._unclaimed) >= _KEPT_SHAPES and not self._consumes:
-                del self._unclaimed[min(self._unclaimed, key=lambda k: len(self._unclaimed[k]))]
+                shortest = min(self._unclaimed, key=lambda k: len(self._unclaimed[k]))
+                for call in self._unclaimed.pop(shortest):
+                    self._drop(call)
             self._unclaimed[key] = deque()
         return self._unclaimed[key]
 
-    async def _draw_rows(self, draw: Draw, wait: Wait) -> Drawn:
+    async def _draw_rows(self, draw: Draw, wait: Wait) -> list[Drawn]:
         """Rows that a draw has used up exist nowhere else, so they go to a call of any size."""
         queue = self._queue(None)
         parts: list[Drawn] = []
@@ -101,13 +168,12 @@ class Fetcher:
             queue.extendleft(Call(done=True, value=[part]) for part in reversed(parts))
             raise
         if len(parts) == 1 and missing == 0:
-            return parts[0]
+            return parts
         joined = _map_arrays(lambda *each: np.concatenate(each), *parts)
         if missing:
             rest = _map_arrays(lambda array: array[draw.count :].copy(), joined)
             queue.appendleft(Call(done=True, value=[rest]))
-        batch: Drawn = _map_arrays(lambda array: array[: draw.count].copy(), joined)
-        return batch
+        return [_map_arrays(lambda array: array[: draw.count].copy(), joined)]
 
     async def _next(self, queue: deque[Call], draw: Draw, wait: Wait) -> list[Drawn]:
         """Return what the oldest unclaimed call drew, or else a new one. That may be nothing."""
@@ -116,13 +182,23 @@ class Fetcher:
         else:
             call = await self._connection.submit(wait, *self._message(draw, True))
             self._translated(call, draw)
+            if self._settles:
+                call.on_done.append(functools.partial(self._confirm, call))
         try:
             await self._connection.until(lambda: call.done, call.finished, wait)
         except BaseException:
-            self._connection.caller.withdraw(call)
+            if call.pool == "waiting":
+                self._connection.caller.withdraw(call)
             queue.appendleft(call)
             raise
+        if call.value is LOST and self._settles:
+            queue.appendleft(recall := self._connection.start(self._table, "recall", call.number))
+            recall.on_done.append(functools.partial(self._confirm, call))
         return (call.value if inherited else call.result()) or []
+
+    def _confirm(self, draw: Call, answered: Call) -> None:
+        if answered.value:
+            self._settle(draw, True)
 
     def _message(self, draw: Draw, wait: bool) -> tuple[Any, ...]:
         if self._gets_masses:
@@ -140,6 +216,10 @@ class Fetcher:
         if not self._gets_masses:
             call.on_done.append(translate)
         return call
+
+
+def _count_rows(calls: Iterable[Call]) -> int:
+    return sum(int((drawn[1] >= 0).sum()) for call in calls for drawn in call.value or ())
 
 
 def _may_overlap(drawn: Ids, given: Ids) -> bool:

@@ -10,6 +10,7 @@ from rbcore import Batch
 from rbcore._rows.checker import Checker
 from rbcore.service._client.connection import Connection, Wait
 from rbcore.service._client.fetcher import Fetcher
+from rbcore.service._client.receipts import Receipt
 from rbcore.service._client.writer import Writer
 from rbcore.service._table.changes import Ids
 from rbcore.service._table.draws import Draw
@@ -51,7 +52,15 @@ class RemoteTable:
             self._connection.pacer.reset()  # yielding now would let a later call pass these rows
             return self.writer
 
-    async def draw(self, draw: Draw, beta: float, wait: Wait) -> list[Batch]:
+    async def describe(self, wait: Wait) -> dict[str, Any]:
+        async with self._turn(wait):
+            await self._open(wait, again=True)
+        return self._info
+
+    async def draw(
+        self, draw: Draw, beta: float | None, wait: Wait, receipt: Receipt | None
+    ) -> list[Batch]:
+        """Without a `beta`, take the rows."""
         if self.fetcher is None or self._line:
             async with self._turn(wait):
                 if self.fetcher is None:
@@ -61,7 +70,9 @@ class RemoteTable:
                     self.fetcher = Fetcher(
                         self.name, self._info, self._connection, prefetch, self._max_bytes
                     )
-        return draw.batches(await self.fetcher.draw(draw, wait), beta)
+        if beta is None:
+            return draw.batches(await self.fetcher.take(draw.count, wait, receipt), 0.0)
+        return draw.batches(await self.fetcher.draw(draw, wait, receipt), beta)
 
     async def call(
         self, operation: str, wait: Wait, check: Callable[[Checker], Checked] | None = None
@@ -79,15 +90,14 @@ class RemoteTable:
             call.on_done.append(discard)  # even if nobody waits for it by then
         return await self._connection.outcome(call, wait)
 
-    def restart(self, info: dict[str, Any] | None) -> int:
-        """Go on with a new server, and return how many rows the lost one left unconfirmed."""
+    def restart(self, info: dict[str, Any] | None) -> None:
+        """Go on with a server that does not know this client. Without `info`, ask again later."""
         if info is None:
             self._checker = None
-            return 0
+            return
         self._take(info)
         if self.fetcher is not None:
             self.fetcher.restart(info)
-        return 0 if self.writer is None else self.writer.restart(info)
 
     async def _open(self, wait: Wait, schema: Any = None, *, again: bool = False) -> Checker:
         """Ask for the table's description, unless it is known and can no longer change."""

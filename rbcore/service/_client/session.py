@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import secrets
+import warnings
 from typing import Any
 
 import aionet
@@ -17,7 +19,7 @@ from aionet._internal import (
 from rbcore.service._client.connection import Connection, Wait
 from rbcore.service._client.remote_table import RemoteTable
 from rbcore.service._client.subscriber import Subscriber
-from rbcore.service._client.writer import Writer
+from rbcore.service._client.writer import Loss, Writer
 from rbcore.service._protocol import SERVICE, ServerFinished, ServerRestarted
 
 _log = get_logger(__name__)
@@ -27,7 +29,12 @@ _REDIAL_PAUSE = 0.02  # so that a server which ends every session is not dialled
 
 
 class ClientSession:
-    """Owns the connection, and the client's end of each table that has been used."""
+    """Owns the connection, and the client's end of each table that has been used.
+
+    Attributes:
+        tenure: rises with each server that does not know this client, and so has no leases of its.
+        has_journal: whether the server has one.
+    """
 
     def __init__(
         self,
@@ -41,12 +48,19 @@ class ClientSession:
         self.subscriber = Subscriber()
         self.pacer = Pacer()
         self.tasks = Tasks()
-        self.visit = Visit(address, settings, SERVICE, name)
+        self.tenure = 0
+        self.has_journal = False
+        self._identity = 1 + secrets.randbits(52)  # JSON carries that exactly, in any language
+        self._membership: int | None = None
+        self.visit = Visit(address, settings, SERVICE, name, self._identity)
         self._address, self._settings, self._name = address, settings, name
         self._limits = max_pending, prefetch, settings.max_message_bytes
         self._tables: dict[str, RemoteTable] = {}
         self._open: Connection | None = None
         self._parting: asyncio.Task[None] | None = None  # from a server that has finished
+        # Rows that lost servers never confirmed, and those that they took back, until it is told.
+        self._in_doubt = self._rolled_back = 0
+        self._warning: Warning | None = None  # that a filter has made an error
 
     @property
     def connection(self) -> Connection:
@@ -55,11 +69,29 @@ class ClientSession:
         return self._open
 
     async def open(self) -> None:
-        self._open = Connection(await self.visit.open(), self._address, self.pacer)
-        self.tasks.spawn(self._follow_servers(self._open))
+        connection = Connection(await self.visit.open(), self._address, self.pacer)
+        listening = self._listen(connection)
+        try:
+            try:
+                seconds = max(self._settings.connect_timeout, self._settings.peer_timeout)
+                await self._join(connection, listening, seconds)
+                connection.go_on()
+            except aionet.Error:
+                pass  # the server has finished or gone since the handshake, which calls will tell
+        except BaseException as error:
+            await self.visit.close(error)
+            await self.tasks.close()
+            raise
+        self._open = connection
+        self.tasks.spawn(self._follow_servers(connection, listening))
 
     async def close(self, error: BaseException | None) -> None:
-        self._end(self.connection, RuntimeError(_NOT_OPEN))
+        connection = self.connection
+        connection.receipts.close()
+        for table in self._tables.values():
+            if table.fetcher is not None:
+                table.fetcher.stop_prefetching()
+        self._end(connection, RuntimeError(_NOT_OPEN))
         self._open = None
         for name, table in self._tables.items():
             if table.writer and table.writer.pending:
@@ -75,6 +107,19 @@ class ClientSession:
         finally:
             await self.tasks.close()
 
+    def check_tenure(self, tenure: object) -> None:
+        """From any thread: raise `PeerLost` if the leases from that time are known to be lost."""
+        failure = None if self._open is None else self._open.caller.failure
+        if isinstance(failure, aionet.PeerLost):
+            raise aionet.PeerLost(str(failure), failure.peer, failure.unconfirmed)
+        if tenure != self.tenure or failure is not None:
+            raise aionet.PeerLost(
+                f"the server at {self._address} has lost this client's session, and the rows that "
+                "it had taken have gone back",
+                self._address,
+                0,
+            )
+
     def table(self, name: str) -> RemoteTable:
         connection = self.connection
         if type(name) is not str or name not in self._tables:
@@ -86,6 +131,11 @@ class ClientSession:
         """Start any call but a write, behind the rows that were written before it."""
         connection = self.connection
         await connection.pace()
+        if connection.receipts:
+            connection.receipts.collect()
+        if self._warning is not None:
+            warning, self._warning = self._warning, None
+            raise warning
         if alive:
             connection.caller.check()
         for writer in self.writers.values():
@@ -107,29 +157,38 @@ class ClientSession:
     async def flush(self, timeout: float | None) -> None:
         wait = Wait("", None, timeout)
         await self.begin(alive=False)
-        writers = list(self.writers.values())
-        reported = sum(writer.doubts_reported for writer in writers)
-        for writer, target in [(each, each.rows_accepted) for each in writers]:
+        for writer, target in [(each, each.rows_accepted) for each in self.writers.values()]:
             await writer.wait_until_done(target, wait)
         for writer in self.writers.values():
             writer.raise_rejection()
-        if rows := sum(writer.rows_in_doubt for writer in writers) - reported:
-            for writer in writers:
-                writer.doubts_reported = writer.rows_in_doubt
+        if rows := self._take_doubts():
+            rolled_back, self._rolled_back = self._rolled_back, 0
             raise ServerRestarted(
                 f"the server at {self._address} was lost before it confirmed {rows} rows, which "
-                "were not sent again. Rows that it confirmed after its last snapshot may be gone "
-                "too. This client has a new session, and can go on.",
+                f"were not sent again. Of the rows that it had confirmed, {rolled_back} are known "
+                "to be gone. This client has a new session, and can go on.",
                 rows,
+                rolled_back=rolled_back,
             )
 
+    def _take_doubts(self) -> int:
+        """Return the rows in doubt, which the client's last error then no longer counts."""
+        rows, self._in_doubt = self._in_doubt, 0
+        failure = self.connection.caller.failure
+        if rows and isinstance(failure, ServerFinished | aionet.PeerLost):
+            if failure.__traceback__ is not None:  # it has been raised, and has told of them
+                return 0
+            failure.unconfirmed -= rows
+        return rows
+
     async def drain(self) -> None:
-        """Flush for as long as the server keeps taking rows."""
+        """Flush for as long as the server keeps taking rows, and let it hear of those that came."""
+        await self.connection.receipts.collect_all()
         while True:
             before = self._rows_done()
             try:
                 await self.flush(self._settings.peer_timeout)
-                return
+                break
             except TimeoutError as error:
                 if self._rows_done() == before:
                     error.add_note(
@@ -137,18 +196,35 @@ class ClientSession:
                         "releases its actors with `await server.finish()`."
                     )
                     raise
+        await self._until_settled(self.connection)
+
+    async def _until_settled(self, connection: Connection) -> None:
+        caller = connection.caller
+
+        def is_settled() -> bool:
+            calls = [call for call in caller.open.values() if call.message[2] == "settle"]
+            return not calls or caller.failure is not None or connection.refusal is not None
+
+        try:
+            async with asyncio.timeout(min(self._settings.peer_timeout, 1e9)):
+                while not is_settled():
+                    await caller.changed.wait()
+        except TimeoutError:
+            _log.warning("the server has not heard which rows arrived, and may give them out again")
+            self.visit.conversation.channel.abort("it does not answer")
 
     def _rows_done(self) -> int:
         return sum(writer.rows_done for writer in self.writers.values())
 
-    def _rows_pending(self) -> int:
-        return sum(writer.pending for writer in self.writers.values())
+    def _rows_unconfirmed(self) -> int:
+        return self._in_doubt + sum(writer.pending for writer in self.writers.values())
 
     # What the server does unasked
 
-    async def _follow_servers(self, connection: Connection) -> None:
+    async def _follow_servers(
+        self, connection: Connection, listening: asyncio.Task[aionet.Error]
+    ) -> None:
         """Deliver what the server sends, and find its successor whenever it is lost."""
-        listening = self._listen(connection)
         while True:
             self.visit.conversation.tasks.spawn(connection.watch())
             await asyncio.wait([listening])
@@ -160,7 +236,7 @@ class ClientSession:
             try:
                 listening = await self._rejoin(connection, loss)
             except Exception as obstacle:
-                self._end(connection, _final_loss(loss, obstacle, self._rows_pending()))
+                self._end(connection, _final_loss(loss, obstacle, self._rows_unconfirmed()))
                 return
 
     def _listen(self, connection: Connection) -> asyncio.Task[aionet.Error]:
@@ -178,71 +254,140 @@ class ClientSession:
             case ("rejected", table, rows, kind, text):
                 self.writers[table].reject(rows, kind, text)
             case ("finished",) if connection.caller.failure is None:
-                rows = self._rows_pending()
-                tail = f" It did not take this client's last {rows} rows." if rows else ""
+                rows = self._rows_unconfirmed()
+                tail = f" {rows} of this client's rows were never confirmed." if rows else ""
                 text = f"the server at {self._address} has finished its work.{tail}"
                 self._end(connection, ServerFinished(text, rows))
                 # The server waits for this, and the caller may be busy for long.
-                self._parting = self.tasks.spawn(self.visit.close(None))
+                self._parting = self.tasks.spawn(self._part(connection))
+            case ("failed", text):
+                connection.refusal = aionet.Error(text)
+                connection.caller.changed.notify()
+                for writer in self.writers.values():
+                    writer.refresh()
         # Any other kind comes from a later release.
         connection.reported.notify()
+
+    async def _part(self, connection: Connection) -> None:
+        await connection.receipts.collect_all()
+        await self.visit.close(None)
 
     async def _rejoin(
         self, connection: Connection, loss: aionet.PeerLost
     ) -> asyncio.Task[aionet.Error]:
         """Open a new session within `peer_timeout` of the break, and return what listens to it."""
-        loop = asyncio.get_running_loop()
+        loop, seconds = asyncio.get_running_loop(), self._settings.peer_timeout
         connection.is_ready = False
-        deadline = (connection.broken_at or loop.time()) + self._settings.peer_timeout
-        await self.visit.close(loss)
-        await asyncio.sleep(_REDIAL_PAUSE)
-        if (left := deadline - loop.time()) <= 0:
-            raise TimeoutError
-        settings = dataclasses.replace(self._settings, connect_timeout=left)
-        visit = Visit(self._address, settings, SERVICE, self._name)
-        await visit.open()
-        self.visit = visit
-        listening = self._listen(connection)
-        try:
-            infos = await self._reopen(connection, listening)
-            rows = sum(table.restart(infos.get(name)) for name, table in self._tables.items())
-        except BaseException as error:
-            if self._parting is None:
-                await visit.close(error)
-            raise
-        connection.restart(loss)
-        self.subscriber.restart()
-        _log.warning(
-            "in a new session: rows newer than the lost server's last snapshot may be gone",
-            cause=str(loss),
-            unconfirmed_rows=rows,
-        )
-        return listening
+        broken_at = loop.time()
+        while True:
+            broken_at = self.visit.conversation.channel.broken_at or broken_at
+            await self.visit.close(loss)
+            await asyncio.sleep(_REDIAL_PAUSE)
+            if (left := broken_at + seconds - loop.time()) <= 0:
+                raise TimeoutError
+            settings = dataclasses.replace(self._settings, connect_timeout=left)
+            visit = Visit(self._address, settings, SERVICE, self._name, self._identity)
+            await visit.open()
+            self.visit = visit
+            listening = self._listen(connection)
+            try:
+                await self._go_on(connection, listening, loss)
+            except BaseException as error:
+                if isinstance(error, aionet.PeerLost) and listening.done():
+                    continue  # this server has gone too
+                if self._parting is None:
+                    await visit.close(error)
+                raise
+            return listening
 
-    async def _reopen(
-        self, connection: Connection, listening: asyncio.Task[aionet.Error]
-    ) -> dict[str, Any]:
-        """Describe the tables that are in use, offering each its schema."""
-        caller, infos = connection.caller, {}
-        listening.add_done_callback(lambda _: caller.changed.notify())
-        async with time_limit(self._settings.peer_timeout, lambda: "it does not answer"):
+    async def _go_on(
+        self, connection: Connection, listening: asyncio.Task[aionet.Error], loss: aionet.PeerLost
+    ) -> None:
+        """Introduce the client to a new server, and line up what that one lacks."""
+        seconds, known_as, infos = self._settings.peer_timeout, self._membership, {}
+        try:
+            await self._join(connection, listening, seconds)
             for name, table in list(self._tables.items()):
                 if table.writer or table.fetcher:
                     schema = table.writer.schema if table.writer else None
-                    caller.send(call := caller.prepare("open", (name, schema), "reopen"))
-                    while not (call.done or listening.done() or caller.failure):
-                        await caller.changed.wait()
-                    caller.check()
-                    if not call.done:
-                        raise listening.result()
-                    infos[name] = call.result()
-        caller.check()
-        return infos
+                    infos[name] = await _ask(connection, listening, seconds, "open", name, schema)
+        except BaseException:
+            self._membership = known_as
+            raise
+        kept = {name: writer.rows_kept(infos[name]) for name, writer in self.writers.items()}
+        if known_as is not None and self._membership == known_as and None not in kept.values():
+            connection.resume({name: rows or 0 for name, rows in kept.items()})
+            for name, writer in self.writers.items():
+                writer.restart(infos[name])
+            _log.info("the server has restarted, and nothing is lost", cause=str(loss))
+        else:
+            self.tenure += 1
+            for name, table in self._tables.items():
+                table.restart(infos.get(name))
+            losses = [writer.restart(infos[name]) for name, writer in self.writers.items()]
+            connection.restart(loss)
+            self.subscriber.restart()
+            self._report_restart(loss, Loss(*map(sum, zip(Loss(0, 0, 0), *losses, strict=True))))
+        connection.go_on()
+        for writer in self.writers.values():
+            writer.refresh()
+
+    async def _join(
+        self, connection: Connection, listening: asyncio.Task[aionet.Error], seconds: float
+    ) -> None:
+        """No change leaves before this is answered, so a journal never has one of a stranger's."""
+        self._membership, self.has_journal = None, False
+        if self.visit.conversation.channel.identity:
+            answer = await _ask(connection, listening, seconds, "join")
+            self.has_journal = answer["journal"]
+            self._membership = answer["membership"] if self.has_journal else None
+
+    def _report_restart(self, cause: aionet.PeerLost, loss: Loss) -> None:
+        if loss.unconfirmed:
+            self._in_doubt += loss.unconfirmed
+            self._rolled_back += loss.rolled_back
+        _log.warning(
+            "in a new session: rows newer than the lost server's last snapshot may be gone",
+            cause=str(cause),
+            unconfirmed_rows=loss.unconfirmed,
+        )
+        if loss.missing:
+            # The number keeps Python from hiding a warning that repeats an earlier one's text.
+            text = (
+                f"restart {self.tenure} of the server at {self._address} has lost {loss.missing} "
+                f"of this client's rows, of which it had confirmed {loss.rolled_back}. A server "
+                "with journal=True loses none."
+            )
+            try:
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+            except RuntimeWarning as warning:
+                self._warning = warning
 
     def _end(self, connection: Connection, error: Exception) -> None:
         connection.fail(error)
         for writer in self.writers.values():
             writer.stop()
+
+
+async def _ask(
+    connection: Connection,
+    listening: asyncio.Task[aionet.Error],
+    seconds: float,
+    operation: str,
+    *args: Any,
+) -> Any:
+    """Make a call ahead of those that are lined up."""
+    caller = connection.caller
+    listening.add_done_callback(lambda _: caller.changed.notify())
+    caller.send(call := caller.prepare(operation, args, "greeting"))
+    async with time_limit(min(seconds, 1e9), lambda: "the server does not answer"):
+        while not (call.done or listening.done() or caller.failure):
+            await caller.changed.wait()
+    caller.check()
+    if not call.done:
+        caller.finish(call)
+        raise listening.result()
+    return call.result()
 
 
 def _final_loss(loss: aionet.PeerLost, obstacle: Exception, rows: int) -> aionet.PeerLost:

@@ -32,7 +32,7 @@ class Subscriber:
     ) -> News:
         wait = Wait(f"waiting for weights {name!r} newer than version {after}", None, timeout)
         answer = None
-        while answer is None:  # as it is when the session has been replaced
+        while not answer:  # as it is when the session has been replaced
             inherited = after > 0 and self._inherited.get(name, False)
             answer = await connection.call(wait, "latest", name, after, inherited)
         published = Published(*answer)

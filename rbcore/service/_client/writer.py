@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore._rows.schema import Rows
@@ -14,6 +14,14 @@ LINGER = 0.004  # seconds between part-filled chunks
 _CHUNK_BYTES = 2 << 20
 _ROW_OVERHEAD = 32  # a chunk's bookkeeping for one row, at most
 _MESSAGE_OVERHEAD = 512
+
+
+class Loss(NamedTuple):
+    """What a restart did to one writer's rows."""
+
+    unconfirmed: int
+    rolled_back: int  # confirmed, and missing
+    missing: int  # confirmed or not. With a server that cannot say, the unconfirmed ones.
 
 
 class Writer:
@@ -35,16 +43,15 @@ class Writer:
         self.stalled = False
         self.schema = info["layout"]["schema"]
         self.rows_done = 0  # confirmed, rejected or in doubt
-        self.rows_in_doubt = 0  # sent to a server that was lost before it confirmed them
-        self.doubts_reported = 0
         self._table = table
         self._connection = connection
         self._max_pending = max_pending
         self._max_bytes = max_bytes
         self._lane = connection.lane(table)
-        self._lane.on_sent = self._refresh
+        self._lane.on_sent = self.refresh
         self._rows_sealed = 0
         self._rows_before_session = 0
+        self._kept_before_session: int | None = info.get("written")  # by the server's own count
         self._rejected_before_session = 0
         self._rows_rejected = 0
         self._rows_reported = 0
@@ -97,9 +104,10 @@ class Writer:
         if self._room < rows:
             if len(self.builder) == self.pending:
                 self.seal()  # no confirmation is coming that could make room
-            await self._until(lambda: self._room >= rows or self._rejection is not None, wait)
+            await self._until(lambda: self._room >= rows or self._is_refused, wait)
             self._connection.pacer.reset()
         self.raise_rejection()
+        self._check_refusal()
         self._connection.caller.check()
 
     async def extend(self, rows: Rows, timeout: float | None) -> None:
@@ -136,7 +144,18 @@ class Writer:
         """Return once the server has dealt with the first `target` rows."""
         wait.table = self._table
         wait.operation = f"flushing {target - self.rows_done} rows to table {self._table!r}"
-        await self._until(lambda: self.rows_done >= target, wait)
+        connection = self._connection
+        await self._until(lambda: self.rows_done >= target or bool(connection.refusal), wait)
+        if self.rows_done < target:
+            self._check_refusal()
+
+    @property
+    def _is_refused(self) -> bool:
+        return self._rejection is not None or self._connection.refusal is not None
+
+    def _check_refusal(self) -> None:
+        if self._connection.refusal is not None:
+            raise self._connection.refusal.with_traceback(None)
 
     async def _until(self, ready: Callable[[], bool], wait: Wait) -> None:
         await self._connection.until(ready, self._connection.reported, wait)
@@ -149,7 +168,7 @@ class Writer:
             return
         if held and self._timer is None and not self._stopped:
             self._timer = self._loop.call_later(LINGER, self._on_timer)
-        self._refresh()
+        self.refresh()
 
     def seal(self) -> None:
         """Make a chunk of the gathered rows, which leaves as soon as there is credit."""
@@ -157,18 +176,17 @@ class Writer:
             self._rows_sealed += held
             self._last_sealed = time.monotonic()
             self._lane.add_chunk(held, self.builder.take())
-            self._refresh()
+            self.refresh()
 
     def confirm(self, rows_done: int, cost_done: int) -> None:
         self.rows_done = self._rows_before_session + rows_done
-        self._lane.cost_done = cost_done
-        self._lane.advance()
-        self._refresh()
+        self._lane.confirm(self.rows_done, cost_done)
+        self.refresh()
 
     def reject(self, rows_rejected: int, kind: str, text: str) -> None:
         self._rows_rejected = self._rejected_before_session + rows_rejected
         self._rejection = self._rejection or unpack_error(kind, text)
-        self._refresh()
+        self.refresh()
 
     def raise_rejection(self) -> None:
         """Raise, once, the server's error about rows that were accepted earlier."""
@@ -177,30 +195,41 @@ class Writer:
             error.add_note(f"Table {self._table!r} rejected {rows} rows from earlier calls.")
             self._rows_reported = self._rows_rejected
             self._rejection = None
-            self._refresh()
+            self.refresh()
             raise error
 
-    def restart(self, info: dict[str, Any]) -> int:
-        """Go on with a new server, and return how many rows the lost one left unconfirmed.
+    def rows_kept(self, info: dict[str, Any]) -> int | None:
+        """How many of the rows sent a new server has, unless it lacks any that were confirmed."""
+        if self._kept_before_session is None or "written" not in info:
+            return None
+        kept: int = self._rows_before_session + info["written"] - self._kept_before_session
+        return kept if self.rows_done <= kept <= self._lane.rows_sent else None
 
-        Those are never sent again, because its snapshot may hold them.
+    def restart(self, info: dict[str, Any]) -> Loss:
+        """Go on with a new server, from the rows that the lane counts as sent.
+
+        Those that were not confirmed are never sent again, because its snapshot may hold them.
         """
         self.seal()
         self._fit_to_server(info)
         unconfirmed = self._lane.rows_sent - self.rows_done
-        self.rows_in_doubt += unconfirmed
+        loss = Loss(unconfirmed, 0, unconfirmed)
+        if self._kept_before_session is not None and "written" in info:
+            rejected = self._rows_rejected - self._rejected_before_session
+            confirmed = self.rows_done - self._rows_before_session - rejected
+            short = self._kept_before_session + confirmed - info["written"]
+            loss = Loss(unconfirmed, max(short, 0), max(short + unconfirmed, 0))
         self.rows_done = self._rows_before_session = self._lane.rows_sent
+        self._kept_before_session = info.get("written")
         self._rejected_before_session = self._rows_rejected
-        self._lane.cost_sent = self._lane.cost_done = 0
-        self._refresh()
-        return unconfirmed
+        return loss
 
     def stop(self) -> None:
         """Take no more rows: the session is over."""
         self._stopped = True
         if self._timer is not None:
             self._timer.cancel()
-        self._refresh()
+        self.refresh()
 
     def _on_wake(self) -> None:
         self._woken = False
@@ -209,11 +238,12 @@ class Writer:
     def _on_timer(self) -> None:
         self._timer = None
         self.seal()
-        self._refresh()
+        self.refresh()
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
+        """Bring `stalled` and `mark` up to date."""
         room = self._room
-        self.stalled = room <= 0 or self._stopped or self._rejection is not None
+        self.stalled = room <= 0 or self._stopped or self._is_refused
         self._limit = min(self._chunk_rows, len(self.builder) + room)
         # Without a timer, the very next row has to start one.
         self.mark = 1 if self._timer is None else self._limit

@@ -1,6 +1,7 @@
 """Serves tables and published weights to replay clients."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from aionet._internal import (
     Conversation,
     Host,
     Pacer,
+    PeerDeadline,
     Tasks,
     check_amount,
     check_name,
@@ -25,22 +27,28 @@ from aionet._internal import (
     time_limit,
     to_the_end,
 )
+from rbcore.service._journal.journal import Journal
 from rbcore.service._protocol import SERVICE
+from rbcore.service._server.folder import ServerFolder
+from rbcore.service._server.members import Join, Members
 from rbcore.service._server.session import ServerSession
-from rbcore.service._server.snapshots import Snapshots
 from rbcore.service._server.status import Meter
+from rbcore.service._table.gate import Gate
 from rbcore.service._table.table import Table
-from rbcore.service._weights import WeightStore, freeze
+from rbcore.service._weights import WeightStore
 
 _log = get_logger(__name__)
+
+_TAKEOVER_SECONDS = 2.0  # for how long a client's name is kept after its connection broke
 
 
 class ReplayServer:
     """Serves named tables, and published weights, while its `async with` block runs.
 
     Entering raises `OSError` if the address cannot be bound or another server has `snapshot_dir`,
-    and `rbcore.SnapshotError` if the snapshot there is damaged or does not fit the tables. After
-    leaving, the tables stay usable. Clients then wait `peer_timeout` for another server at this
+    and `rbcore.SnapshotError` if a file there is damaged or does not fit the tables. Leaving waits
+    up to `peer_timeout` for clients to say that the rows drawn from queues have arrived. After
+    that, the tables stay usable. Clients then wait `peer_timeout` for another server at this
     address, unless `finish` has told them that none will come.
 
     No id from an earlier server names a new row here. To that end the ids of an empty buffer jump
@@ -53,6 +61,9 @@ class ReplayServer:
             buffers, with their counts and the weights' version numbers. Leaving takes one, even
             when cancelled; if that fails, a normal exit raises the `OSError`.
         snapshot_interval: the seconds from one snapshot to the next; 0 for no timer.
+        journal: put every change into `snapshot_dir` before confirming it. To clients, a restart
+            within their `peer_timeout` is then only a cut connection, and rows keep their ids.
+            If the journal has failed, no snapshot is taken, and a normal exit raises `OSError`.
         on_peer_lost: called with the `aionet.PeerLost` of each client that did not end cleanly,
             once its streams are closed. The error's `peer` is the client's name.
         queue_bytes: the bound on each of a client's queues: incoming messages, outgoing
@@ -70,6 +81,7 @@ class ReplayServer:
         *,
         snapshot_dir: str | os.PathLike[str] | None = None,
         snapshot_interval: float = 300.0,
+        journal: bool = False,
         on_peer_lost: Callable[[aionet.PeerLost], object] | None = None,
         queue_bytes: int = QUEUE_BYTES,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
@@ -87,20 +99,26 @@ class ReplayServer:
             token=token,
             ssl=ssl,
         )
-        self._host = Host(address, self._settings, SERVICE, self._serve)
+        self._host = Host(address, self._settings, SERVICE, self._serve, self._make_way)
         self._weights = WeightStore()
+        self._members = Members(self._gates)
         interval = check_amount("snapshot_interval", snapshot_interval) or None
-        self._snapshots = None
+        _check_journal(journal, snapshot_dir, self._tables)
+        self._folder = None
         if snapshot_dir is not None:
-            self._snapshots = Snapshots(snapshot_dir, interval, self._gates, self._weights)
-        self._meter = Meter(self._tables)
+            self._folder = ServerFolder(
+                snapshot_dir, interval, journal, self._gates, self._members, self._weights
+            )
+        self._journal: Journal | None = None
+        self._meter = Meter(self._tables, self._members)
         self._sessions: set[ServerSession] = set()
+        self._awaited: dict[int, Join] = {}  # an earlier server's clients, until they come back
         self._tasks = Tasks()
         self._pacer = Pacer()
         self._entered = False
         self._serving = False
         self._finished = False
-        self._closing = False
+        self._is_winding_down = self._closing = False
 
     @property
     def address(self) -> str:
@@ -111,21 +129,32 @@ class ReplayServer:
         if self._entered:
             raise RuntimeError("a ReplayServer runs once. Make a new one for the same tables.")
         self._entered = True
+        if any(gate.contents.journal for gate in self._gates.values()):
+            raise RuntimeError("another server keeps a journal of these tables. Close it first.")
+        folder = self._folder
         try:
-            if self._snapshots is not None:
-                await self._snapshots.open()
+            if folder is not None:
+                await folder.open()
+                self._journal = folder.journal
             for gate in self._gates.values():
-                await gate.begin_serving()
+                await gate.until_resumed()
+                gate.begin_serving()
+            self._awaited = dict(self._members.joined)
+            self._started = asyncio.get_running_loop().time()
             await self._host.open()
         except BaseException:
-            if self._snapshots is not None:
-                self._snapshots.abandon()
+            if folder is not None:
+                await to_the_end(folder.abandon())
             raise
         self._serving = True
+        self._deadline = PeerDeadline(self._settings.peer_timeout, self._give_up_waiting)
         self._meter.start()
         self._tasks.spawn(self._meter.run())
-        if self._snapshots is not None:
-            self._tasks.spawn(self._snapshots.run())
+        if folder is not None:
+            self._tasks.spawn(folder.save_on_time())
+        if folder is not None and self._journal is not None:
+            self._tasks.spawn(folder.save_on_size(self._journal))
+            self._tasks.spawn(self._report_failure())
         return self
 
     async def __aexit__(
@@ -134,23 +163,49 @@ class ReplayServer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._closing = True
+        self._deadline.cancel()
         try:
-            await self._host.close(error)
+            await self._wind_down()
         finally:
-            await to_the_end(self._shut_down(failing=error is not None))
+            self._closing = True
+            try:
+                await self._host.close(error)
+            finally:
+                await to_the_end(self._shut_down(failing=error is not None))
+
+    async def _wind_down(self) -> None:
+        """Make no more batches, and wait for word of the queues' rows that are on their way."""
+
+        def unsettled() -> list[Gate]:
+            present = {session.member.identity for session in self._sessions}
+            return [
+                gate
+                for gate in self._gates.values()
+                if any(each.drawn and each.holder in present for each in gate.contents.leases)
+            ]
+
+        self._is_winding_down = True
+        for session in self._sessions:
+            session.stop_drawing()
+        with contextlib.suppress(TimeoutError, aionet.Error):
+            async with asyncio.timeout(min(self._settings.peer_timeout, 1e9)):
+                if self._journal is not None:
+                    await self._journal.sync()
+                while gates := unsettled():
+                    await gates[0].changed.wait()
 
     async def _shut_down(self, failing: bool) -> None:
         self._serving = False
         await self._tasks.close()
-        if self._snapshots is not None:
-            try:
-                await self._snapshots.save()
-            except Exception:
-                if not failing:  # else it is in the log, and must not hide the block's own error
-                    raise
-            finally:
-                self._snapshots.release()
+        try:
+            if self._folder is not None:
+                await self._folder.close()
+        except Exception:
+            if not failing:  # else it is in the log, and must not hide the block's own error
+                raise
+        finally:
+            for identity in list(self._members.joined):  # the folder keeps them, if anything does
+                self._members.part(identity, for_good=False)
 
     async def finish(self, *, timeout: float | None = None) -> None:
         """Tell all clients that the work is over, and return once the connected ones have heard.
@@ -177,18 +232,18 @@ class ReplayServer:
     async def snapshot(self) -> Path:
         """Save all tables to `snapshot_dir` now, and return the file.
 
-        Each table pauses while it is written, and nothing else does. Meanwhile, a direct call on
-        its buffer would block the loop. Cancelling it waits for a save that has begun.
+        It holds the state of one moment, while writers and samplers go on. Writers wait only if
+        they outrun it by a fifth of a table. Cancelling it waits for a save that has begun.
 
         Raises:
             OSError: it could not be written. The last snapshot is whole.
         """
-        if self._snapshots is None:
+        if self._folder is None:
             raise RuntimeError("this ReplayServer has nowhere to save to. Pass snapshot_dir=.")
         if not self._serving:
             raise RuntimeError("this ReplayServer is not running. Save inside its `async with`.")
-        await self._snapshots.save()
-        return self._snapshots.path
+        await self._folder.save()
+        return self._folder.path
 
     def status(self) -> dict[str, Any]:
         """Return sizes, rates, memory, clients and who waits for whom, as data for JSON.
@@ -202,7 +257,8 @@ class ReplayServer:
             **self._meter.status(),
             "clients": sorted(clients, key=lambda client: client["name"]),
             "weights": dict(self._weights.versions),
-            "snapshots": None if self._snapshots is None else self._snapshots.status(),
+            "snapshots": None if self._folder is None else self._folder.status(),
+            "journal": None if self._journal is None else self._journal.status(),
         }
 
     async def publish(self, name: str, weights: Any) -> int:
@@ -211,6 +267,7 @@ class ReplayServer:
         Weights are anything that `aionet` can send, such as a `state_dict()`, on any device.
         Versions count from 1. It never waits for clients: a slow one skips versions.
 
+        Weights of over 64 MiB are copied off the loop, so leave them unchanged until it returns.
         Cancelling it publishes nothing.
 
         Raises:
@@ -223,31 +280,100 @@ class ReplayServer:
         if self._pacer.due():
             await asyncio.sleep(0)
             self._pacer.reset()
-        version = self._weights.version(name) + 1
-        published = freeze(version, weights, self._settings.max_message_bytes)
-        self._weights.put(name, published)
-        return version
+        return await self._weights.publish(name, weights, self._settings.max_message_bytes)
+
+    async def _until_journal_fails(self) -> None:
+        while self._journal is None or self._journal.failure is None:
+            await (asyncio.Event() if self._journal is None else self._journal.changed).wait()
+
+    async def _report_failure(self) -> None:
+        await self._until_journal_fails()
+        for gate in self._gates.values():
+            gate.settle()
+        for session in self._sessions:
+            session.report_failure()
+
+    def _make_way(self, name: str, identity: int) -> bool:
+        """Lose whoever has long been away under a newcomer's name. Return whether it may enter."""
+        long_ago = asyncio.get_running_loop().time() - _TAKEOVER_SECONDS
+        for session in self._sessions:
+            channel = session.channel
+            is_away = channel.broken_at is not None and channel.broken_at <= long_ago
+            if session.member.identity == identity or (channel.name == name and is_away):
+                channel.abort("a new session has taken its place")
+                return False  # until that session's rows have gone back
+        for member in list(self._awaited.values()):
+            if member.name == name and member.identity != identity:
+                if self._started > long_ago:
+                    return False
+                self._lose_awaited(member, "a new client has taken its name")
+        return True
+
+    def _give_up_waiting(self) -> None:
+        for member in list(self._awaited.values()):
+            seconds = self._settings.peer_timeout
+            self._lose_awaited(member, f"it did not come back within {seconds:g} s of the restart")
+
+    def _lose_awaited(self, member: Join, cause: str) -> None:
+        del self._awaited[member.identity]
+        self._members.part(member.identity, for_good=False)
+        self._report_loss(aionet.PeerLost(f"lost {member.name}: {cause}", member.name, 0))
 
     async def _serve(self, conversation: Conversation) -> None:
         channel = conversation.channel
+        member = self._members.join(channel.identity, channel.name)
+        self._awaited.pop(member.identity, None)
         session = ServerSession(
-            conversation, self._gates, self._weights, self.status, self._settings
+            conversation,
+            member,
+            self._gates,
+            self._journal,
+            self._weights,
+            self.status,
+            self._settings,
         )
         self._sessions.add(session)
+        if self._is_winding_down:
+            session.stop_drawing()
         if self._finished:
             session.finish()
+        has_left, loss = False, None
         try:
             loss = await session.run()
+            has_left = loss is None and channel.parser.ended
         finally:
             self._sessions.remove(session)
-        if loss is None or self._closing or self._finished:
+            may_go_on = self._closing and self._journal and member.identity > 0
+            if has_left or self._finished or not may_go_on:
+                self._members.part(member.identity, for_good=has_left)
+        if loss is not None:
+            self._report_loss(loss)
+
+    def _report_loss(self, loss: aionet.PeerLost) -> None:
+        if self._closing or self._finished:
             return
-        _log.warning("client lost", client=channel.name, reason=str(loss))
+        _log.warning("client lost", client=loss.peer, reason=str(loss))
         if self._on_peer_lost is not None:
             try:
                 self._on_peer_lost(loss)
             except Exception:
-                _log.exception("on_peer_lost failed", client=channel.name)
+                _log.exception("on_peer_lost failed", client=loss.peer)
+
+
+async def until_journal_fails(server: ReplayServer) -> None:
+    await server._until_journal_fails()
+
+
+def _check_journal(journal: object, folder: object, tables: Mapping[str, Table]) -> None:
+    if not isinstance(journal, bool):
+        raise TypeError(f"journal must be True or False, not {journal!r:.100}.")
+    if journal and folder is None:
+        raise ValueError("journal=True needs a folder for its files. Pass snapshot_dir= too.")
+    if journal and len({id(table.buffer) for table in tables.values()}) < len(tables):
+        raise ValueError(
+            "two of these tables have the same buffer, which a journal could not follow. "
+            "Give each its own."
+        )
 
 
 def _check_tables(tables: Mapping[str, Table]) -> dict[str, Table]:

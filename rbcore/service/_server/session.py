@@ -1,6 +1,8 @@
 """The server's end of one client's connection."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import aionet
@@ -14,8 +16,11 @@ from aionet._internal import (
     check_count,
     get_logger,
 )
+from rbcore.service._journal.journal import Journal
 from rbcore.service._protocol import CALLER_ERRORS, pack_error
+from rbcore.service._server.members import Join
 from rbcore.service._server.table_port import TablePort
+from rbcore.service._table.changes import NO_CALL
 from rbcore.service._table.draws import DRAWS
 from rbcore.service._table.gate import Gate
 from rbcore.service._weights import WeightStore
@@ -23,9 +28,17 @@ from rbcore.service._weights import WeightStore
 _log = get_logger(__name__)
 
 # Each is a method of `TablePort`, of `Access` or of `ServerSession`. Every argument is untrusted.
-PORT_OPERATIONS = frozenset({"open", "size", "get", "draw"})
-CHANGE_OPERATIONS = frozenset({"update_priorities", "update", "delete", "clear"})
-SESSION_OPERATIONS = frozenset({"latest", "status", "explain"})
+PORT_OPERATIONS = frozenset({"open", "size", "get", "settle", "recall", "refund"})
+DRAW_OPERATIONS = frozenset({"draw", "take"})
+CHANGE_OPERATIONS = frozenset(
+    {"update_priorities", "update", "delete", "clear", "ack", "release", "release_all"}
+)
+SESSION_OPERATIONS = frozenset({"join", "latest", "status", "explain"})
+
+# With a journal, these are answered only once all that came before is on disk. The first kind
+# promises just that. The second keeps its place behind the first, or tells of what is on its way.
+_PROMISES = CHANGE_OPERATIONS - {"update_priorities"} | {"settle"}
+_FOLLOWERS = frozenset({"join", "open", "explain"})
 
 
 class ServerSession:
@@ -34,32 +47,48 @@ class ServerSession:
     def __init__(
         self,
         conversation: Conversation,
+        member: Join,
         gates: Mapping[str, Gate],
+        journal: Journal | None,
         weights: WeightStore,
         server_status: Callable[[], dict[str, Any]],
         settings: ChannelSettings,
     ) -> None:
         self.channel = conversation.channel
-        self._conversation = conversation
+        self.member = member
+        self._conversation, self._journal = conversation, journal
         self._gates, self._weights = gates, weights
         self._server_status, self._settings = server_status, settings
-        # Both pools of calls, and for each table one that asks whether rows are held back.
-        slots = 2 * CALL_SLOTS + len(gates)
+        # Both pools of calls, and for each table one that asks whether rows are held back. A client
+        # with an identity also has calls that follow from its draws, made or still open.
+        slots = (4 if member.identity > 0 else 2) * CALL_SLOTS + len(gates)
         self._answerer = Answerer(conversation, self._start, _describe, slots=slots, copy=False)
         self._ports: dict[str, TablePort] = {}
         self._awaited_weights: list[str] = []
-        self._finished = False
+        self._finished = self._is_closing = False
 
     async def run(self) -> aionet.PeerLost | None:
-        """Serve the client until it goes, and return the loss unless it ended cleanly.
-
-        However it ends, cancelling included, the client's streams are closed.
-        """
+        """Serve the client until it goes, and return the loss unless it ended cleanly."""
         try:
             ending = await self._conversation.run(self._handle)
         finally:
             self._stop_serving()
+            for port in self._ports.values():
+                port.let_go()
         return ending if isinstance(ending, aionet.PeerLost) else None
+
+    def stop_drawing(self) -> None:
+        self._is_closing = True
+        for port in self._ports.values():
+            port.is_closing = True
+
+    def report_failure(self) -> None:
+        """Tell the client that the journal has failed."""
+        assert self._journal is not None
+        if self.member.identity > 0 and not self._finished:
+            self._conversation.post(("failed", str(self._journal.failure)))
+        for port in self._ports.values():
+            port.refuse_unconfirmed()
 
     def finish(self) -> None:
         """Tell the client that the work is over. Nothing is sent, or taken, after that."""
@@ -91,6 +120,12 @@ class ServerSession:
             ],
         }
 
+    async def join(self) -> dict[str, Any]:
+        """A client that finds the same `membership` as in its last session can go on from that."""
+        if self._journal is not None and self._journal.failure is not None:
+            self.report_failure()
+        return {"membership": self.member.owner, "journal": self._journal is not None}
+
     async def latest(self, name: str, newer_than: int, inherited: bool) -> tuple[Any, ...]:
         newer_than = check_count("newer_than", newer_than, least=0)
         if newer_than >= 1 << 62:
@@ -114,7 +149,8 @@ class ServerSession:
 
     def _stop_serving(self) -> None:
         self._answerer.stop()  # before closing the ports, which may wake a draw
-        log = _log.info if self._finished else _log.warning
+        will_send_again = self._is_closing and self._journal and self.member.identity > 0
+        log = _log.info if self._finished or will_send_again else _log.warning
         for port in self._ports.values():
             if rows := port.close():
                 log(
@@ -123,6 +159,11 @@ class ServerSession:
 
     def _handle(self, message: object) -> None:
         if self._finished:
+            # Nothing else is taken now, but rows that the client has had must not come back.
+            match message:
+                case (str("call"), _, str("settle"), (str(name), int(call), bool(delivered))):
+                    with contextlib.suppress(KeyError):
+                        self._conversation.tasks.start(self._ports[name].settle(call, delivered))
             return
         match message:
             case (str("chunk"), str(name), int(count), list(arrays)):
@@ -133,33 +174,70 @@ class ServerSession:
                 self._answerer.handle(message)
 
     def _start(self, request: Request) -> None:
-        operation, args = request.operation, request.args
-        if operation in PORT_OPERATIONS:
+        operation, args, call = request.operation, request.args, request.number
+        if not 0 <= call <= 1 << 62:
+            raise ValueError(f"a call's number must be from 0 to 2**62, not {call}.")
+        port = None
+        if operation in DRAW_OPERATIONS:
+            work = getattr(port := self._port(*args[:1]), operation)(*args[1:], call=call)
+        elif operation in PORT_OPERATIONS:
             work = getattr(self._port(*args[:1]), operation)(*args[1:])
         elif operation in CHANGE_OPERATIONS:
-            work = getattr(self._port(*args[:1]).access, operation)(*args[1:])
+            # Only a client that can outlive a restart ever sends a change twice.
+            call = call if self._journal and self.member.identity > 0 else NO_CALL
+            work = getattr(self._port(*args[:1]).access, operation)(*args[1:], call=call)
         elif operation in DRAWS:
-            work = self._port(*args[:1]).draw_with_weights(operation, args[1:-2], *args[-2:])
+            port = self._port(*args[:1])
+            work = port.draw_with_weights(operation, args[1:-2], *args[-2:], call=call)
         elif operation in SESSION_OPERATIONS:
             work = getattr(self, operation)(*args)
         else:
             raise ValueError(
                 f"this server has no operation {operation!r:.100}. Upgrade the server."
             )
+        if self._journal is not None:
+            work = self._hold_answer(request, work, port, self._journal)
         request.answer_with(work, at_once=True)
+
+    async def _hold_answer(
+        self, request: Request, work: Awaitable[object], port: TablePort | None, journal: Journal
+    ) -> object:
+        value = await work
+        if port is not None and request.number in port.unsynced:
+            is_promise = port.access.gate.consumes
+        elif (is_promise := request.operation in _PROMISES) or request.operation in _FOLLOWERS:
+            port = None
+        else:
+            return value
+        request.is_committed = True
+        journal.after_sync(functools.partial(_answer, request, value, port, journal, is_promise))
+        return None
 
     def _port(self, name: str) -> TablePort:
         if name not in self._ports:
             if name not in self._gates:
                 known = ", ".join(map(repr, self._gates)) or "no tables"
                 raise KeyError(f"there is no table {name!r:.100}. The server has {known}.")
-            gate = self._gates[name]
-            self._ports[name] = TablePort(name, gate, self._conversation, self._settings)
+            port = TablePort(
+                name, self._gates[name], self.member, self._conversation, self._settings
+            )
+            self._ports[name], port.is_closing = port, self._is_closing
         return self._ports[name]
 
 
+def _answer(
+    request: Request, value: object, port: TablePort | None, journal: Journal, is_promise: bool
+) -> None:
+    if port is not None:
+        del port.unsynced[request.number]
+    if journal.failure is None or not is_promise:
+        request.answer(value)
+    elif request.operation != "settle":  # which stays open, and so goes to the next server
+        request.fail(journal.failure)
+
+
 def _describe(request: Request, error: BaseException) -> tuple[str, str]:
-    if not isinstance(error, CALLER_ERRORS):
+    if not isinstance(error, (*CALLER_ERRORS, aionet.Error)):
         client = request.answerer.conversation.channel.name
         _log.error("a call failed", client=client, exc_info=error)
     return pack_error(error)

@@ -4,11 +4,12 @@ import asyncio
 import resource
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rbcore.service._server.members import Members
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.table import Table
 
@@ -18,8 +19,8 @@ _RATE_SECONDS = 10
 class Meter:
     """Notes the tables' counts each second, so that rates do not depend on who asks when."""
 
-    def __init__(self, tables: Mapping[str, Table]) -> None:
-        self._tables = tables
+    def __init__(self, tables: Mapping[str, Table], members: Members) -> None:
+        self._tables, self._members = tables, members
         self._marks: deque[tuple[float, dict[str, tuple[int, int]]]] = deque(maxlen=_RATE_SECONDS)
         self.start()
 
@@ -51,6 +52,9 @@ class Meter:
         then, counts = self._marks[0]
         seconds = max(time.monotonic() - then, 1e-9)
         inserted, sampled = counts[name]
+        taken: Counter[str] = Counter()
+        for holder, rows in gate.contents.leases.taken().items():
+            taken[self._members.name_of(holder)] += rows
         return {
             "size": len(table),
             "capacity": table.buffer.capacity,
@@ -58,9 +62,11 @@ class Meter:
             "limiter": repr(table.limiter),
             "rows_inserted": table.rows_inserted,
             "rows_sampled": table.rows_sampled,
+            "rows_taken": dict(sorted(taken.items())),
+            "rows_acked": gate.contents.acked,
             "stale_updates": table.buffer.stale_updates,
             "inserts_per_second": (table.rows_inserted - inserted) / seconds,
-            "samples_per_second": (table.rows_sampled - sampled) / seconds,
+            "samples_per_second": max(table.rows_sampled - sampled, 0) / seconds,
             "waiting_writers": sorted({feed.name for feed in gate.feeds}),
             "waiting_samplers": sorted({waiter.name for waiter in gate.waiters}),
             "waiting": _who_waits(gate),
@@ -69,7 +75,9 @@ class Meter:
 
 def _who_waits(gate: Gate) -> str | None:
     if gate.paused:
-        return "all wait for a snapshot"
+        return "all wait while the table is restored or indexed"
+    if gate.stalled:
+        return "writers wait for the disk"
     starved = gate.is_starved()
     if gate.feeds:
         return (

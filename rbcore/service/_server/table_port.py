@@ -1,11 +1,12 @@
 """The server's end of one client's use of one table: its chunks, its credit and its batches."""
 
-import secrets
+import functools
 from collections import deque
 from typing import Any
 
 import numpy as np
 
+import aionet
 from aionet._internal import ChannelSettings, Conversation, ProtocolError, check_count
 from rbcore.service._protocol import (
     CALLER_ERRORS,
@@ -14,8 +15,9 @@ from rbcore.service._protocol import (
     chunk_cost,
     pack_error,
 )
-from rbcore.service._table.access import Access
-from rbcore.service._table.changes import SetSchema
+from rbcore.service._server.members import Join
+from rbcore.service._table.access import Access, Use
+from rbcore.service._table.changes import Count, SetSchema, Settle
 from rbcore.service._table.draws import DRAWS, Draw, Drawn, GroupDraw, WindowDraw
 from rbcore.service._table.gate import Feed, Gate
 
@@ -24,21 +26,36 @@ _ID_AND_WEIGHT_BYTES = 17  # and a window's mask
 
 
 class TablePort:
-    """Adds to a client's `access` what only the network needs. Every argument is untrusted."""
+    """Adds to a client's `access` what only the network needs. Every argument is untrusted.
+
+    Attributes:
+        unsynced: by call, the size of each batch that may leave only once the journal is synced.
+        is_closing: the server is about to close, and so makes no more batches.
+    """
 
     def __init__(
-        self, name: str, gate: Gate, conversation: Conversation, settings: ChannelSettings
+        self,
+        name: str,
+        gate: Gate,
+        member: Join,
+        conversation: Conversation,
+        settings: ChannelSettings,
     ) -> None:
         self.name = name
-        self.access = Access(gate, conversation.channel.name, gate.tag, conversation)
+        self.access = Access(gate, member.identity, member.name, gate.tag, self)
         self.open_draws = 0
-        self._gate, self._core = gate, gate.contents.core
+        self.unsynced: dict[int, int] = {}
+        self.is_closing = False
+        self._gate, self._core, self._journal = gate, gate.contents.core, gate.contents.journal
         self._conversation, self._settings = conversation, settings
-        self._feed: Feed | None = None  # until the first chunk
+        self._feed = Feed(member.identity, member.owner, member.name, self._on_insert)
+        self._is_lasting = member.identity > 0 and self._journal is not None
+        settles = self._is_lasting or (member.identity > 0 and gate.queue is not None)
+        self._use = Use.CONFIRMED if settles and gate.consumes else Use.SPENT
         self._is_closed = False
         self._costs: deque[int] = deque()
         self._cost_received = self._cost_done = 0
-        self._rows_received = self._rows_done = self._rows_rejected = 0
+        self._rows_received = self._rows_done = self._rows_rejected = self._rows_reported = 0
 
     @property
     def rows_inserted(self) -> int:
@@ -48,31 +65,49 @@ class TablePort:
     def rows_waiting(self) -> int:
         return self._rows_received - self._rows_done
 
+    @property
+    def busy(self) -> bool:
+        """No batch is made for a client that could not take it now."""
+        conversation = self._conversation
+        if self.is_closing or conversation.busy or not conversation.channel.connected:
+            return True
+        return bool(self.unsynced) and sum(self.unsynced.values()) >= self._settings.queue_bytes
+
+    async def until_idle(self) -> None:
+        while self.busy:
+            await self._conversation.channel.progress.wait()
+
     async def open(self, schema: Any) -> dict[str, Any]:
         """Describe the table, which first takes `schema` if it has none."""
         if schema is not None and not self._core.checker.has_schema:
-            await self.access.change(SetSchema(schema))
-        consumes = self._gate.contents.buffer.max_uses is not None
+            await self.access.change(lambda: SetSchema(schema))
+        gate, queue = self._gate, self._gate.queue
+        size = gate.contents.buffer.capacity if queue is None or not queue.size else queue.size
         return {
             "layout": self._core.description(),
             "window": self._settings.queue_bytes,
             "max_message_bytes": self._settings.max_message_bytes,
-            "consumes": consumes,
-            "prefetchable": self._core.draws_at_random and not consumes,
+            "consumes": gate.consumes,
+            "prefetchable": self._core.draws_at_random and not gate.consumes,
             "draw": True,
+            "queue": None if queue is None else {"size": size, "lease": queue.lease},
+            "settles": self._use is Use.CONFIRMED,
+            "written": gate.contents.written_by(self.access.author),
         }
 
     async def size(self) -> int:
         return self._gate.size
 
     def close(self) -> int:
-        """End the client's streams, and return how many of its rows never went in."""
+        """Take no more of the client's rows, and return how many of them never went in."""
         rows, self._rows_received = self.rows_waiting, self._rows_done
         self._is_closed = True
-        if self._feed is not None:
-            self._gate.end_streams(self._feed)
-            self._feed = None
+        self._gate.withdraw(self._feed)
         return rows
+
+    def let_go(self) -> None:
+        """Break the cycle with `access`, which would pin the client's buffers."""
+        self.access = Access(self._gate, self.access.author, self.access.name)
 
     # Writing
 
@@ -95,27 +130,51 @@ class TablePort:
         if self._is_closed:
             return
         try:
+            self.access.check_journal()
             rows = self._core.checker.chunk(arrays)
             if len(rows) != count:
                 raise ValueError(f"a chunk of {count} rows holds {len(rows)}.")
+        except aionet.Error:
+            self.refuse_unconfirmed()
         except CALLER_ERRORS as error:
+            if self._is_lasting:  # after a restart, it could not tell which rows to send again
+                self._conversation.channel.abort(f"its rows do not fit the table: {error}")
+                return
             self._rows_rejected += count
             self._report("rejected", self._rows_rejected, *pack_error(error))
             self._confirm(count, cost)
-            return
-        if self._feed is None:
-            # Random, so that it also differs from the owners in a buffer loaded from a file.
-            self._feed = Feed(1 + secrets.randbits(62), self.access.name, self._on_insert)
-        self._costs.append(cost)
-        self._gate.offer(self._feed, rows)
+        else:
+            self._costs.append(cost)
+            self._gate.offer(self._feed, rows)
+
+    def refuse_unconfirmed(self) -> None:
+        """The journal has failed. A client that knows it keeps its rows for the next server."""
+        assert self._journal is not None
+        assert self._journal.failure is not None
+        if not self._is_lasting and (rows := self._rows_received - self._rows_reported):
+            self._rows_rejected += rows
+            self._rows_done = self._rows_reported = self._rows_received
+            self._cost_done = self._cost_received
+            self._report("rejected", self._rows_rejected, *pack_error(self._journal.failure))
+            self._report("written", self._rows_done, self._cost_done)
 
     def _on_insert(self, first_id: int, count: int, finished: bool) -> None:
-        self._confirm(count, self._costs.popleft() if finished else 0)
+        if count:
+            self._confirm(count, self._costs.popleft() if finished else 0)
 
     def _confirm(self, count: int, cost: int) -> None:
         self._rows_done += count
         self._cost_done += cost
-        self._report("written", self._rows_done, self._cost_done)
+        if self._journal is None:
+            self._report("written", self._rows_done, self._cost_done)
+        else:
+            totals = self._rows_done, self._cost_done
+            self._journal.after_sync(functools.partial(self._report_synced, *totals))
+
+    def _report_synced(self, rows: int, cost: int) -> None:
+        if not (self._gate.has_failed or self._is_closed):
+            self._rows_reported = rows
+            self._report("written", rows, cost)
 
     def _report(self, kind: str, *totals: Any) -> None:
         self._conversation.report((kind, self.name), (kind, self.name, *totals))
@@ -127,17 +186,39 @@ class TablePort:
         return await self.access.get(ids)
 
     async def draw(
-        self, operation: str, args: tuple[Any, ...], wait: bool, max_bytes: int
+        self, operation: str, args: tuple[Any, ...], wait: bool, max_bytes: int, *, call: int
     ) -> list[Drawn] | None:
         """Draw with masses, from which the client gets the table's own weights for any beta."""
-        return await self._draw(DRAWS[operation].of(*args), wait, max_bytes) or None
+        return await self._draw(DRAWS[operation].of(*args), self._use, call, wait, max_bytes)
+
+    async def take(self, count: int, max_bytes: int, *, call: int) -> list[Drawn] | None:
+        return await self._draw(Draw.of(count, False), Use.TAKEN, call, True, max_bytes)
+
+    async def settle(self, draw_call: int, delivered: bool) -> None:
+        """Out of turn, since it must not wait behind a draw that waits for it."""
+        settle = Settle(check_count("call", draw_call, least=0, most=1 << 62), bool(delivered))
+        await self._gate.until_resumed()
+        self._gate.apply(settle, self.access.author)
+
+    async def recall(self, draw_call: int) -> list[Drawn] | None:
+        """Return what an earlier server drew for this call, if it did."""
+        account = self._gate.contents.accounts.get(self.access.author)
+        batch = None if account is None else account.batches.get(draw_call)
+        return None if batch is None else [tuple(drawn) for drawn in batch]
+
+    async def refund(self, rows: int) -> None:
+        """Take back the count of prefetched rows that the client has dropped."""
+        rows = min(check_count("rows", rows), self.access.rows_sampled)
+        if not self._gate.consumes:
+            self.access.rows_sampled -= rows
+            self._gate.apply_soon(Count(-rows), self.access.author)
 
     async def draw_with_weights(
-        self, operation: str, args: tuple[Any, ...], wait: bool, max_bytes: int
+        self, operation: str, args: tuple[Any, ...], wait: bool, max_bytes: int, *, call: int
     ) -> Any:
         """Draw for a client that lacks `draw`, and raises the weights to its own beta."""
         draw = DRAWS[operation].of(*args)
-        if not (drawn := await self._draw(draw, wait, max_bytes)):
+        if not (drawn := await self._draw(draw, Use.SPENT, call, wait, max_bytes)):
             return None
         batches = draw.batches(drawn, 1.0)
         packed = [(dict(batch), batch.ids, batch.weights) for batch in batches]
@@ -145,13 +226,18 @@ class TablePort:
             return packed
         return (*packed[0], batches[0].mask) if isinstance(draw, WindowDraw) else packed[0]
 
-    async def _draw(self, draw: Draw, wait: bool, max_bytes: int) -> list[Drawn]:
+    async def _draw(
+        self, draw: Draw, use: Use, call: int, wait: bool, max_bytes: int
+    ) -> list[Drawn] | None:
         def choose() -> list[Drawn]:
-            self._check_size(draw.rows, max_bytes)  # the table may have had no schema before
+            most = self._check_size(draw.rows, max_bytes)  # it may have had no schema before
             if not isinstance(draw, GroupDraw):
                 return draw.choose(self._core)
-            self._check_groups(draw, max_bytes)
-            groups = draw.choose(self._core)
+            try:
+                groups = self._core.sample_groups(draw.count, draw.by, draw.replace, most)
+            except OverflowError:
+                self._check_size(most + 1, max_bytes, at_least=True)
+                raise
             self._check_size(len(draw.ids_in(groups)), max_bytes, draw.count)
             return groups
 
@@ -163,21 +249,23 @@ class TablePort:
         self._check_size(draw.rows, max_bytes)
         self.open_draws += 1
         try:
-            return await self.access.draw(draw, wait=wait, choose=choose)
+            drawn = await self.access.draw(draw, use, call=call, wait=wait, choose=choose)
         finally:
             self.open_draws -= 1
+        if drawn and self._journal is not None:
+            ids = draw.ids_in(drawn)
+            if self._gate.consumes or self.access.shows_unsynced(ids):
+                self.unsynced[call] = len(ids) * self._core.batch_row_bytes
+        return drawn or None
 
-    def _check_groups(self, draw: GroupDraw, max_bytes: int) -> None:
-        """A group's size is known only once it is drawn, so judge a large draw by one group."""
-        if draw.replace and draw.count * self._gate.size > 4 * MAX_BATCH_ROWS:
-            ((_, typical, _, _),) = self._core.sample_groups(1, draw.by, True)
-            if draw.count * len(typical) > 4 * MAX_BATCH_ROWS:
-                self._check_size(draw.count * len(typical), max_bytes)
-
-    def _check_size(self, rows: int, max_bytes: int, batches: int = 1) -> None:
+    def _check_size(
+        self, rows: int, max_bytes: int, batches: int = 1, *, at_least: bool = False
+    ) -> int:
+        """Refuse a batch that is too large, and return the most rows that one may have."""
+        what = f"a batch of {rows}{' or more' if at_least else ''} rows"
         if rows > MAX_BATCH_ROWS:
             raise ValueError(
-                f"a batch of {rows} rows is over the limit of {MAX_BATCH_ROWS} for one call. "
+                f"{what} is over the limit of {MAX_BATCH_ROWS} for one call. "
                 "Ask for smaller batches."
             )
         limit = min(check_count("max_message_bytes", max_bytes), self._settings.max_message_bytes)
@@ -185,6 +273,7 @@ class TablePort:
         size = rows * row_bytes + batches * _MESSAGE_OVERHEAD
         if size > limit:
             raise ValueError(
-                f"a batch of {rows} rows takes about {size} bytes, but max_message_bytes is "
+                f"{what} takes about {size} bytes, but max_message_bytes is "
                 f"{limit}. Ask for smaller batches, or raise it on the server and the client."
             )
+        return min(MAX_BATCH_ROWS, (limit - _MESSAGE_OVERHEAD) // row_bytes)

@@ -1,5 +1,7 @@
 """The one path from a caller to a table, for the server's own process and for clients alike."""
 
+import enum
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -7,11 +9,16 @@ import numpy as np
 
 from aionet._internal import Line
 from rbcore.service._table.changes import (
+    NO_CALL,
+    Ack,
     Change,
     Clear,
+    Count,
     Delete,
     Ids,
+    Release,
     SetPriorities,
+    Take,
     Update,
     UseUp,
 )
@@ -30,62 +37,114 @@ class Outlet(Protocol):
     async def until_idle(self) -> None: ...
 
 
+class Use(enum.Enum):
+    """What becomes of the rows that a draw chooses from a table with `max_uses`."""
+
+    SPENT = enum.auto()
+    # Spent as well, but its call has to be settled. A queue's rows go back unless they arrive.
+    CONFIRMED = enum.auto()
+    TAKEN = enum.auto()
+
+
 class Access:
     """One caller's calls on one table. They take effect in the order made, or not at all.
 
     Only what the limiter holds back is passed by later calls. Each coroutine here runs straight
-    through if it can, and does not suspend again once it has had its effect.
+    through if it can, and does not suspend again once it has had its effect. A change with the
+    number of a `call` that the table has applied before is not applied again.
 
     Args:
-        name: what the status calls this caller.
+        author: who this caller is to the table.
+        name: what the status calls it.
         tag: how its ids differ from the buffer's, if they do.
     """
 
     def __init__(
-        self, gate: Gate, name: str, tag: Tag | None = None, outlet: Outlet | None = None
+        self,
+        gate: Gate,
+        author: int,
+        name: str,
+        tag: Tag | None = None,
+        outlet: Outlet | None = None,
     ) -> None:
-        self.gate, self.name = gate, name
+        self.gate, self.author, self.name = gate, author, name
         self.rows_sampled = 0
-        self._core = gate.contents.core
+        self._contents, self._core = gate.contents, gate.contents.core
         self._tag, self._outlet = tag, outlet
         self._line = Line()
 
     @property
     def is_free(self) -> bool:
         """Whether a call would have its turn at once."""
-        return not (self._line.length or self.gate.paused)
+        return not (self._line.length or self._is_held())
 
-    async def in_order(self, step: Callable[[], _T], *, makes_batch: bool = False) -> _T:
-        """Call `step` after the caller's earlier ones, while the table is not paused."""
+    async def in_order(
+        self,
+        step: Callable[[], _T],
+        *,
+        makes_batch: bool = False,
+        fits: Callable[[], bool] | None = None,
+    ) -> _T:
+        """Call `step` after the caller's earlier ones, once the table can take it and it `fits`."""
         outlet = self._outlet if makes_batch else None
-        if self.is_free and not (outlet and outlet.busy):
+        if self.is_free and not (outlet and outlet.busy) and (fits is None or fits()):
             return step()
         async with self._line:
-            while self.gate.paused or (outlet and outlet.busy):
-                await self.gate.until_resumed()
-                if outlet:
+            while True:
+                if outlet and outlet.busy:
                     await outlet.until_idle()
-            return step()
+                elif self._is_held() or (fits is not None and not fits()):
+                    await self.gate.a_while()
+                else:
+                    return step()
 
-    async def update_priorities(self, ids: Any, priorities: Any) -> None:
+    async def update_priorities(self, ids: Any, priorities: Any, *, call: int = NO_CALL) -> None:
         rows = self._own_ids(ids)
-        await self.change(SetPriorities(rows, self._core.checker.priorities(priorities, len(rows))))
+        change = SetPriorities(rows, self._core.checker.priorities(priorities, len(rows)))
+        await self.change(lambda: change, len(rows), call=call)
 
-    async def update(self, ids: Any, columns: Any) -> None:
+    async def update(self, ids: Any, columns: Any, *, call: int = NO_CALL) -> None:
         rows, checker = self._own_ids(ids), self._core.checker
-        # Checked in its turn, since an earlier call may yet set the schema.
-        await self.in_order(
-            lambda: self.gate.apply(Update(rows, checker.columns(columns, len(rows))))
-        )
 
-    async def delete(self, ids: Any) -> None:
-        await self.change(Delete(self._own_ids(ids)))
+        def check() -> Update:  # in its turn, since an earlier call may yet set the schema
+            return Update(rows, checker.columns(columns, len(rows)))
 
-    async def clear(self) -> None:
-        await self.change(Clear())
+        await self.change(check, len(rows), whole=True, call=call)
 
-    async def change(self, change: Change) -> None:
-        await self.in_order(lambda: self.gate.apply(change))
+    async def delete(self, ids: Any, *, call: int = NO_CALL) -> None:
+        if len(rows := self._own_ids(ids)):
+            await self.change(lambda: Delete(rows), len(rows), call=call)
+        else:
+            await self.in_order(lambda: None)
+
+    async def clear(self, *, call: int = NO_CALL) -> None:
+        await self.change(Clear, -1, call=call)
+
+    async def ack(self, ids: Any, *, call: int = NO_CALL) -> None:
+        self._check_queue("ack")
+        rows = self._own_ids(ids)
+        await self.change(lambda: Ack(rows), call=call)
+
+    async def release(self, ids: Any, *, call: int = NO_CALL) -> None:
+        self._check_queue("release")
+        rows = self._own_ids(ids)
+        await self.change(lambda: Release(rows), call=call)
+
+    async def release_all(self, *, call: int = NO_CALL) -> None:
+        self._check_queue("release")
+        await self.change(lambda: Release(None), call=call)
+
+    async def change(
+        self, make: Callable[[], Change], rows: int = 0, *, whole: bool = False, call: int = NO_CALL
+    ) -> None:
+        """Apply a change in its turn. `rows` and `whole` are as for `Core.can_spare`."""
+
+        def step() -> None:
+            self.check_journal()
+            if not self._contents.has_applied(self.author, call):
+                self.gate.apply(make(), self.author, call)
+
+        await self.in_order(step, fits=functools.partial(self._core.can_spare, rows, whole))
 
     async def get(self, ids: Any) -> tuple[Any, ...]:
         """Return the columns, the ids and the weights."""
@@ -95,16 +154,24 @@ class Access:
         return columns, given, np.ones(len(given), np.float32)
 
     async def draw(
-        self, draw: Draw, *, wait: bool = True, choose: Callable[[], list[Drawn]] | None = None
+        self,
+        draw: Draw,
+        use: Use = Use.SPENT,
+        *,
+        call: int = NO_CALL,
+        wait: bool = True,
+        choose: Callable[[], list[Drawn]] | None = None,
     ) -> list[Drawn]:
         """Draw once the limiter allows it. Without `wait`, return no batch if it does not now.
 
         `choose` takes the place of `draw.choose`, and may refuse what it finds at no loss.
         """
         gate, outlet = self.gate, self._outlet
-        draw.check(gate.contents.buffer)
+        if use is Use.TAKEN:
+            self._check_queue("take")
+        draw.check(self._contents.buffer)
         gate.limiter._check_draw(draw.rows, draw.least)
-        while not await self.in_order(lambda: gate.is_next(draw), makes_batch=True):
+        while not await self._is_next(draw):
             if not wait:
                 return []
             await gate.until_next(draw, self.name)
@@ -112,16 +179,61 @@ class Access:
                 break
             gate.settle()
         try:
+            if gate.consumes:
+                self.check_journal()
             drawn = draw.choose(self._core) if choose is None else choose()
-            use = UseUp(draw.ids_in(drawn))
+            ids = draw.ids_in(drawn)
         except BaseException:
             gate.settle()
             raise
-        gate.apply(use)
-        self.rows_sampled += len(use.ids)
-        if self._tag is None:
-            return drawn
-        return [(columns, self._tag.apply(ids), *rest) for columns, ids, *rest in drawn]  # type: ignore[misc]
+        if self._tag is not None:
+            drawn = [(columns, self._tag.apply(own), *rest) for columns, own, *rest in drawn]  # type: ignore[misc]
+        change: Change
+        if not gate.consumes:
+            change = Count(len(ids))
+        elif gate.queue is not None and use is not Use.SPENT:
+            change = Take(ids, drawn=use is Use.CONFIRMED)
+        else:
+            change = UseUp(ids, drawn if use is Use.CONFIRMED else None)
+        gate.apply(change, self.author, call)
+        self.rows_sampled += len(ids)
+        return drawn
+
+    def check_journal(self) -> None:
+        if self._contents.journal is not None:
+            self._contents.journal.check()
+
+    def shows_unsynced(self, ids: Ids) -> bool:
+        """Whether a crash could take back any of these rows."""
+        first = self._contents.first_unsynced_id()
+        offset = 0 if self._tag is None else self._tag.offset
+        return first is not None and int(ids.max(initial=-1)) >= first + offset
+
+    async def _is_next(self, draw: Draw) -> bool:
+        gate, index = self.gate, draw.index
+
+        def step() -> bool | None:
+            if gate.consumes:
+                self.check_journal()
+            return gate.is_next(draw) if index is None or self._core.is_indexed(*index) else None
+
+        while (is_next := await self.in_order(step, makes_batch=True)) is None:
+            assert index is not None
+            await gate.lend(functools.partial(self._core.build_index, *index))
+        return is_next
+
+    def _is_held(self) -> bool:
+        gate, journal = self.gate, self._contents.journal
+        if gate.paused or (journal is not None and journal.is_full):
+            return True
+        return gate.stalled and any(feed.author == self.author for feed in gate.feeds)
+
+    def _check_queue(self, operation: str) -> None:
+        if self.gate.queue is None:
+            raise ValueError(
+                f"{operation} needs a table whose limiter is a Queue, but this one has "
+                f"{self.gate.limiter!r}. Use sample, or make the table with limiter=Queue()."
+            )
 
     def _own_ids(self, ids: Any) -> Ids:
         checked = self._core.checker.ids(ids)

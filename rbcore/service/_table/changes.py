@@ -1,82 +1,127 @@
-"""Every way in which a table can change, as plain values, and the one place that applies them.
+"""Every way in which a table can change, as plain values. `Contents.apply` makes them.
 
 A change has been checked by the time that it exists, and names all that it depends on. So the
 same changes, applied in the same order to the same table, always give the same rows and ids.
+The journal stores each by its class's name and its fields' order, so those can never change.
 """
 
-from dataclasses import dataclass
-from typing import Any, assert_never
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rbcore._buffer import ArrayBuffer
-from rbcore._rows.schema import Rows
+if TYPE_CHECKING:
+    Ids = NDArray[np.int64]
+    Floats = NDArray[np.float64]
+else:
+    Ids = Floats = np.ndarray  # msgspec needs the class itself
 
-Ids = NDArray[np.int64]
+# An author is a client's identity, which is negative if the server made it up, or else this.
+LOCAL = 0
+NO_CALL = -1
 
 
-@dataclass(slots=True)
-class Add:
+class Fact(msgspec.Struct, array_like=True, tag=True, gc=False):
+    """Anything that the journal records."""
+
+
+class Add(Fact):
     """Rows `start` to `stop` of `rows`. Their streams and groups are the `owner`'s own."""
 
-    rows: Rows
+    rows: Any  # a `Rows`, or in the journal a chunk
     owner: int
     start: int
     stop: int
 
 
-@dataclass(slots=True)
-class Update:
+class Update(Fact):
     ids: Ids
     columns: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Delete:
+class Delete(Fact):
     ids: Ids
 
 
-@dataclass(slots=True)
-class Clear:
+class Clear(Fact):
     pass
 
 
-@dataclass(slots=True)
-class SetPriorities:
+class SetPriorities(Fact):
     ids: Ids
-    priorities: NDArray[np.float64]
+    priorities: Floats
 
 
-@dataclass(slots=True)
-class UseUp:
-    """Counts these rows as drawn, once for each entry, which may use them up under `max_uses`."""
+class Count(Fact):
+    """Counts rows as drawn from a table without `max_uses`, or takes back ones that nobody read."""
 
+    rows: int
+
+
+class UseUp(Fact):
+    """Counts a use of each of these rows, which removes those that reach `max_uses`.
+
+    A `batch` is kept until its call is settled, in case a crash loses the answer.
+    """
+
+    ids: Ids
+    batch: Any = None
+
+
+class Take(Fact):
+    """Leases a queue's rows to the author. If they are `drawn`, their delivery uses them up."""
+
+    ids: Ids
+    drawn: bool
+
+
+class Settle(Fact):
+    """Says whether the rows that the author's call took or drew have reached its caller."""
+
+    call: int
+    delivered: bool
+
+
+class Ack(Fact):
     ids: Ids
 
 
-@dataclass(slots=True)
-class SetSchema:
+class Release(Fact):
+    """Gives back those of these rows that the author has taken, or with None all."""
+
+    ids: Ids | None
+
+
+class Leave(Fact):
+    """Gives back the author's rows, and ends its open episodes as truncated.
+
+    Unless it has gone `for_good`, the table remembers how many rows it wrote.
+    """
+
+    for_good: bool
+
+
+class SetSchema(Fact):
     """Has no effect on a table that has one."""
 
     schema: dict[str, Any]
 
 
-@dataclass(slots=True)
-class EndStreams:
-    """Ends a writer's open episodes, as truncated."""
+class CloseUp(Fact):
+    """Moves together the rows in a queue's oldest `length` slots, to free the others."""
 
-    owner: int
-
-
-@dataclass(slots=True)
-class Requeue:
-    """Moves a queue's waiting rows together, under new ids, to free the slots between them."""
+    length: int
 
 
-@dataclass(slots=True)
-class SkipIds:
+class SkipIds(Fact):
     """Raises the id of every row, held or still to come, so that earlier ids go stale."""
+
+    count: int
+
+
+class JumpIds(Fact):
+    """Raises the ids of the rows that are still to come."""
 
     count: int
 
@@ -87,50 +132,15 @@ Change = (
     | Delete
     | Clear
     | SetPriorities
+    | Count
     | UseUp
+    | Take
+    | Settle
+    | Ack
+    | Release
+    | Leave
     | SetSchema
-    | EndStreams
-    | Requeue
+    | CloseUp
     | SkipIds
+    | JumpIds
 )
-
-
-class Contents:
-    """A table's rows and counts. Only `apply` and the restoring of a snapshot change them."""
-
-    def __init__(self, buffer: ArrayBuffer) -> None:
-        self.buffer = buffer
-        self.core = buffer._core
-        self.inserted = 0
-        self.sampled = 0
-
-    def apply(self, change: Change) -> int:
-        """Make a change. For an `Add`, return the first row's id."""
-        core = self.core
-        match change:
-            case Add():
-                first_id = core.insert(change.rows, change.owner, change.start, change.stop)
-                self.inserted += change.stop - change.start
-                return first_id
-            case UseUp():
-                core.use_up(change.ids)
-                self.sampled += len(change.ids)
-            case SetPriorities():
-                core.set_priorities(change.ids, change.priorities)
-            case Update():
-                core.update(change.ids, change.columns)
-            case Delete():
-                core.delete(change.ids)
-            case Clear():
-                core.clear()
-            case SetSchema():
-                core.set_schema(change.schema)
-            case EndStreams():
-                core.end_streams(change.owner)
-            case Requeue():
-                core.requeue()
-            case SkipIds():
-                core.skip_ids(change.count)
-            case _:
-                assert_never(change)
-        return 0

@@ -54,6 +54,11 @@ class Draw:
         """Refuse it, if the buffer could never give it. This takes no lock."""
         self._check_capacity(buffer, distinct=1 if self.replace else self.count)
 
+    @property
+    def index(self) -> tuple[Key, int, bool] | None:
+        """The index that it needs, if any, as `Core.build_index` takes it."""
+        return None
+
     def is_possible(self, core: Core) -> bool:
         return core.can_sample(self.count, self.replace)
 
@@ -114,6 +119,10 @@ class WindowDraw(Draw):
         shortest = 1 if self.pad else self.length
         self._check_capacity(buffer, shortest + (0 if self.replace else self.count - 1))
 
+    @property
+    def index(self) -> tuple[Key, int, bool]:
+        return self.by, self.length, self.pad
+
     def is_possible(self, core: Core) -> bool:
         return core.can_sample_windows(*self.args())
 
@@ -144,6 +153,10 @@ class GroupDraw(Draw):
     def check(self, buffer: ArrayBuffer) -> None:
         buffer._core.check_groups(self.by)
         Draw.check(self, buffer)
+
+    @property
+    def index(self) -> tuple[Key, int, bool]:
+        return self.by, 0, False
 
     def is_possible(self, core: Core) -> bool:
         return core.can_sample_groups(*self.args())

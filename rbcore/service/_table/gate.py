@@ -1,15 +1,23 @@
 """Decides whose turn it is to write to a table, or to draw from it."""
 
+import asyncio
+import functools
+import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from aionet._internal import Signal, on_thread
 from rbcore._rows.schema import Rows
-from rbcore.service._table.changes import Add, Change, Contents, EndStreams, Requeue
+from rbcore.service._table.changes import LOCAL, NO_CALL, Add, Change, CloseUp, Settle
+from rbcore.service._table.contents import Contents
 from rbcore.service._table.draws import Draw
 from rbcore.service._table.ids import Tag, renumbering
-from rbcore.service._table.limiters import Counts, Limiter
+from rbcore.service._table.limiters import Counts, Limiter, Queue
+
+# A snapshot's thread makes room without a word, so whoever waits for that looks this often.
+_RETRY_SECONDS = 0.002
 
 
 class Feed:
@@ -17,11 +25,13 @@ class Feed:
 
     `on_insert(first_id, count, finished)` hears of each run of rows that goes in, and whether it
     finished a chunk. It runs inside the gate's bookkeeping, so it must not call the table.
+    If the journal fails, it hears of one last run with no rows.
     """
 
-    def __init__(self, owner: int, name: str, on_insert: Callable[[int, int, bool], None]) -> None:
-        self.owner = owner
-        self.name = name
+    def __init__(
+        self, author: int, owner: int, name: str, on_insert: Callable[[int, int, bool], None]
+    ) -> None:
+        self.author, self.owner, self.name = author, owner, name
         self.waiting = 0
         self._on_insert = on_insert
         self._chunks: deque[Rows] = deque()
@@ -36,11 +46,15 @@ class Feed:
         self._chunks.clear()
         self._on_insert = lambda first_id, count, finished: None
 
+    def give_up(self) -> None:
+        self._on_insert(0, 0, False)
+        self.close()
+
     def insert(self, contents: Contents, room: int) -> None:
         """Add up to `room` rows of the oldest chunk."""
         rows, start = self._chunks[0], self._start
         stop = min(start + room, len(rows))
-        first_id = contents.apply(Add(rows, self.owner, start, stop))
+        first_id = contents.apply(Add(rows, self.owner, start, stop), self.author)
         self.waiting -= stop - start
         self._start = stop % len(rows)
         if not self._start:
@@ -58,97 +72,177 @@ class Waiter:
 
 
 class Gate:
-    """Lets rows in and batches out as the limiter says, and holds both back during a pause."""
+    """Lets rows in and batches out as the limiter says, and as fast as the disk can follow.
+
+    Attributes:
+        tag: how clients' ids differ from the buffer's, if they do.
+        paused: a thread has the buffer, so a call that takes its lock would block the loop.
+        stalled: rows that the limiter allows are waiting for the journal or a snapshot.
+        changed: notified when leases or a pause may have ended.
+    """
 
     def __init__(self, contents: Contents, limiter: Limiter) -> None:
         self.contents = contents
         self.limiter = limiter
+        self.queue = limiter if isinstance(limiter, Queue) else None
+        self.consumes = contents.buffer.max_uses is not None
         self.feeds: deque[Feed] = deque()
         self.waiters: list[Waiter] = []
-        self.tag: Tag | None = None  # how clients' ids differ from the buffer's, if they do
+        self.tag: Tag | None = None
+        self.paused = self.stalled = False
+        self.changed = Signal()
         self._has_new_ids = False
-        # While a thread has the buffer, a call that takes its lock would block the loop.
-        self.paused = False
-        self._size_at_pause = 0
-        self._resumed = Signal()
-        self._after_pause: list[Change] = []
+        self._held_at_pause = 0
+        self._after_pause: list[tuple[Change, int]] = []
+        self._without_gaps: Counts | None = None
+        self._retry: asyncio.TimerHandle | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._expiry_loop: asyncio.AbstractEventLoop | None = None
 
     @property
     def size(self) -> int:
-        return self._size_at_pause if self.paused else len(self.contents.buffer)
+        """The rows that are held, less those that have been drawn and are on their way."""
+        return self._held - self.contents.leases.drawn_rows
+
+    @property
+    def _held(self) -> int:
+        return self._held_at_pause if self.paused else len(self.contents.buffer)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.contents.journal is not None and self.contents.journal.failure is not None
 
     def describe(self) -> str:
         text = self.limiter._describe(self.counts())
         if self.paused:
-            text += "; it is paused for a snapshot"
+            text += "; it is paused while it is restored or indexed"
         elif (drawable := self.contents.core.drawable) < self.size:
             text += f"; only {drawable} of its rows can be drawn"
-        return text
+        if taken := self.contents.leases.taken().total():
+            text += f"; {taken} are taken"
+        return f"{text}; writers wait for the disk" if self.stalled else text
 
-    def apply(self, change: Change) -> int:
+    def apply(self, change: Change, author: int = LOCAL, call: int = NO_CALL) -> int:
         """Make a change that no limiter holds back. The table must not be paused."""
-        result = self.contents.apply(change)
+        result = self.contents.apply(change, author, call)
         self.settle()
+        if self.queue is not None:
+            self.watch_leases()
+            self.changed.notify()
         return result
+
+    def apply_soon(self, change: Change, author: int) -> None:
+        """Make a change now, or else first thing after the pause."""
+        if self.paused:
+            self._after_pause.append((change, author))
+        else:
+            self.apply(change, author)
 
     def settle(self) -> None:
         """After any change: let in the rows that now fit, and wake the sampler that is next."""
+        self.stalled = False
         while self.feeds and not self.paused:
-            starved = self.is_starved()
-            room = self.room(starved)
-            if room <= 0 and starved and self.limiter._would_requeue(self.contents.core):
-                self.contents.apply(Requeue())
-                room = self.room(starved)
+            if self.has_failed:
+                self.feeds.popleft().give_up()
+                continue
+            room = self.limiter._room(self.counts(), self.is_starved(), self.contents.core)
             if room <= 0:
+                if self._close_gaps():
+                    continue
+                break
+            if (room := min(room, self._disk_room())) <= 0:
+                self.stalled = True
                 break
             feed = self.feeds.popleft()
             feed.insert(self.contents, room)
             if feed.waiting:
                 self.feeds.append(feed)  # writers take turns
+        if self.stalled and self._retry is None:
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
         if self.waiters and (waiter := self._next()):
             waiter.turn.notify()
 
     def counts(self) -> Counts:
-        return Counts(self.size, self.contents.inserted, self.contents.sampled)
+        return Counts(self._held, self.contents.inserted, self.contents.sampled)
 
-    async def begin_serving(self) -> None:
+    # Ids
+
+    def begin_serving(self) -> None:
         """Make sure that no id from an earlier server names a row that it did not name then."""
-        await self.until_resumed()
-        if self.size and not self._has_new_ids:
-            self.tag, self._has_new_ids = Tag(self.contents), True
+        self.watch_leases()
+        if self._held and not self._has_new_ids:
+            self.keep_ids(Tag.of(self.contents))
         elif not self._has_new_ids:
             self.renumber()
 
     def renumber(self) -> None:
         """Give all rows, held or to come, ids that no server has handed out."""
         self.contents.apply(renumbering(self.contents))
-        self.tag, self._has_new_ids = None, True
+        self.keep_ids(None)
+
+    def keep_ids(self, tag: Tag | None) -> None:
+        self.tag, self._has_new_ids = tag, True
 
     # Pausing
 
     async def until_resumed(self) -> None:
         while self.paused:
-            await self._resumed.wait()
+            await self.changed.wait()
+
+    async def a_while(self) -> None:
+        """Return when whatever holds a caller back may have passed."""
+        await (self.changed.wait() if self.paused else asyncio.sleep(_RETRY_SECONDS))
+
+    def pause(self) -> None:
+        self._held_at_pause, self.paused = self._held, True
+
+    def resume(self) -> None:
+        self.paused = False
+        while self._after_pause:
+            self.contents.apply(*self._after_pause.pop(0))
+        self.changed.notify()
+        self.settle()
 
     async def lend(self, work: Callable[[], None]) -> None:
         """Pause the table while `work` has the buffer on a thread. Cancelling waits for it."""
         await self.until_resumed()
-        self._size_at_pause = self.size
-        self.paused = True
+        self.pause()
         try:
             await on_thread(work)
         finally:
-            self.paused = False
-            while self._after_pause:
-                self.contents.apply(self._after_pause.pop(0))
-            self._resumed.notify()
-            self.settle()
+            self.resume()
+
+    # Leases
+
+    def watch_leases(self) -> None:
+        """See that taken rows go back when their time is up."""
+        if self.queue is None or self.queue.lease is None:
+            return
+        loop = asyncio.get_running_loop()
+        oldest = next((each for each in self.contents.leases if not each.drawn), None)
+        if oldest is None and self._expiry is not None:
+            self._expiry.cancel()
+            self._expiry = None
+        elif oldest is not None and (self._expiry is None or self._expiry_loop is not loop):
+            self._expiry_loop = loop
+            left = min(oldest.since + self.queue.lease - time.monotonic(), 1e9)
+            expire = functools.partial(self._expire, self.queue.lease)
+            self._expiry = loop.call_later(max(left, _RETRY_SECONDS), expire)
+
+    def _expire(self, seconds: float) -> None:
+        now = time.monotonic()
+        for lease in [] if self.paused else list(self.contents.leases):
+            if not lease.drawn and lease.since + seconds <= now:
+                self.apply(Settle(lease.call, delivered=False), lease.holder)
+        self._expiry = None
+        self.watch_leases()
 
     # Writing
 
-    def room(self, starved: bool = False) -> int:
-        """How many rows may go in now."""
-        return self.limiter._room(self.counts(), starved, self.contents.core)
+    def has_room(self) -> bool:
+        """Whether a row may go in now, with no other waiting."""
+        room = self.limiter._room(self.counts(), False, self.contents.core)
+        return room > 0 and not self.feeds and self._disk_room() > 0 and not self.has_failed
 
     def offer(self, feed: Feed, rows: Rows) -> None:
         """Queue at least one row behind the feed's others, and insert what fits."""
@@ -162,13 +256,28 @@ class Gate:
             self.feeds.remove(feed)
         feed.close()
 
-    def end_streams(self, feed: Feed) -> None:
-        """Drop the waiting rows of a writer that has gone, and end its streams."""
-        self.withdraw(feed)
-        if self.paused:
-            self._after_pause.append(EndStreams(feed.owner))
+    def _disk_room(self) -> int:
+        core, journal = self.contents.core, self.contents.journal
+        spare = sys.maxsize if journal is None else int(journal.spare_bytes)
+        return min(core.spare_rows(), -(-spare // (core.batch_row_bytes + 1)))
+
+    def _close_gaps(self) -> bool:
+        counts, core = self.counts(), self.contents.core
+        room = self.limiter._room_in_gaps(counts, self.contents.buffer)
+        if room <= 0 or counts == self._without_gaps:
+            return False
+        if not (length := core.gap_end(min(room, self.feeds[0].waiting))):
+            self._without_gaps = counts  # looking again would read the whole ring again
+        elif core.can_spare(length, True):
+            self.contents.apply(CloseUp(length))
+            return True
         else:
-            self.apply(EndStreams(feed.owner))
+            self.stalled = True
+        return False
+
+    def _try_again(self) -> None:
+        self._retry = None
+        self.settle()
 
     # Drawing
 
@@ -208,6 +317,8 @@ class Gate:
         # lacks rows is passed over, because the others' draws are what lets writers add them.
         if self.paused:
             return None
+        if self.consumes and self.has_failed:
+            return self.waiters[0]  # to raise that
         counts = self.counts()
         for waiter in self.waiters:
             if not self.limiter._allows(counts, waiter.draw.rows):

@@ -2,14 +2,19 @@
 
 import secrets
 import time
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from rbcore.service._table.changes import Contents, Ids, SkipIds
+from rbcore.service._table.changes import Ids, JumpIds, SkipIds
+from rbcore.service._table.contents import Contents
 
 _FIRST_SERVED = 1 << 60  # the clock has passed this, so no server hands out a lower id
 FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
 _GONE = -1
+
+# Code in the server's own process sees ids before they are on disk, though never this many.
+AFTER_A_CRASH = JumpIds(1 << 30)
 
 
 def renumbering(contents: Contents) -> SkipIds:
@@ -20,18 +25,22 @@ def renumbering(contents: Contents) -> SkipIds:
     return SkipIds(count)
 
 
-class Tag:
+class Tag(NamedTuple):
     """Gives clients other ids than the buffer's, whose user may hold those of its rows."""
 
-    def __init__(self, contents: Contents) -> None:
+    first_new: int
+    offset: int
+
+    @classmethod
+    def of(cls, contents: Contents) -> Self:
         next_id = contents.core.next_id
-        self._first_new = max(next_id, _FIRST_SERVED)
-        self._offset = FIRST_TAGGED + contents.buffer.capacity + secrets.randbits(61) - next_id
+        offset = FIRST_TAGGED + contents.buffer.capacity + secrets.randbits(61) - next_id
+        return cls(max(next_id, _FIRST_SERVED), offset)
 
     def apply(self, ids: Ids) -> Ids:
-        return np.where(ids < 0, ids, ids + self._offset)
+        return np.where(ids < 0, ids, ids + self.offset)
 
     def remove(self, ids: Ids) -> Ids:
         """Return the buffer's ids. Its own pass too, if no earlier server can have used them."""
-        own = np.where(ids < self._first_new, ids, _GONE)
-        return np.where(ids >= FIRST_TAGGED, ids - np.int64(self._offset), own)
+        own = np.where(ids < self.first_new, ids, _GONE)
+        return np.where(ids >= FIRST_TAGGED, ids - np.int64(self.offset), own)

@@ -39,9 +39,9 @@ class Limiter(ABC):
     def _room(self, counts: Counts, starved: bool, core: Core) -> int:
         """How many rows may go in now. `starved`: samplers wait, and none can be served."""
 
-    def _would_requeue(self, core: Core) -> bool:
-        """Writers and samplers both wait: say whether moving the rows together would help."""
-        return False
+    def _room_in_gaps(self, counts: Counts, buffer: ArrayBuffer) -> int:
+        """With no `_room`: how many rows could go in if the held ones were moved together."""
+        return 0
 
     def _allows(self, counts: Counts, rows: int) -> bool:
         """Whether that many rows may be drawn now."""
@@ -152,15 +152,26 @@ class SamplesPerInsert(Limiter):
 class Queue(Limiter):
     """Each row is drawn once, oldest first, and none is overwritten. Writers wait while it is full.
 
-    It holds `size` rows, by default the buffer's capacity. The buffer must have
-    `sampler=rbcore.Fifo()` and `max_uses=1`. Rows that no window can take stay, and in the end
-    fill the queue: draw with `pad=True` unless each group is a whole number of windows. Waiting
-    rows get new ids when they are moved out of the writers' way.
+    The buffer must have `sampler=rbcore.Fifo()` and `max_uses=1`. Rows that no window can take
+    stay, and in the end fill the queue: draw with `pad=True` unless each group is a whole number
+    of windows. Each writer may have `max_pending_rows` more waiting outside, which grow as old.
+
+    Args:
+        size: how many rows it holds, taken ones included. By default, the buffer's capacity.
+        lease: the seconds after which taken rows go back. By default there is no limit.
     """
 
-    def __init__(self, size: int | None = None) -> None:
+    def __init__(self, size: int | None = None, *, lease: float | None = None) -> None:
         super().__init__(1)
         self._size = None if size is None else check_count("size", size)
+        self._lease = None if lease is None else check_amount("lease", lease)
+        if self._lease == 0:
+            raise ValueError("lease must be above 0 seconds. For no time limit, leave it out.")
+
+    @property
+    def lease(self) -> float | None:
+        """The seconds after which taken rows go back; None for no limit."""
+        return self._lease
 
     @property
     def size(self) -> int | None:
@@ -168,7 +179,8 @@ class Queue(Limiter):
         return self._size
 
     def __repr__(self) -> str:
-        return f"Queue({self._size or ''})"
+        given = [self._size, self._lease and f"lease={self._lease:g}"]
+        return f"Queue({', '.join(str(each) for each in given if each)})"
 
     def _check(self, buffer: ArrayBuffer) -> None:
         buffer._core.check_queue()
@@ -179,13 +191,12 @@ class Queue(Limiter):
             )
 
     def _room(self, counts: Counts, starved: bool, core: Core) -> int:
-        # Slots are reused in a ring, and windows, groups and deletions free them out of turn.
+        # Slots are reused in a ring, and leases, windows and deletions free them out of turn.
         free = core.free_slots()
         return free if self._size is None else min(free, self._size - counts.size)
 
-    def _would_requeue(self, core: Core) -> bool:
-        # A slow writer's unfinished window may lie at the head, and bar the rows that finish it.
-        return not core.free_slots() and core.can_requeue()
+    def _room_in_gaps(self, counts: Counts, buffer: ArrayBuffer) -> int:
+        return (self._size or buffer.capacity) - counts.size
 
     def _check_draw(self, rows: int, least: int) -> None:
         if self._size is not None and least > self._size:
@@ -195,4 +206,4 @@ class Queue(Limiter):
             )
 
     def _describe(self, counts: Counts) -> str:
-        return f"{super()._describe(counts)}; a full queue waits for its oldest row to be drawn"
+        return f"{super()._describe(counts)}; a full queue waits for rows to leave"

@@ -1,27 +1,31 @@
 """`Table`: a buffer behind a limiter, as its own process calls it."""
 
 import asyncio
+import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from aionet._internal import Pacer, Signal, check_amount, check_timeout, time_limit
+import aionet
+from aionet._internal import Pacer, Signal, check_amount, check_timeout, time_limit, to_the_end
 from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore._rows.schema import Rows
-from rbcore.service._table.access import Access
-from rbcore.service._table.changes import Add, Contents, SetSchema
-from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+from rbcore.service._journal.journal import Journal
+from rbcore.service._table.access import Access, Use
+from rbcore.service._table.changes import LOCAL, Add, SetSchema, Settle
+from rbcore.service._table.contents import Contents
+from rbcore.service._table.draws import Draw, Drawn, GroupDraw, WindowDraw
 from rbcore.service._table.gate import Feed, Gate
 from rbcore.service._table.limiters import Limiter, MinSize
 
 _T = TypeVar("_T")
 
-_LOCAL_OWNER = 0  # also of what goes through the buffer's own add and extend
-_LOCAL_NAME = "local"  # what the status calls code in the server's own process
+LOCAL_NAME = "local"  # what the status calls code in the server's own process
 
 
 class Table:
@@ -30,9 +34,13 @@ class Table:
     It fills the buffer that it is given. Go through the table from then on: the limiter does not
     count what is done to the buffer directly. A table belongs to one event loop.
 
-    Writing and sampling wait for the limiter. Every call also waits while the table is being
-    saved, and raises `TimeoutError` after `timeout` seconds. Otherwise all raise what the buffer's
+    Writing and sampling wait for the limiter, and changes wait if they outrun the disk. A call
+    raises `TimeoutError` after `timeout` seconds of that. Otherwise all raise what the buffer's
     calls of the same name raise.
+
+    On a server with a journal, rows are on disk after `flush`. Every other change but one of
+    priorities returns once it is on disk, whatever its `timeout`, and stays made if it is cancelled
+    during that last wait. If the journal has failed, changes raise `aionet.Error`.
     """
 
     def __init__(self, buffer: ArrayBuffer, *, limiter: Limiter | None = None) -> None:
@@ -49,7 +57,9 @@ class Table:
         limiter._check(buffer)
         self._contents = Contents(buffer)
         self._gate = Gate(self._contents, limiter)
-        self._access = Access(self._gate, _LOCAL_NAME)
+        self._access = Access(self._gate, LOCAL, LOCAL_NAME)
+        self._calls = itertools.count()
+        self._unclaimed: list[tuple[Draw, list[Drawn]]] = []  # used up for calls since cancelled
         self._pacer = Pacer()
 
     def __len__(self) -> int:
@@ -94,8 +104,8 @@ class Table:
         if self._pacer.due():
             await self._yield()
         gate, checker = self._gate, self._contents.core.checker
-        if self._access.is_free and checker.has_schema and not gate.feeds and gate.room() > 0:
-            return gate.apply(Add(checker.row(row, priority, stream), _LOCAL_OWNER, 0, 1))
+        if self._access.is_free and checker.has_schema and gate.has_room():
+            return gate.apply(Add(checker.row(row, priority, stream), LOCAL, 0, 1))
 
         def copy() -> Rows:
             builder = ChunkBuilder(self._contents.core.description())
@@ -125,6 +135,55 @@ class Table:
         checker = self._contents.core.checker
         first = (columns, priorities, stream, False)
         return await self._write(first, lambda: checker.rows(columns, priorities, stream), timeout)
+
+    async def flush(self, *, timeout: float | None = None) -> None:
+        """Return once the rows added so far are on disk, or at once if there is no journal.
+
+        Cancelling it loses nothing.
+
+        Args:
+            timeout: how many seconds to wait; None for no limit.
+
+        Raises:
+            aionet.Error: the journal has failed.
+        """
+        timeout = check_timeout(timeout)
+        if (journal := self._contents.journal) is not None:
+            journal.check()
+            async with time_limit(timeout, lambda: "the journal has not reached the disk"):
+                await journal.sync()
+
+    async def take(self, batch_size: int, *, timeout: float | None = None) -> Batch:
+        """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else.
+
+        They go back on `release`, or after the queue's `lease`. Cancelling it holds no rows.
+
+        Args:
+            batch_size: how many rows. It waits for all of them.
+            timeout: how many seconds to wait; None for no limit.
+
+        Raises:
+            ValueError: the limiter is no `Queue`, or could never hold that many.
+        """
+        return (await self._draw(Draw.of(batch_size, False), 0.0, timeout, Use.TAKEN))[0]
+
+    async def ack(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Remove rows that are done with from a queue, whoever holds them.
+
+        Args:
+            ids: the rows. Those that have gone count in `stale_updates`.
+            timeout: how many seconds to wait; None for no limit.
+        """
+        await self._change(timeout, self._access.ack, ids)
+
+    async def release(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
+        """Put rows that this process has taken back at the front of the queue.
+
+        Args:
+            ids: the rows. Others' are passed over, and those that have gone count as stale.
+            timeout: how many seconds to wait; None for no limit.
+        """
+        await self._change(timeout, self._access.release, ids)
 
     async def sample(
         self,
@@ -192,15 +251,15 @@ class Table:
         self, ids: ArrayLike, columns: Mapping[str, Any], *, timeout: float | None = None
     ) -> None:
         """Overwrite fields of these rows. Cancelling it changes nothing."""
-        await self._call(timeout, self._access.update, ids, columns)
+        await self._change(timeout, self._access.update, ids, columns)
 
     async def delete(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove these rows. Cancelling it changes nothing."""
-        await self._call(timeout, self._access.delete, ids)
+        await self._change(timeout, self._access.delete, ids)
 
     async def clear(self, *, timeout: float | None = None) -> None:
         """Remove every row; the limiter keeps its counts. Cancelling it changes nothing."""
-        await self._call(timeout, self._access.clear)
+        await self._change(timeout, self._access.clear)
 
     async def _yield(self) -> None:
         await asyncio.sleep(0)
@@ -212,24 +271,60 @@ class Table:
         timeout = check_timeout(timeout)
         if self._pacer.due():
             await self._yield()
-        if timeout is None or self._access.is_free:
+        if timeout is None:
             return await call(*args)
         async with time_limit(timeout, self._gate.describe):
             return await call(*args)
 
-    async def _draw(self, draw: Draw, beta: float, timeout: float | None) -> list[Batch]:
+    async def _change(
+        self, timeout: float | None, call: Callable[..., Awaitable[None]], *args: Any
+    ) -> None:
+        await self._call(timeout, call, *args)
+        if (journal := self._contents.journal) is not None:
+            await journal.sync()
+
+    async def _draw(
+        self, draw: Draw, beta: float, timeout: float | None, use: Use = Use.SPENT
+    ) -> list[Batch]:
         beta, timeout = check_amount("beta", beta), check_timeout(timeout)
         if self._pacer.due():
             await self._yield()
-        access = self._access
+        for index, (asked, drawn) in enumerate(self._unclaimed):
+            if asked == draw:
+                del self._unclaimed[index]
+                return draw.batches(drawn, beta)
+        access, gate, call = self._access, self._gate, next(self._calls)
+        if use is Use.SPENT and gate.queue is not None and self._contents.journal is not None:
+            use = Use.CONFIRMED
         if timeout is None:
-            return draw.batches(await access.draw(draw), beta)
-        # A time limit costs more than a small draw, so try without one first.
-        drawn = await access.draw(draw, wait=False) if access.is_free else []
-        if not drawn:
-            async with time_limit(timeout, lambda: f"{draw}: {self._gate.describe()}"):
-                drawn = await access.draw(draw)
+            drawn = await access.draw(draw, use, call=call)
+        else:
+            # A time limit costs more than a small draw, so try without one first.
+            is_quick = access.is_free and draw.index is None
+            drawn = await access.draw(draw, use, call=call, wait=False) if is_quick else []
+            if not drawn:
+                async with time_limit(timeout, lambda: f"{draw}: {gate.describe()}"):
+                    drawn = await access.draw(draw, use, call=call)
+        if gate.consumes and (journal := self._contents.journal) is not None:
+            await self._see_to_disk(journal, draw, drawn, call)
+        if use is Use.CONFIRMED:
+            gate.apply_soon(Settle(call, delivered=True), LOCAL)
         return draw.batches(drawn, beta)
+
+    async def _see_to_disk(
+        self, journal: Journal, draw: Draw, drawn: list[Drawn], call: int
+    ) -> None:
+        try:
+            await journal.sync()
+        except BaseException:
+            if self._gate.queue is None:
+                self._unclaimed += [] if journal.failure else [(draw, drawn)]
+            else:
+                self._gate.apply_soon(Settle(call, delivered=False), LOCAL)
+                # A restart takes a draw that is not settled for one that was delivered.
+                with contextlib.suppress(aionet.Error):
+                    await to_the_end(journal.sync())
+            raise
 
     async def _write(
         self, first: tuple[Any, Any, Any, bool], check: Callable[[], Rows], timeout: float | None
@@ -241,6 +336,7 @@ class Table:
 
         def offer() -> None:
             nonlocal ids
+            self._access.check_journal()
             if not checker.has_schema:
                 if (schema := checker.infer(*first)) is None:
                     return
@@ -252,14 +348,14 @@ class Table:
         def record(first_id: int, count: int, finished: bool) -> None:
             stop = len(ids) - feed.waiting
             ids[stop - count : stop] = np.arange(first_id, first_id + count)
-            if finished:
+            if finished or not count:
                 all_in.notify()
 
         def describe() -> str:
             added = f"{len(ids) - feed.waiting} of {len(ids)}" if len(ids) else "no"
             return f"room to write ({added} rows were added): {gate.describe()}"
 
-        feed = Feed(_LOCAL_OWNER, _LOCAL_NAME, record)
+        feed = Feed(LOCAL, LOCAL, LOCAL_NAME, record)
         try:
             if is_offered := self._access.is_free:
                 offer()
@@ -267,7 +363,8 @@ class Table:
                 async with time_limit(timeout, describe):
                     if not is_offered:
                         await self._access.in_order(offer)
-                    if feed.waiting:
+                    while feed.waiting:
+                        self._access.check_journal()
                         await all_in.wait()
         except TimeoutError:
             if feed.waiting or not len(ids):  # else the last row went in as the time ran out
