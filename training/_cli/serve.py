@@ -28,6 +28,9 @@ the server's keys, above the first table (paths count from the file's folder):
                      other machines, use the host 0.0.0.0, and a token
   snapshot_dir       where tables are saved and restored (default: nowhere)
   snapshot_interval  seconds between snapshots; 0 for no timer (default: 300)
+  journal            true puts each change on disk before it is confirmed, so a
+                     crash loses none; needs snapshot_dir (default: false). If
+                     it cannot be written, the server exits with 1
   tls_cert, tls_key  PEM files, for TLS; the first may hold both
   peer_timeout       seconds that a client may stay away (default: 30)
   queue_bytes        the bound on each of a client's queues (default: 16 MiB)
@@ -38,8 +41,10 @@ each table's keys, under [tables.NAME] (the first choice is the default):
   buffer             "rows", or "transitions" with n_step, gamma, frame_stack
   sampler            "uniform", "fifo", "lifo", "max_heap", "min_heap", or
                      "prioritized" with alpha
-  limiter            "min_size" with min_size, "queue", or "samples_per_insert"
-                     with ratio, min_size, tolerance
+  limiter            "min_size" with min_size, "queue" with lease, or
+                     "samples_per_insert" with ratio, min_size, tolerance
+  lease              seconds after which a queue's taken rows go back
+                     (default: no limit)
   schema             as in { obs = ["float32", [17]], reward = "float32" }
                      (default: the first row's)
   max_uses           draws after which a row is removed (default: no limit)
@@ -95,6 +100,7 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
         tables,
         snapshot_dir=config.snapshot_dir,
         snapshot_interval=config.snapshot_interval,
+        journal=config.journal,
         queue_bytes=config.queue_bytes,
         max_message_bytes=config.max_message_bytes,
         peer_timeout=config.peer_timeout,
@@ -107,6 +113,9 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
 async def _serve(path: Path, token: str | None) -> int:
     import asyncio
 
+    from aionet._internal import together
+    from rbcore._internal import until_journal_fails
+
     server, tables = _build(path, token)
     received: asyncio.Queue[int] = asyncio.Queue()
     async with server:
@@ -116,4 +125,7 @@ async def _serve(path: Path, token: str | None) -> int:
             asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
         sizes = {name: len(table) for name, table in tables.items()}
         print_result({"address": server.address, "rows": sizes})
-        return 128 + await received.get()
+        endings = (received.get(), until_journal_fails(server))
+        [ending] = await together(endings, until=asyncio.FIRST_COMPLETED)
+    # After a failure of the journal, leaving the block has raised its cause.
+    return 128 + ending if isinstance(ending, int) else 1

@@ -30,6 +30,7 @@ class TableConfig:
     min_size: int | None = setting(None, "Rows needed before any is drawn", at_least=1)
     ratio: float | None = setting(None, "Rows drawn for each row added", above=0)
     tolerance: float | None = setting(None, "How far a side may run ahead, in drawn rows", above=0)
+    lease: float | None = setting(None, "Seconds after which taken rows go back", above=0)
     schema: dict[str, Any] = setting({}, "Each field's dtype and shape")  # noqa: RUF009
 
 
@@ -40,6 +41,7 @@ class ServerConfig:
     snapshot_interval: float = setting(
         300.0, "Seconds between snapshots; 0 for no timer", at_least=0
     )
+    journal: bool = setting(False, "Keep every confirmed change through a crash")
     tls_cert: str | None = setting(None, "A PEM file with the certificate chain")
     tls_key: str | None = setting(None, "A PEM file with its private key")
     peer_timeout: float = setting(PEER_TIMEOUT, "Seconds that a client may stay away", above=0)
@@ -58,6 +60,7 @@ _CONDITIONS = {
     "alpha": ("sampler", [name for name in SAMPLERS if "alpha" in settings_of(SAMPLERS[name])]),
     "ratio": ("limiter", ["samples_per_insert"]),
     "tolerance": ("limiter", ["samples_per_insert"]),
+    "lease": ("limiter", ["queue"]),
     "min_size": ("limiter", ["min_size", "samples_per_insert"]),
 }
 _PATHS = ("snapshot_dir", "tls_cert", "tls_key")
@@ -73,6 +76,8 @@ def read_config(path: Path) -> ServerConfig:
     for key, needed in (("snapshot_interval", "snapshot_dir"), ("tls_key", "tls_cert")):
         if key in values and needed not in values:
             raise InputError(f"{path}: {key} has no effect without {needed}. Set that too.")
+    if config.journal and config.snapshot_dir is None:
+        raise InputError(f"{path}: journal needs snapshot_dir, the folder to keep it in. Set that.")
     paths: dict[str, Any] = {}
     for key in filter(values.__contains__, _PATHS):
         if not values[key] or not values[key].isprintable():
@@ -148,7 +153,7 @@ def _buffer(table: TableConfig) -> rbcore.ReplayBuffer | rbcore.TransitionBuffer
 
 def _limiter(table: TableConfig) -> MinSize | SamplesPerInsert | Queue:
     if table.limiter == "queue":
-        return Queue()
+        return Queue(lease=table.lease)
     if table.limiter == "min_size":
         return MinSize(table.min_size or 1)
     if table.ratio is None:

@@ -12,13 +12,15 @@ from training._text import printable
 
 _GRACE_SECONDS = 0.5
 _MAX_CLIENTS = 20
+_MAX_HOLDERS = 8
 
 _Status = Mapping[str, Any]
 
 SUMMARY = "show a replay server's tables and clients, and who waits for whom"
 DESCRIPTION = """\
-Show a replay server's sizes, rates, memory and clients, and who waits for whom.
-It may be a server of `aionet serve`, of `aionet train` or of your own.
+Show a replay server's sizes, rates, memory, journal, taken rows and clients,
+and who waits for whom. It may be a server of `aionet serve`, of
+`aionet train` or of your own.
 """
 EXAMPLES = """\
 examples:
@@ -82,6 +84,9 @@ def _lines(status: _Status) -> Iterator[str]:
     memory, uptime = _bytes(status["memory_bytes"]), _duration(status["uptime_seconds"])
     yield f"{status['address']}: up for {uptime}, {memory} resident"
     yield f"Snapshots: {_snapshots(status)}"
+    # An older server has neither a journal nor leases, nor their keys.
+    if (journal := status.get("journal")) is not None:
+        yield f"Journal: {_journal(journal)}"
     for name, version in status["weights"].items():
         yield f"Weights {name!r}: version {version}"
     yield ""
@@ -90,6 +95,8 @@ def _lines(status: _Status) -> Iterator[str]:
         if table["waiting"]:
             writers, samplers = len(table["waiting_writers"]), len(table["waiting_samplers"])
             yield f"In {name!r}, {table['waiting']} ({writers} writing, {samplers} sampling)."
+        if table.get("rows_taken") or table.get("rows_acked"):
+            yield f"In {name!r}, {_leases(table)}."
     yield ""
     yield from _clients(status["clients"])
 
@@ -109,6 +116,26 @@ def _snapshots(status: _Status) -> str:
     if snapshots["error"]:
         parts.append(f"THE LAST ONE FAILED: {snapshots['error']}")
     return ", ".join(parts)
+
+
+def _journal(journal: _Status) -> str:
+    seconds = journal["sync_seconds"]
+    parts = [
+        _bytes(journal["bytes"]),
+        "no sync yet" if seconds is None else f"the last sync took {1000 * seconds:,.1f} ms",
+    ]
+    if journal["error"]:
+        parts.append(f"IT HAS FAILED: {journal['error']}")
+    return ", ".join(parts)
+
+
+def _leases(table: _Status) -> str:
+    taken = sorted(table["rows_taken"].items(), key=lambda pair: -pair[1])
+    holders = [f"{count:,} by {holder!r}" for holder, count in taken[:_MAX_HOLDERS]]
+    if rest := taken[_MAX_HOLDERS:]:
+        holders.append(f"{sum(count for _, count in rest):,} by others, which --json lists")
+    total, listing = sum(count for _, count in taken), f" ({', '.join(holders)})" if taken else ""
+    return f"rows taken: {total:,}{listing}; acknowledged: {table['rows_acked']:,}"
 
 
 def _tables(tables: Mapping[str, _Status]) -> Iterator[str]:

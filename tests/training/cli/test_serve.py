@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rbcore.service import BlockingReplayClient
+from aionet import Error
+from rbcore import ReplayBuffer
+from rbcore.service import BlockingReplayClient, ReplayServer, Table
 from tests.training.cli.command import (
     ROOT,
     aionet,
@@ -21,10 +23,12 @@ from tests.training.cli.command import (
     started,
 )
 from tests.waiting import PATIENCE, wait_until
+from training._cli.status import _lines as status_lines
 
 ADDRESS = 'address = "tcp://127.0.0.1:0"\n'
 TABLE = "[tables.replay]\ncapacity = 100\n"
 SAVED = 'snapshot_dir = "saved"\n'
+JOURNALLED = SAVED + "journal = true\n"
 
 
 @contextlib.contextmanager
@@ -114,6 +118,52 @@ def test_a_killed_server_comes_back_with_the_timers_snapshot(tmp_path):
         process.kill()
     with serving(tmp_path, SAVED + TABLE) as (_, address):
         assert stored_rows(address) == list(range(10))
+
+
+def test_a_killed_server_with_a_journal_comes_back_with_every_flushed_row(tmp_path):
+    with serving(tmp_path, JOURNALLED + TABLE) as (process, address):
+        add_ten_rows(address)
+        process.kill()
+    with serving(tmp_path, JOURNALLED + TABLE) as (_, address):
+        assert stored_rows(address) == list(range(10))
+
+
+def test_a_journal_that_cannot_be_written_ends_the_command(tmp_path):
+    with serving(tmp_path, JOURNALLED + "peer_timeout = 1\n" + TABLE) as (process, address):
+        add_ten_rows(address)
+        process.rlimit(resource.RLIMIT_FSIZE, (1, 1))
+        with pytest.raises(Error), BlockingReplayClient(address, peer_timeout=1) as client:
+            client.extend("replay", {"x": np.arange(10, 20)})
+        assert process.wait(PATIENCE) == 1
+        last = process.stderr.read().splitlines()[-1]
+    assert re.match("aionet: .*journal.*too large", last)
+    with serving(tmp_path, JOURNALLED + TABLE) as (_, address):
+        assert stored_rows(address) == list(range(10))
+
+
+def test_status_shows_the_journal_and_who_holds_rows(tmp_path):
+    name = "[red]a[/red]"
+    with (
+        serving(tmp_path, JOURNALLED + TABLE + 'limiter = "queue"\nlease = 600') as (_, address),
+        BlockingReplayClient(address, name=name) as client,
+    ):
+        add_ten_rows(address)
+        client.ack("replay", client.take("replay", 7).ids[:3])
+        text = status(address, cwd=tmp_path).stdout
+    assert f"rows taken: 4 (4 by '{name}'); acknowledged: 3" in text
+    assert re.search(r"Journal: [\d.]+ \w*B, the last sync took [\d.,]+ ms", text)
+
+
+async def test_status_shows_a_failed_journal_and_does_without_an_older_servers_keys():
+    async with ReplayServer("tcp://127.0.0.1:0", {"t": Table(ReplayBuffer(1))}) as server:
+        report = server.status()
+    report["journal"] = {"bytes": 0, "sync_seconds": None, "error": "disk full"}
+    report["tables"]["t"]["rows_taken"] = {str(number): 1 for number in range(1000)}
+    text = "\n".join(status_lines(report))
+    assert "FAILED: disk full" in text
+    assert "992 by others" in text
+    del report["journal"], report["tables"]["t"]["rows_taken"], report["tables"]["t"]["rows_acked"]
+    assert not re.search("Journal|taken", "\n".join(status_lines(report)))
 
 
 def test_a_last_snapshot_that_fails_fails_the_command(tmp_path):

@@ -54,6 +54,12 @@ def test_a_queue_gives_each_row_once_in_order(tmp_path):
     assert len(table) == 1
 
 
+def test_a_queues_leases_have_a_time_limit_only_if_one_is_set(tmp_path):
+    queue = TABLE + 'limiter = "queue"\n'
+    assert tables_of(tmp_path, queue)["t"].limiter.lease is None
+    assert tables_of(tmp_path, queue + "lease = 1.5")["t"].limiter.lease == 1.5
+
+
 def test_paths_count_from_the_files_folder(tmp_path):
     (tmp_path / "server.toml").write_text('snapshot_dir = "saved"\n' + TABLE)
     assert read_config(tmp_path / "server.toml").snapshot_dir == str(tmp_path / "saved")
@@ -91,6 +97,11 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
         (TABLE + "schema = 3", "tables.t.schema must be a section"),
         (TABLE + 'schema.obs = "flot32"', "'flot32' for field 'obs'"),
         ("snapshot_interval = 5\n" + TABLE, "no effect without snapshot_dir"),
+        ("journal = true\n" + TABLE, "journal needs snapshot_dir"),
+        ('journal = "false"\n' + TABLE, "journal must be true or false"),
+        (TABLE + "journal = true", "tables.t.journal is the server's setting"),
+        (TABLE + "lease = 5", 'lease has no effect here. Set limiter = "queue"'),
+        (TABLE + 'limiter = "queue"\nlease = 0', "tables.t.lease must be"),
         ('snapshot_dir = ""\n' + TABLE, "snapshot_dir must be a path"),
         ('token = "sesame"\n' + TABLE, "Set AIONET_TOKEN"),
     ],
