@@ -3,13 +3,17 @@
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 import aionet
 from aionet._internal import check_amount
 from rbcore import Batch
 from rbcore.service._client.blocking import BlockingReplayClient
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
+from rbcore.service._table.changes import Ids
 from rbcore.service._table.draws import Draw
+from rbcore.service._table.ids import FIRST_TAGGED, Tag
 from rbcore.service._table.table import Table
 
 _T = TypeVar("_T")
@@ -57,7 +61,16 @@ class Holder:
     async def update_priorities(self, ids: Any, priorities: Any) -> None:
         await self._run(self._source.update_priorities, *self._table, ids, priorities)
 
+    def as_served(self, ids: Ids) -> Ids:
+        """Return the ids that clients know these rows by, which name no other table's rows."""
+        tag = self._local_tag()
+        return ids if tag is None else tag.apply(ids)
+
     async def ack(self, ids: Any) -> None:
+        """Remove rows, by their ids from `take` or from any holder's `as_served`."""
+        if (tag := self._local_tag()) is not None:
+            ids = np.asarray(ids, np.int64)
+            ids = np.where(ids >= FIRST_TAGGED, tag.remove(ids), ids)
         await self._run(self._source.ack, *self._table, ids)
 
     async def release(self, ids: Any) -> None:
@@ -82,6 +95,9 @@ class Holder:
         if not isinstance(self._source, Table):
             await self._run(self._source.size, self._name)
         self.check()
+
+    def _local_tag(self) -> Tag | None:
+        return self._source._gate.tag if isinstance(self._source, Table) else None
 
     async def _run(self, function: Callable[..., Coroutine[Any, Any, _T]], *args: Any) -> _T:
         if self._thread is None:

@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import training
 from tests.training import line
 from tests.training.line import assert_same, batches, make_runner, make_trainer
+from tests.training.sources import queues
+from tests.waiting import until
 
 RANK = int(os.environ.get("RANK", 0))
 SCENARIOS = {}
@@ -268,6 +270,42 @@ async def what_cannot_be_kept_in_step_is_refused(folder):
         await make_runner(trainer, shards()).run()
     trainer.model.requires_grad_(False)
     assert (await make_runner(trainer, shards()).run()).epoch == 2
+
+
+@scenario
+async def a_batch_that_another_ranks_stop_undoes_goes_back_to_its_queue(folder):
+    """Rank 0 has stepped on its second batch by the time that rank 1 stops."""
+    table, seen = await queues.filled(100), queues.Seen()
+    stepped = folder.with_suffix(".stepped")
+
+    class Noting(list):
+        def __iadd__(self, numbers):
+            if RANK == 0 and 4 in numbers:
+                stepped.touch()
+            return super().__iadd__(numbers)
+
+    async def stop(event):
+        if RANK:
+            await until(stepped.exists)
+            event.stop()
+
+    seen.numbers = Noting()
+    result = await seen.runner(training.ReplayLoader(table, 4, batches=9), after_step=stop).run()
+    assert (result.steps, len(seen.numbers)) == (1, [8, 4][RANK])
+    assert await queues.rest_of(table) == list(range(4, 100))
+
+
+@scenario
+async def a_checkpoint_lists_each_ranks_rows_and_a_batch_skipped_for_another_has_ended(folder):
+    table, seen = await queues.filled(30), queues.Seen()
+    async with queues.reached(table, "table", folder.with_suffix(f".{RANK}")) as (_, loader):
+        options = {"run_dir": folder, "fail_at": [None, 4][RANK], "max_failures": 1}
+        with pytest.raises(training.SetupError, match="104 rows"):
+            await seen.runner(loader(batches=13, ack="checkpoint"), **options).run()
+        await seen.runner(loader(batches=3, ack="checkpoint"), **options).run()
+        assert await queues.rest_of(table) == list(range(12, 30))
+    listed = line.load(folder / "checkpoint_last.pth")["unacknowledged"]["jobs"]
+    assert [len(ids) for ids in listed] == [12, 12]
 
 
 @scenario

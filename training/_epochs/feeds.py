@@ -5,6 +5,7 @@ A loader may have any of these, all optional:
 - `set_epoch(epoch)`, called before each pass. So is that of its `sampler` or `batch_sampler`.
 - `may_be_empty`: true if a pass without a batch is no mistake.
 - `_in_memory`: true if a batch costs less to make than to hand over between threads.
+- `_in_lockstep`: true, once an async loader has given a batch, if it must not be prefetched.
 - `_write_back(batch, priorities)`, which takes a step's `"priorities"`, and may return an
   awaitable. It is called on the event loop if the loader is iterated there.
 """
@@ -110,12 +111,11 @@ class _PrefetchingFeed(LoaderFeed):
         self._error: BaseException | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        # Each wake-up takes the GIL from the step, so the producer refills half the queue at once.
-        refill = self._prefetch // 2 + 1
         while (batch := self._ready.get()) is not _END:
             yield batch
             self._used += 1
-            if self._used % refill == 0:
+            # Each wake-up takes the GIL from the step, so the producer refills half the queue.
+            if self._used % (self._prefetch // 2 + 1) == 0:
                 self._wake()
         if self._error is not None:
             raise self._error
@@ -207,6 +207,8 @@ class _TaskFeed(_PrefetchingFeed):
         batches = aiter(self._loader)
         try:
             while not self._closing and (batch := await self._next(batches)) is not _END:
+                if getattr(self._loader, "_in_lockstep", False):
+                    self._prefetch = 0
                 self._deliver(batch)
                 while not (self._has_room() or self._closing):
                     await self._sleep()

@@ -14,6 +14,7 @@ import torch
 from aionet._internal import get_logger
 from training._epochs.feeds import Loader, LoaderFeed, open_feed
 from training._epochs.saving import RunSaver, open_saver
+from training._epochs.supplies import RunFacts, RunSupplies, Supply
 from training._epochs.thread import RunThread
 from training._errors import Abandoned, SetupError
 from training._events import EpochEvent, Figures, RunResult, StepEvent
@@ -72,6 +73,8 @@ class EpochLoop:
 
     Callbacks are handed `stop_run` as their event's `stop`.
     """
+
+    _supplies: RunSupplies
 
     def __init__(self, plan: RunPlan, stop_run: Callable[[], None]) -> None:
         self._plan = plan
@@ -140,15 +143,25 @@ class EpochLoop:
         plan, ranks = self._plan, self._ranks
         if self._cancelled:
             ranks.announce_cancel()  # It came before the ranks had met.
+        loaders = list(plan.loaders.values())
+        run = RunFacts(
+            thread=self._thread, loaders=loaders, ranks=ranks.size, prefetch=plan.prefetch
+        )
+        self._supplies = supplies = RunSupplies(plan.loaders, run, ranks)
         if ranks.size > 1:
             plan.stepper.check_for_many_ranks()
-            ranks.start_alike(plan.stepper.module, plan.common_to_ranks())
+            ranks.start_alike(
+                plan.stepper.module, plan.common_to_ranks() | supplies.common_to_ranks()
+            )
+        supplies.check(has_folder=plan.run_dir is not None)
         saving = open_saver(
             plan.run_dir, plan.state, ranks, resume=plan.resume, every=plan.checkpoint_every
         )
         saver = stack.enter_context(saving)
         self._progress = saver.begin(self._progress)
         self._saver = saver  # Only now, so that a refusal changes no file.
+        stack.callback(supplies.close)
+        supplies.begin(saver.unacknowledged)
         if ranks.rank == 0:
             watching = plan.watch.open(self._progress.history, saver.changes)
             self._observer = stack.enter_context(watching)
@@ -174,17 +187,18 @@ class EpochLoop:
         )
         event.rank = self._ranks.rank
         self._notify(plan.after_epoch, event)
-        self._saver.add_epoch(progress)
+        self._saver.add_epoch(progress, self._supplies.before_checkpoint())
+        self._supplies.after_checkpoint()
         self._observer.epoch_ended(event)
         log.info("epoch completed", row=row, is_best=is_best, seconds=round(seconds, 3))
 
     def _run_loader(self, name: str) -> Figures:
         plan, progress, ranks = self._plan, self._progress, self._ranks
         train = name == plan.train_loader
-        measurements = plan.recorder._measurements()
+        measurements, supply = plan.recorder._measurements(), self._supplies[name]
         with plan.stepper.steps(ranks, train=train) as steps, self._open_feed(name) as feed:
             self._observer.pass_began(self._epoch, name, plan.loaders[name])
-            for batch, outputs in self._good_steps(feed, steps, train=train):
+            for batch, outputs in self._good_steps(feed, supply, steps, train=train):
                 if outputs is not None:
                     measurements.update(batch, outputs)
                     feed.give_back(batch, outputs)
@@ -199,12 +213,13 @@ class EpochLoop:
                         ranks.rank,
                     )
                     self._notify(plan.after_step, event)
+        supply.end_pass()
         own = measurements.pack()
         # Schedulers and `best` act on the figures, so all ranks go by the same ones.
         return ranks.share(measurements.figures([own, *ranks.collect(own)]))
 
     def _good_steps(
-        self, feed: LoaderFeed, steps: Steps, *, train: bool
+        self, feed: LoaderFeed, supply: Supply, steps: Steps, *, train: bool
     ) -> Iterator[tuple[Any, Outputs | None]]:
         """Step with the other ranks until all have run out, and give each batch and its outputs.
 
@@ -214,6 +229,8 @@ class EpochLoop:
         for self._batch in itertools.count(1):
             batch = next(batches, _NO_BATCH)
             active = batch is not _NO_BATCH
+            if active:
+                supply.before_step()
             batch = steps.place(batch) if active else None
             outcome: StepOutcome | None = steps.attempt(batch) if active else None
             error = outcome if isinstance(outcome, Exception) else None
@@ -234,7 +251,11 @@ class EpochLoop:
                 self._skip_or_raise(error, vote.failures)
             if not isinstance(outcome, Exception) and not (train and vote.failures):
                 steps.keep(vote)
+                if active:
+                    supply.batch_ended()
                 yield batch, outcome
+            elif active:
+                supply.batch_ended()
             if active:
                 self._observer.batch_done()
         if self._batch == 1 and not (train and self._stopping()):
@@ -269,7 +290,7 @@ class EpochLoop:
     def _open_feed(self, name: str) -> Iterator[LoaderFeed]:
         self._thread.check()
         self._loader, self._batch = name, None
-        loader, prefetch = self._plan.loaders[name], self._plan.prefetch
+        loader, prefetch = self._supplies[name].loader, self._plan.prefetch
         feed = open_feed(loader, epoch=self._epoch, prefetch=prefetch, thread=self._thread)
         self._feeds[name] = feed
         try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from aionet._internal import get_logger
+from training._epochs.supplies import Unacknowledged
 from training._folder.checkpoint import read_checkpoint, write_checkpoint
 from training._folder.description import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder
@@ -37,11 +38,15 @@ class RunSaver:
     changes: Sequence[str] = ()
     """After `begin`: how a resumed run differs from the one that was saved."""
 
+    def __init__(self) -> None:
+        self.unacknowledged: Unacknowledged = {}
+        """After `begin`: what the checkpoint that the run resumes from lists."""
+
     def begin(self, fresh: RunProgress) -> RunProgress:
         """Return the progress to go on from."""
         return fresh
 
-    def add_epoch(self, progress: RunProgress) -> None:
+    def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
         """Keep the epoch that `progress` has just completed."""
 
     def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
@@ -52,19 +57,21 @@ class OtherRankSaver(RunSaver):
     """Answers the `FolderSaver` of rank 0, from another rank."""
 
     def __init__(self, state: RunState, ranks: Ranks) -> None:
+        super().__init__()
         self._state = state
         self._ranks = ranks
 
     def begin(self, fresh: RunProgress) -> RunProgress:
         saved: Any = self._ranks.share(None)
         if saved is None:
-            self.add_epoch(fresh)
+            self.add_epoch(fresh, {})
             return fresh
         progress = self._state.restore(saved, fresh, source=LAST, rank=self._ranks.rank)
+        self.unacknowledged = saved.get("unacknowledged", {})
         self._ranks.any(False)
         return progress
 
-    def add_epoch(self, progress: RunProgress) -> None:
+    def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
         self._ranks.collect(self._state.capture_rank())
 
 
@@ -72,6 +79,7 @@ class FolderSaver(RunSaver):
     """Keeps a run in its folder, and goes on from the last checkpoint there."""
 
     def __init__(self, folder: RunFolder, state: RunState, ranks: Ranks, every: int | None) -> None:
+        super().__init__()
         self._folder = folder
         self._state = state
         self._ranks = ranks
@@ -84,13 +92,13 @@ class FolderSaver(RunSaver):
         else:
             progress = fresh
             self._ranks.share(None)
-            self._write_last(progress)
+            self._write_last(progress, {})
         self._folder.copy_last(self._labels(progress))
         self._folder.begin(config_as_toml(self._state.config), progress.columns, progress.history)
         return progress
 
-    def add_epoch(self, progress: RunProgress) -> None:
-        self._write_last(progress)
+    def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
+        self._write_last(progress, unacknowledged)
         self._folder.copy_last(self._labels(progress))
         self._folder.add_row(progress.history[-1])
 
@@ -98,15 +106,18 @@ class FolderSaver(RunSaver):
         for failure in failures:
             self._folder.add_failure(vars(failure), skipped=skipped)
 
-    def _write_last(self, progress: RunProgress) -> None:
+    def _write_last(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
         others: list[dict[str, Any]] = self._ranks.collect({})
         contents = self._state.capture(progress, others)
         contents["settings"] = {"given": self._settings, "reached": self._state.settings()}
+        if unacknowledged:
+            contents["unacknowledged"] = unacknowledged
         write_checkpoint(self._folder.last, contents)
 
     def _resume(self, fresh: RunProgress) -> RunProgress:
         saved = self._ranks.share(read_checkpoint(self._folder.last))
         progress = self._state.restore(saved, fresh, source=str(self._folder.last), rank=0)
+        self.unacknowledged = saved.get("unacknowledged", {})
         self._keep_saved_settings(saved)
         self._ranks.any(False)  # No file changes until every rank has accepted the checkpoint.
         self.changes = list(self._changes(saved))

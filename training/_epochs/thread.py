@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from aionet._internal import to_the_end
@@ -75,6 +75,11 @@ class RunThread:
         result: concurrent.futures.Future[T] = concurrent.futures.Future()
         self.loop.call_soon_threadsafe(self._start_task, work, result)
         return result
+
+    def clean_up(self, work: Coroutine[Any, Any, None]) -> None:
+        """On the thread: await `work` even if abandoned. So it must have a time limit."""
+        with contextlib.suppress(concurrent.futures.CancelledError):
+            asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
     def _start_task(self, work: Awaitable[T], result: "concurrent.futures.Future[T]") -> None:
         def report(task: asyncio.Future[T]) -> None:

@@ -1,0 +1,160 @@
+"""The public loader: its arguments, and its batches outside a runner."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbcore import ReplayBuffer, TransitionBuffer
+from rbcore._internal import Holder
+from rbcore.service import BlockingReplayClient, ReplayClient, Table
+from training._epochs.supplies import RunFacts, Supply
+from training._errors import SetupError, SetupTypeError, whole_number
+from training.sources._replay.batch import ReplayBatch, as_batch, one_for_each_row
+from training.sources._replay.supplies import CheckpointSupply, Order, StepSupply
+
+_SERVED = (Table, ReplayClient, BlockingReplayClient)
+
+
+class ReplayLoader:
+    """Draws `batches` batches an epoch. A step's `"priorities"` output goes back to the source.
+
+    A table or a client is waited for as long as its limiter says, until the run is stopped or
+    cancelled. A bare buffer is drawn from just before each step, so that a seeded run repeats
+    exactly; it raises `rbcore.NotEnoughData` while it is empty.
+
+    In a runner it takes the rows of a `Queue` under lease, and gives back those that the run does
+    not use. It samples instead outside a runner, from a server that is too old to lease, and from
+    a queue that is too small for every rank's `prefetch + 1` batches and one more.
+
+    Args:
+        source: a buffer, a `Table`, a `ReplayClient` or a `BlockingReplayClient`.
+        batch_size: the rows in each batch.
+        batches: the batches in each epoch.
+        table: the table's name, for a client.
+        beta: the exponent of the importance weights, or a function that gives it from the
+            number of batches before this one. Each earlier epoch counts as `batches`.
+        ack: when rows leave a `Queue`. With "step", once their step has ended or been skipped.
+            With "checkpoint", once a checkpoint has that step, so that each row is in the final
+            model exactly once, whatever is killed. That needs a `run_dir`, and a journalled queue
+            without `lease=` that holds one epoch's rows of all ranks.
+
+    Raises:
+        SetupError: the arguments do not fit together.
+    """
+
+    def __init__(
+        self,
+        source: ReplayBuffer | TransitionBuffer | Table | ReplayClient | BlockingReplayClient,
+        batch_size: int,
+        *,
+        batches: int,
+        table: str | None = None,
+        beta: float | Callable[[int], float] = 0.4,
+        ack: Literal["step", "checkpoint"] = "step",
+    ) -> None:
+        kind = type(source).__name__
+        if not (hasattr(source, "sample") and hasattr(source, "update_priorities")):
+            raise SetupTypeError(
+                f"source must be a buffer, a Table or a ReplayClient, not a {kind}."
+            )
+        is_client = hasattr(source, "latest")
+        if is_client and table is None:
+            raise SetupError(f"a {kind} serves several tables: name one with table=.")
+        if table is not None and not is_client:
+            raise SetupError(f"table= is for a client, and the source is a {kind}. Leave it out.")
+        if not isinstance(ack, str) or ack not in ("step", "checkpoint"):
+            raise SetupError(f'ack must be "step" or "checkpoint", not {ack!r}.')
+        if ack == "checkpoint" and not isinstance(source, _SERVED):
+            raise SetupError(
+                f'ack="checkpoint" needs a Table or a client, and the source is a {kind}.'
+            )
+        self._ack = ack
+        self._source: Any = source
+        self._table = () if table is None else (table,)
+        self._batch_size = whole_number("batch_size", batch_size, least=1)
+        self._batches = whole_number("batches", batches, least=1)
+        self._beta = beta
+        self._drawn = 0
+        self._in_memory = not inspect.iscoroutinefunction(source.sample)
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def __iter__(self) -> Iterator[ReplayBatch]:
+        self._refuse_checkpoint_acks()
+        if not self._in_memory:
+            raise TypeError("a table or a client has to be awaited: use `async for`.")
+        return (as_batch(self._sample()) for _ in range(self._batches))
+
+    async def __aiter__(self) -> AsyncIterator[ReplayBatch]:
+        """Yield one epoch's batches. It raises and cancels as the source's `sample` does."""
+        self._refuse_checkpoint_acks()
+        for _ in range(self._batches):
+            if isinstance(self._source, BlockingReplayClient):
+                yield as_batch(await self._holder().sample(self._batch_size, self._next_beta()))
+            elif self._in_memory:
+                await asyncio.sleep(0)
+                yield as_batch(self._sample())
+            else:
+                yield as_batch(await self._sample())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Put the schedule of `beta` at the start of an epoch, counted from 1."""
+        self._drawn = (epoch - 1) * self._batches
+
+    def _next_beta(self) -> float:
+        beta = self._beta(self._drawn) if callable(self._beta) else self._beta
+        self._drawn += 1
+        return beta
+
+    def _sample(self) -> Any:
+        return self._source.sample(*self._table, self._batch_size, beta=self._next_beta())
+
+    def _write_back(self, batch: ReplayBatch, priorities: NDArray[np.float64]) -> Any:
+        priorities = one_for_each_row(batch, priorities)
+        return self._source.update_priorities(*self._table, batch.ids, priorities)
+
+    def _refuse_checkpoint_acks(self) -> None:
+        if self._ack == "checkpoint":
+            raise SetupError(
+                'ack="checkpoint" works only where an EpochRunner iterates this loader itself. '
+                "In a loop of your own, use the source's take and ack."
+            )
+
+    def _holder(self) -> Holder:
+        return Holder(self._source, self._table[0] if self._table else None)
+
+    def _supply(self, run: RunFacts) -> Supply:
+        kind = type(self)
+        # A subclass that iterates in its own way need not give one batch for each draw.
+        is_plain = (kind.__iter__, kind.__aiter__) == (
+            ReplayLoader.__iter__,
+            ReplayLoader.__aiter__,
+        )
+        if not (is_plain and isinstance(self._source, _SERVED)):
+            return Supply(self)
+        order = Order(
+            batch_size=self._batch_size,
+            batches=self._batches,
+            room=self._room(run),
+            prefetches_samples=not self._in_memory,
+            next_beta=self._next_beta,
+            set_epoch=self.set_epoch,
+        )
+        supply = CheckpointSupply if self._ack == "checkpoint" else StepSupply
+        return supply(self._holder(), order, run.thread)
+
+    def _room(self, run: RunFacts) -> int:
+        """Return the most rows of this table that the run can need at once."""
+        if self._ack == "step":
+            return (run.ranks * (run.prefetch + 1) + 1) * self._batch_size
+        loaders = (each for each in run.loaders if isinstance(each, ReplayLoader))
+        sharing = (e for e in loaders if e._source is self._source and e._table == self._table)
+        return sum(
+            each._room(run) if each._ack == "step" else run.ranks * len(each) * each._batch_size
+            for each in sharing
+        )

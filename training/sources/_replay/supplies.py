@@ -1,0 +1,167 @@
+"""What a table or a client gives to one run, and when the rows of a queue leave it."""
+
+import collections
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from aionet._internal import get_logger
+from rbcore import Batch
+from rbcore._internal import Holder
+from training._epochs.supplies import Supply
+from training._epochs.thread import RunThread
+from training._errors import SetupError
+from training.sources._replay.batch import ReplayBatch, as_batch, one_for_each_row
+from training.sources._replay.courier import Courier, Ids
+
+T = TypeVar("T")
+
+log = get_logger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    """What a loader wants from its table."""
+
+    batch_size: int
+    batches: int
+    room: int
+    """The size of queue in which the run's leases cannot block each other."""
+    prefetches_samples: bool
+    next_beta: Callable[[], float]
+    set_epoch: Callable[[int], None]
+
+
+class _TableSupply(Supply):
+    """It is its own loader, which the run iterates on the event loop."""
+
+    def __init__(self, holder: Holder, order: Order, thread: RunThread) -> None:
+        super().__init__(self)
+        self.set_epoch = order.set_epoch
+        self._holder = holder
+        self._order = order
+        self._thread = thread
+        self._courier = Courier(holder, thread)
+        self._unended: collections.deque[Ids] = collections.deque()
+
+    async def __aiter__(self) -> AsyncIterator[ReplayBatch]:
+        for _ in range(self._order.batches):
+            yield as_batch(await self._draw())
+
+    def end_pass(self) -> None:
+        self._release_unended()
+        self._courier.wait()
+
+    def close(self) -> None:
+        self._release_unended()
+        self._courier.close()
+
+    def acknowledge(self, ids: torch.Tensor) -> None:
+        if len(ids):
+            self._wait_for(self._holder.ack(ids.numpy()))
+
+    async def _draw(self) -> Batch:
+        batch = await self._holder.take(self._order.batch_size)
+        self._unended.append(batch.ids.copy())  # The step may do anything to its own.
+        return batch
+
+    def _write_back(self, batch: ReplayBatch, priorities: NDArray[np.float64]) -> Awaitable[None]:
+        return self._holder.update_priorities(batch.ids, one_for_each_row(batch, priorities))
+
+    def _release_unended(self) -> None:
+        self._courier.send(release=list(self._unended))
+        self._unended.clear()
+
+    def _wait_for(self, work: Awaitable[T]) -> T:
+        return self._thread.start(work).result()
+
+
+class StepSupply(_TableSupply):
+    """Acknowledges each batch as it ends. Where it cannot take, it samples."""
+
+    _takes: bool | None = None  # Asked with the first batch, where a stop can end the wait.
+
+    @property
+    def _in_lockstep(self) -> bool:
+        return not (self._takes or self._order.prefetches_samples)
+
+    def before_step(self) -> None:
+        self._courier.check()
+
+    def batch_ended(self) -> None:
+        if self._takes:
+            self._courier.send(ack=[self._unended.popleft()])
+
+    async def _draw(self) -> Batch:
+        if self._takes is None:
+            self._takes = await self._can_take()
+        if self._takes:
+            return await super()._draw()
+        return await self._holder.sample(self._order.batch_size, self._order.next_beta())
+
+    async def _can_take(self) -> bool:
+        queue = await self._holder.describe()
+        if queue is not None and queue.size < self._order.room:
+            log.warning(
+                "the queue is too small for leases, so a run that ends early loses the batches "
+                "that it has drawn. Enlarge it, or lower prefetch",
+                size=queue.size,
+                needed=self._order.room,
+            )
+            return False
+        return queue is not None
+
+
+class CheckpointSupply(_TableSupply):
+    """Keeps the rows that have ended under lease, until a checkpoint on disk lists them."""
+
+    waits_for_checkpoint = True
+
+    def __init__(self, holder: Holder, order: Order, thread: RunThread) -> None:
+        super().__init__(holder, order, thread)
+        self._ended: list[Ids] = []
+
+    def check_source(self) -> None:
+        queue = self._wait_for(self._holder.describe())
+        if queue is None:
+            need = "a table whose limiter is a Queue, on a server of this release or a later one"
+        elif not queue.journalled:
+            need = "a journal. Serve the table with snapshot_dir= and journal=True"
+        elif queue.lease is not None:
+            need = f"leases without a time limit. Leave out the Queue's lease={queue.lease:g}"
+        elif queue.size < self._order.room:
+            need = (
+                f"room for the {self._order.room:,} rows that all ranks take between two "
+                f"checkpoints, and the queue holds {queue.size:,}. Enlarge it, or lower batches="
+            )
+        else:
+            return
+        raise SetupError(f'ack="checkpoint" needs {need}.')
+
+    def release_leftovers(self) -> None:
+        self._wait_for(self._holder.release_all())
+
+    def before_step(self) -> None:
+        self._holder.check()
+
+    def batch_ended(self) -> None:
+        self._ended.append(self._unended.popleft())
+
+    def list_for_checkpoint(self) -> torch.Tensor:
+        self._wait_for(self._holder.verify())
+        ended, self._ended = self._ended, []
+        ids = np.concatenate([np.empty(0, np.int64), *ended])
+        return torch.from_numpy(self._holder.as_served(ids))
+
+    def close(self) -> None:
+        self._unended.extendleft(reversed(self._ended))  # No checkpoint has their steps.
+        super().close()
+
+    async def _draw(self) -> Batch:
+        batch = await super()._draw()
+        self._holder.check()  # If leases were lost meanwhile, these may be our own rows again.
+        return batch
