@@ -65,7 +65,7 @@ class Crew:
             if (process := self._running.pop(name, None)) is not None:
                 process.kill()
                 process.join()
-                assert process.exitcode in (-9, 0, roles.LOST_A_PEER), f"{name} has failed"
+                assert process.exitcode in (-9, 0, *roles.LOSSES), f"{name} has failed"
                 process.close()
 
     def close(self):
@@ -81,9 +81,8 @@ class Crew:
         while True:
             for name, process in list(self._running.items()):
                 if process.exitcode is not None:
-                    self.lost_a_peer[name.partition("-")[0]] += (
-                        process.exitcode == roles.LOST_A_PEER
-                    )
+                    if loss := roles.LOSSES.get(process.exitcode):
+                        self.lost_a_peer[f"{name} lost {loss}"] += 1
                     self.kill(name)
             self.start_the_missing()
             await asyncio.sleep(0.1)  # Meanwhile a rank may find out that the other has died.
@@ -188,7 +187,7 @@ async def run(folder, kills, seed):
     return {
         "kills": counts,
         "cut connections": sum(proxy.cuts),
-        "ended by a lost peer": +crew.lost_a_peer,
+        "ended by a lost peer": crew.lost_a_peer,
         **audit(ledger),
         "seconds": round(time.monotonic() - started),
     }

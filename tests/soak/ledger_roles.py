@@ -26,7 +26,7 @@ SENT, FLUSHED = 1, 2
 # The cells of `Ledger.board`. A trap holds its rank plus one, until it is sprung.
 EPOCH, TRAP, FINISH = range(3)
 SPRUNG = -1
-LOST_A_PEER = 3  # an exit status
+LOSSES = {3: "its server", 4: "another rank"}  # by exit status
 
 torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much more of torch.
 
@@ -61,8 +61,10 @@ def play(role, *arguments):
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         asyncio.run(role(*arguments))
-    except (aionet.PeerLost, RankError):
-        os._exit(LOST_A_PEER)
+    except aionet.PeerLost:
+        os._exit(3)
+    except RankError:
+        os._exit(4)
 
 
 @contextlib.asynccontextmanager
