@@ -122,6 +122,18 @@ async def test_the_status_command_reads_a_server_that_the_serve_command_started(
     assert ["replay", "0", "12"] in rows
 
 
+async def test_a_learner_trains_from_a_queue(old, sides):
+    client, server = sides
+    newer_use = ["checkpoint"] if server is old else []
+    async with (
+        started(program(server, "replay_server", ANY_PORT)) as serving,
+        started(program(client, "queue_learner", await serving.hear(), *newer_use)) as learner,
+    ):
+        assert await learner.hear() == {"seen": list(range(8)), "left": 2}
+        if newer_use:
+            assert "server of this release" in await learner.hear()
+
+
 async def play_go(client, server):
     shutil.rmtree("games", ignore_errors=True)
     async with (
