@@ -29,7 +29,7 @@ class Tasks:
     def start(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
         """Run `coroutine` now, and spawn a task for the rest only if it has to wait.
 
-        Until then it borrows the caller's task, so it must not begin with a time limit.
+        Until then it has no task of its own, so it must not begin with a time limit or a shield.
         """
         try:
             awaited = coroutine.send(None)

@@ -59,7 +59,6 @@ class ReplayBuffer(ArrayBuffer):
     def extend(
         self, columns: Mapping[str, Any], *, priorities: ArrayLike | None = None
     ) -> NDArray[np.int64]: ...
-    def _requeue(self) -> bool: ...
 
 class TransitionBuffer(ArrayBuffer):
     def __init__(

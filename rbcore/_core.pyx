@@ -177,12 +177,6 @@ cdef class Core:
         with self.lock:
             self.plan(1, length, by, pad and length != WHOLE, True)
 
-    def can_requeue(self):
-        """Whether `requeue` would free any slot."""
-        with self.lock:
-            uses = self.ledger.use_array[: self.ledger.ring.filled]
-            return self.storage.rows_stand_alone and bool(uses.any())
-
     def can_sample(self, int64_t count, bint replace):
         with self.lock:
             return self.ledger.can_draw(count, replace)
@@ -506,17 +500,6 @@ cdef class Core:
             if not 0 <= length <= self.ledger.ring.filled:
                 raise ValueError(f"cannot close up {length} of {self.ledger.ring.filled} slots.")
             close_gaps(self.storage, self.indexes, length)
-
-    def requeue(self):
-        """Add a queue's undrawn rows again, under new ids, to free the drawn rows' slots."""
-        if not self.can_requeue():
-            return
-        with self.lock:
-            # Deleted rows come along, so that no window closes over their gap.
-            slots = self.ledger.undrawn()
-            self.storage.move_to_front(slots)
-            self.indexes = None
-            self.ledger.move_to_front(slots)
 
     def clear(self, bint wait=False):
         """Forget all rows, priorities and open episodes."""

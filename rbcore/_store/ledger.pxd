@@ -70,9 +70,6 @@ cdef class Ledger:
     cdef cnp.ndarray prepare_slide(self, cnp.ndarray kept_slots)
     cdef int slide(self, cnp.ndarray slots, cnp.ndarray kept, cnp.ndarray ids) except -1
 
-    # Return the slots that have never been drawn, oldest first; and start again with just those.
-    cdef object undrawn(self)
-    cdef int move_to_front(self, slots) except -1
     cdef int clear(self) except -1
 
     # Its part of a snapshot and the selector's, with calls like those in storage.pxd.

@@ -254,19 +254,6 @@ cdef class Ledger:
                     self.selector.restore(target, 1)
         return 0
 
-    cdef object undrawn(self):
-        slots = np.roll(np.arange(self.ring.filled), -self.ring.head)
-        return slots[self.use_array[slots] == 0]
-
-    cdef int move_to_front(self, slots) except -1:
-        deleted = np.flatnonzero(self.status_array[slots] == GONE)
-        self.clear()
-        if len(slots):
-            self.append(len(slots), NULL)
-        for slot in deleted:
-            self.remove(slot)
-        return 0
-
     cdef int clear(self) except -1:
         touch_slots(self, 0, self.ring.filled)
         memset(self.status, GONE, self.ring.filled)

@@ -241,11 +241,3 @@ cdef class RowStorage(BufferStorage):
         cdef int64_t key = 0
         memcpy(&key, self.rows + slot * self.format.rest.width + span.offset, span.nbytes)
         return key
-
-    cdef int move_to_front(self, slots) except -1:
-        self.touch(0, len(slots))
-        rows, owners = self.row_array[slots], self.owner_array[slots]
-        self.row_array[: len(slots)], self.owner_array[: len(slots)] = rows, owners
-        if self.break_bits:
-            self.break_array[: len(slots)] = self.break_array[slots]
-        return 0

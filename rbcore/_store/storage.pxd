@@ -80,8 +80,6 @@ cdef class BufferStorage:
     # For groups: a row's writer, and its value of an integer field, as equal bits for equal values.
     cdef int64_t owner_of(self, int64_t slot) noexcept nogil
     cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept nogil
-    # For queues: copy these slots' rows to the first slots.
-    cdef int move_to_front(self, slots) except -1
 
 
 cdef inline uint64_t break_bit(Py_ssize_t field) noexcept nogil:

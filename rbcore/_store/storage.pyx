@@ -75,6 +75,3 @@ cdef class BufferStorage:
 
     cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept nogil:
         return 0
-
-    cdef int move_to_front(self, slots) except -1:
-        raise NotImplementedError

@@ -64,20 +64,6 @@ def test_checked_values_are_copies_and_changes_leave_them_as_they_were():
     assert (ids.tolist(), priorities.tolist(), list(columns)) == ([8, 0, 6], [2, 3, 4], ["inner"])
 
 
-def test_requeueing_frees_the_slots_of_rows_that_were_drawn_out_of_turn():
-    buffer = rbcore.ReplayBuffer(4, sampler=rbcore.Fifo(), max_uses=1)
-    core = buffer._core
-    buffer.extend({"g": [1, 2, 2]})
-    assert (core.free_slots(), core.can_requeue()) == (1, False)
-    buffer.add({"g": 3})
-    buffer.sample_windows(1, length=2, by="g")
-    assert (core.free_slots(), core.can_requeue()) == (0, True)
-    core.requeue()
-    assert (core.free_slots(), core.can_requeue()) == (2, False)
-    batch = buffer.sample(2)
-    assert (batch.ids.tolist(), batch["g"].tolist()) == ([4, 5], [1, 3])
-
-
 def test_row_sizes_count_a_frame_once_in_the_buffer_and_each_stack_in_a_batch():
     core = rbcore.TransitionBuffer(4, frame_stack=3, schema={"obs": ("uint8", (100,))})._core
     assert (core.stored_row_bytes, core.batch_row_bytes) == (100 + 6, 600 + 6 + 4)

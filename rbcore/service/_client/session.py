@@ -58,8 +58,10 @@ class ClientSession:
         self._tables: dict[str, RemoteTable] = {}
         self._open: Connection | None = None
         self._parting: asyncio.Task[None] | None = None  # from a server that has finished
-        # Rows that lost servers never confirmed, and those that they took back, until it is told.
+        # Rows that lost servers never confirmed, and those that they took back; and how many of
+        # each an error has told of.
         self._in_doubt = self._rolled_back = 0
+        self._told = (0, 0)
         self._warning: Warning | None = None  # that a filter has made an error
 
     @property
@@ -157,29 +159,31 @@ class ClientSession:
     async def flush(self, timeout: float | None) -> None:
         wait = Wait("", None, timeout)
         await self.begin(alive=False)
+        told = self._told  # so that every flush that is open at a restart raises
         for writer, target in [(each, each.rows_accepted) for each in self.writers.values()]:
             await writer.wait_until_done(target, wait)
         for writer in self.writers.values():
             writer.raise_rejection()
-        if rows := self._take_doubts():
-            rolled_back, self._rolled_back = self._rolled_back, 0
+        rows, rolled_back = self._in_doubt - told[0], self._rolled_back - told[1]
+        if rows and self._tell_of_doubts():
             raise ServerRestarted(
                 f"the server at {self._address} was lost before it confirmed {rows} rows, which "
-                f"were not sent again. Of the rows that it had confirmed, {rolled_back} are known "
-                "to be gone. This client has a new session, and can go on.",
+                "were not sent again. Rows that it confirmed after its last snapshot may be gone "
+                f"too, and {rolled_back} are known to be. This client has a new session, and can "
+                "go on.",
                 rows,
                 rolled_back=rolled_back,
             )
 
-    def _take_doubts(self) -> int:
-        """Return the rows in doubt, which the client's last error then no longer counts."""
-        rows, self._in_doubt = self._in_doubt, 0
+    def _tell_of_doubts(self) -> bool:
+        """Take them out of the client's last error. Return False if that has counted them."""
         failure = self.connection.caller.failure
-        if rows and isinstance(failure, ServerFinished | aionet.PeerLost):
-            if failure.__traceback__ is not None:  # it has been raised, and has told of them
-                return 0
-            failure.unconfirmed -= rows
-        return rows
+        if isinstance(failure, ServerFinished | aionet.PeerLost):
+            if failure.__traceback__ is not None:  # it has been raised
+                return False
+            failure.unconfirmed -= self._in_doubt - self._told[0]
+        self._told = self._in_doubt, self._rolled_back
+        return True
 
     async def drain(self) -> None:
         """Flush for as long as the server keeps taking rows, and let it hear of those that came."""
@@ -217,7 +221,8 @@ class ClientSession:
         return sum(writer.rows_done for writer in self.writers.values())
 
     def _rows_unconfirmed(self) -> int:
-        return self._in_doubt + sum(writer.pending for writer in self.writers.values())
+        pending = sum(writer.pending for writer in self.writers.values())
+        return pending + self._in_doubt - self._told[0]
 
     # What the server does unasked
 
@@ -255,7 +260,10 @@ class ClientSession:
                 self.writers[table].reject(rows, kind, text)
             case ("finished",) if connection.caller.failure is None:
                 rows = self._rows_unconfirmed()
-                tail = f" {rows} of this client's rows were never confirmed." if rows else ""
+                doubts = self._in_doubt - self._told[0]
+                last = rows - doubts
+                tail = f" It did not take this client's last {last} rows." if last else ""
+                tail += f" An earlier server never confirmed {doubts} others." if doubts else ""
                 text = f"the server at {self._address} has finished its work.{tail}"
                 self._end(connection, ServerFinished(text, rows))
                 # The server waits for this, and the caller may be busy for long.

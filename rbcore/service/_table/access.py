@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -84,8 +84,12 @@ class Access:
         *,
         makes_batch: bool = False,
         fits: Callable[[], bool] | None = None,
+        make_fit: Callable[[], None] | None = None,
     ) -> _T:
-        """Call `step` after the caller's earlier ones, once the table can take it and it `fits`."""
+        """Call `step` after the caller's earlier ones, once the table can take it and it `fits`.
+
+        If waiting would not help with that, `make_fit` is given the buffer on a thread.
+        """
         outlet = self._outlet if makes_batch else None
         if self.is_free and not (outlet and outlet.busy) and (fits is None or fits()):
             return step()
@@ -93,10 +97,12 @@ class Access:
             while True:
                 if outlet and outlet.busy:
                     await outlet.until_idle()
-                elif self._is_held() or (fits is not None and not fits()):
+                elif self._is_held():
                     await self.gate.a_while()
-                else:
+                elif fits is None or fits():
                     return step()
+                else:
+                    await (self.gate.lend(make_fit) if make_fit else self.gate.a_while())
 
     async def update_priorities(self, ids: Any, priorities: Any, *, call: int = NO_CALL) -> None:
         rows = self._own_ids(ids)
@@ -209,18 +215,17 @@ class Access:
         offset = 0 if self._tag is None else self._tag.offset
         return first is not None and int(ids.max(initial=-1)) >= first + offset
 
-    async def _is_next(self, draw: Draw) -> bool:
-        gate, index = self.gate, draw.index
-
-        def step() -> bool | None:
-            if gate.consumes:
+    def _is_next(self, draw: Draw) -> Awaitable[bool]:
+        def step() -> bool:
+            if self.gate.consumes:
                 self.check_journal()
-            return gate.is_next(draw) if index is None or self._core.is_indexed(*index) else None
+            return self.gate.is_next(draw)
 
-        while (is_next := await self.in_order(step, makes_batch=True)) is None:
-            assert index is not None
-            await gate.lend(functools.partial(self._core.build_index, *index))
-        return is_next
+        if (index := draw.index) is None:
+            return self.in_order(step, makes_batch=True)
+        fits = functools.partial(self._core.is_indexed, *index)
+        build = functools.partial(self._core.build_index, *index)
+        return self.in_order(step, makes_batch=True, fits=fits, make_fit=build)
 
     def _is_held(self) -> bool:
         gate, journal = self.gate, self._contents.journal

@@ -208,6 +208,7 @@ class Gate:
         await self.until_resumed()
         self.pause()
         try:
+            await asyncio.sleep(0)  # a client's call has no task of its own until it first waits
             await on_thread(work)
         finally:
             self.resume()

@@ -46,7 +46,7 @@ async def test_clear_that_timed_out_in_a_pause_wipes_no_later_row():
         await client.extend("t", numbers(0, 3))
         await client.flush()
         async with paused(table):
-            with pytest.raises(TimeoutError, match="paused for a snapshot"):
+            with pytest.raises(TimeoutError, match="it is paused"):
                 await client.clear("t", timeout=0)
             await client.extend("t", numbers(3, 5))
             await client.size("t")

@@ -14,7 +14,12 @@ import aionet
 from aionet._settings import ChannelSettings
 from rbcore.service import ReplayClient, ReplayServer
 from rbcore.service._protocol import SERVICE
-from rbcore.service._server.session import CHANGE_OPERATIONS, PORT_OPERATIONS, SESSION_OPERATIONS
+from rbcore.service._server.session import (
+    CHANGE_OPERATIONS,
+    DRAW_OPERATIONS,
+    PORT_OPERATIONS,
+    SESSION_OPERATIONS,
+)
 from rbcore.service._table.draws import DRAWS
 from tests.aionet.channels import ScriptedListener
 from tests.rbcore.service import capture
@@ -125,16 +130,18 @@ async def test_todays_client_asks_and_understands_a_recorded_server_as_version_1
 
 async def test_the_recording_has_every_operation_and_the_manual_describes_each():
     calls = {m[2] for m in (await decode(recorded(CLIENT)))[1:] if m[0] == "call"}
-    served = {*PORT_OPERATIONS, *CHANGE_OPERATIONS, *DRAWS, *SESSION_OPERATIONS}
-    assert served - calls == {"draw"}  # which came after the recording
+    served = {*PORT_OPERATIONS, *CHANGE_OPERATIONS, *DRAWS, *DRAW_OPERATIONS, *SESSION_OPERATIONS}
+    later = {"join", "draw", "take", "ack", "release", "release_all", "settle", "recall", "refund"}
+    assert served - calls == later
     page = (ROOT / "docs/service-protocol.md").read_text()
     assert served <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
 
 
 async def test_the_manual_lists_every_key_of_the_status(tmp_path):
-    async with served(table_of(), {"snapshot_dir": tmp_path}) as (_, client):
+    async with served(table_of(), {"snapshot_dir": tmp_path, "journal": True}) as (_, client):
         status = await client.status()
-    parts = [status, status["tables"]["t"], status["clients"][0], status["snapshots"]]
+    parts = [status, status["tables"]["t"], status["clients"][0]]
+    parts += [status["snapshots"], status["journal"]]
     section = (ROOT / "docs/service.md").read_text().split("## Status")[1].split("\n## ")[0]
     cells = re.findall(r"^\|[^|]*\|([^|]*)\|", section, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", "".join(cells))) == sorted(k for p in parts for k in p)

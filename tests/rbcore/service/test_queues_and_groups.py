@@ -32,10 +32,12 @@ async def test_a_queue_does_not_overwrite_its_oldest_row_when_later_ones_go():
     table = queue_of(4)
     ids = await table.extend(numbers(0, 4))
     await table.delete(ids[1:3])
-    with pytest.raises(TimeoutError, match=r"Queue\(\).*oldest row"):
-        await table.add({"n": 4}, timeout=0)
-    assert (await table.sample(1))["n"].tolist() == [0]
-    await table.extend(numbers(4, 7), timeout=0)
+    await table.extend(numbers(4, 6), timeout=0)
+    with pytest.raises(TimeoutError, match=r"Queue\(\).*a full queue"):
+        await table.add({"n": 6}, timeout=0)
+    oldest = await table.sample(1)
+    assert (oldest["n"].tolist(), oldest.ids.tolist()) == ([0], [ids[0]])
+    await table.add({"n": 6}, timeout=0)
     assert (await table.sample(4))["n"].tolist() == [3, 4, 5, 6]
 
 

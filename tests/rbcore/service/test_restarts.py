@@ -51,8 +51,9 @@ async def test_rows_written_while_no_server_listens_reach_the_next_one(site):
             await client.add("t", {"n": n}, timeout=0)
             await asyncio.sleep(0.005)
         size = asyncio.create_task(client.size("t"))
-        new = await site.start(table_of())
-        assert await size == 5
+        with pytest.warns(RuntimeWarning, match="has lost 5 of this client's rows"):  # noqa: PT031
+            new = await site.start(table_of())
+            assert await size == 5
         await client.flush()
     assert (held(old), held(new)) == ([0, 1, 2, 3, 4], [5, 6, 7, 8, 9])
 
@@ -65,9 +66,11 @@ async def test_unconfirmed_rows_are_logged_never_resent_and_reported_by_each_ope
         await client.extend("t", numbers(0, 9))
         flushes = asyncio.gather(client.flush(), client.flush(), return_exceptions=True)
         await until(lambda: client._writers["t"].rows_done == 2)
-        new = await site.start(table_of())
-        for error in await flushes:
-            assert (type(error), error.unconfirmed) == (ServerRestarted, 7)
+        with pytest.warns(RuntimeWarning, match="has lost 9 of this client's rows"):  # noqa: PT031
+            new = await site.start(table_of())
+            errors = await flushes
+        for error in errors:
+            assert (type(error), error.unconfirmed, error.rolled_back) == (ServerRestarted, 7, 2)
             assert "before it confirmed 7 rows" in str(error)
             assert "after its last snapshot may be gone too" in str(error)
         await client.add("t", {"n": 9})

@@ -14,7 +14,7 @@ import rbcore
 from rbcore import _snapshot
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._table.saving import restore_table, save_table
-from rbcore.service._weights import WeightStore, freeze
+from rbcore.service._weights import WeightStore
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
 from tests.waiting import PATIENCE, until
 
@@ -42,15 +42,16 @@ async def restored_rows(folder):
 
 @pytest.fixture
 def slow_disk(monkeypatch):
-    """Keeps each save inside the buffer's lock until the event is set."""
-    go, finish = threading.Event(), _snapshot.SnapshotWriter.finish
+    """Keeps each save from writing its first byte until the event is set."""
+    go, write = threading.Event(), _snapshot.Frozen.write
 
-    def wait_and_finish(writer):
+    def wait_and_write(frozen, file):
         assert go.wait(PATIENCE), "the loop was blocked"
-        finish(writer)
+        write(frozen, file)
 
-    monkeypatch.setattr(_snapshot.SnapshotWriter, "finish", wait_and_finish)
-    return go
+    monkeypatch.setattr(_snapshot.Frozen, "write", wait_and_write)
+    yield go
+    go.set()
 
 
 def fill_the_disk(patch):
@@ -111,43 +112,65 @@ async def test_an_interval_of_zero_saves_only_at_the_end(tmp_path):
     assert await restored_rows(tmp_path) == [0, 1, 2, 3]
 
 
-async def test_a_save_pauses_its_table_and_nothing_else(tmp_path, slow_disk):
-    table, other = table_of(sampler=rbcore.Prioritized()), table_of()
+async def test_a_save_stops_nobody_and_holds_one_moment_of_all_tables(tmp_path, slow_disk):
+    def tables():
+        return {"t": table_of(sampler=rbcore.Prioritized()), "other": table_of()}
+
+    live, again = tables(), tables()
     async with (
-        ReplayServer(LOOPBACK, {"t": table, "other": other}, snapshot_dir=tmp_path) as server,
+        ReplayServer(LOOPBACK, live, snapshot_dir=tmp_path / "live") as server,
         ReplayClient(server.address) as client,
     ):
-        ids = await table.extend(numbers(0, 4))
-        async with ReplayClient(server.address, name="leaver") as leaver:
-            await leaver.add("t", {"n": 4})
-            await leaver.flush()
-            save = asyncio.create_task(server.snapshot())
-            await until(lambda: table._gate.paused)
-        calls = asyncio.gather(
-            client.update("t", ids[:1], {"n": [50]}),
-            client.update_priorities("t", ids, np.ones(4)),
-            client.get("t", ids),
-            client.sample("t", 2),
-            table.add({"n": 5}),
-            table.get(ids),
-        )
-        await until(
-            lambda: (
-                [each["waiting_for"] for each in server.status()["clients"]]
-                == [["a batch from 't'"]]
-            )
-        )
+        ids = await live["t"].extend(numbers(0, 4))
+        await live["other"].add({"n": 6})
+        save = asyncio.create_task(server.snapshot())
+        await until(lambda: live["t"].buffer._core.is_frozen)
+        await client.update("t", ids[:1], {"n": [50]}, timeout=0)
+        await client.update_priorities("t", ids, [1, 0, 0, 0], timeout=0)
+        assert (await client.sample("t", 2, timeout=0))["n"].tolist() == [50, 50]
+        await live["t"].add({"n": 5}, timeout=0)
         await client.add("other", {"n": 7})
-        await client.flush()
-        await server.publish("policy", 1)
-        assert await client.latest("policy") == (1, 1)
-        assert (held(other), len(table), await client.size("t")) == ([7], 5, 5)
-        assert server.status()["tables"]["t"]["waiting"] == "all wait for a snapshot"
-        with pytest.raises(TimeoutError, match="paused for a snapshot"):
-            await table.delete(ids, timeout=0)
+        await client.flush(timeout=0)
+        assert not save.done()
         slow_disk.set()
-        await asyncio.gather(save, calls)
-        assert held(table) == [50, 1, 2, 3, 4, 5]
+        shutil.copy(await save, tmp_path)
+        assert (held(live["t"]), held(live["other"])) == ([50, 1, 2, 3, 5], [6, 7])
+    async with ReplayServer(LOOPBACK, again, snapshot_dir=tmp_path):
+        assert (held(again["t"]), held(again["other"])) == ([0, 1, 2, 3], [6])
+
+
+async def test_writers_that_outrun_a_save_wait_and_no_later_call_passes_them(tmp_path, slow_disk):
+    def rows(value):
+        return {"n": np.full(400, value), "x": np.zeros((400, 100_000), np.uint8)}
+
+    table = table_of(400)
+    async with served(table, {"snapshot_dir": tmp_path, "queue_bytes": 1 << 27}) as (
+        server,
+        client,
+    ):
+        await table.extend(rows(1))
+        save = asyncio.create_task(server.snapshot())
+        await until(lambda: table.buffer._core.is_frozen)
+        await client.extend("t", rows(2))
+        clearing = asyncio.create_task(client.clear("t"))
+        await until(lambda: server.status()["clients"][0]["rows_waiting"] > 300)
+        assert server.status()["tables"]["t"]["waiting"] == "writers wait for the disk"
+        assert 400 < table.rows_inserted <= 400 + 400 // 4
+        assert len((await table.sample(8, timeout=0))["n"]) == 8
+        slow_disk.set()
+        await asyncio.gather(save, clearing)
+        assert (table.rows_inserted, len(table)) == (800, 0)
+
+
+async def test_a_folder_that_was_removed_is_made_again_and_locked(tmp_path):
+    table, folder = table_of(), tmp_path / "saved"
+    async with keeping(folder, table) as server:
+        await table.extend(numbers(0, 3))
+        shutil.rmtree(folder)
+        assert (await server.snapshot()).exists()
+        with pytest.raises(OSError, match="another server"):
+            await restored_rows(folder)
+    assert await restored_rows(folder) == [0, 1, 2]
 
 
 async def test_a_failed_save_leaves_the_last_one_and_the_server_running(tmp_path, monkeypatch):
@@ -258,7 +281,7 @@ async def test_a_version_from_an_earlier_server_does_not_wait_for_ever(restored,
     store = WeightStore()
     if restored:
         store.restore({"policy": 50})
-    store.put("policy", freeze(store.version("policy") + 1, 7, 1 << 20))
+    await store.publish("policy", 7, 1 << 20)
     await store.wait("policy", seen, inherited=not restored)
     assert store.newest("policy")[:2] == (seen + 1, 7)
 

@@ -9,7 +9,7 @@ import aionet
 import rbcore
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._client.writer import LINGER
-from rbcore.service._table.changes import EndStreams
+from rbcore.service._table.changes import Leave
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
 from tests.waiting import until
 
@@ -245,10 +245,10 @@ async def test_streams_close_when_their_writer_goes():
     table, closed = Table(rbcore.TransitionBuffer(100, n_step=2, gamma=1.0)), []
     apply = table._contents.apply
 
-    def watched_apply(change):
-        if isinstance(change, EndStreams):
-            closed.append(change.owner)
-        return apply(change)
+    def watched_apply(change, *stamp):
+        if isinstance(change, Leave):
+            closed.append(table._contents.accounts[stamp[0]].owner)
+        return apply(change, *stamp)
 
     table._contents.apply = watched_apply
     async with ReplayServer(LOOPBACK, {"t": table}) as server:
