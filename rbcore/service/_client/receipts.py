@@ -1,9 +1,11 @@
 """Word that a batch has reached its caller, for callers in another thread than the client's."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 _CHECK_SECONDS = 0.001
+_LONGEST_WAKING_SECONDS = 5.0
 
 
 class Receipt:
@@ -45,9 +47,10 @@ class Receipts:
                 then(arrived)
 
     async def collect_all(self) -> None:
-        """Return once every caller has had its say, which takes no longer than it needs to wake."""
+        """Return once every caller has had its say. The rows of one that cannot wake go back."""
+        deadline = time.monotonic() + _LONGEST_WAKING_SECONDS
         self.collect()
-        while self._open:
+        while self._open and time.monotonic() < deadline:
             await asyncio.sleep(_CHECK_SECONDS)
             self.collect()
 

@@ -169,6 +169,8 @@ class Gate:
 
     def begin_serving(self) -> None:
         """Make sure that no id from an earlier server names a row that it did not name then."""
+        for lease in self.contents.leases:
+            lease.since = time.monotonic()  # no holder could act while it was being restored
         self.watch_leases()
         if self._held and not self._has_new_ids:
             self.keep_ids(Tag.of(self.contents))
