@@ -8,7 +8,7 @@ ROOT := $(abspath ../..)
 WORK := $(ROOT)/build/fuzz
 BIN := $(WORK)/venv/bin
 # Only these are copied and compiled: what the targets import, and what that cimports.
-PACKAGES := aionet training/*.py* training/sources/*.py training/sources/timesplit \
+PACKAGES := aionet rbcore training/*.py* training/sources/*.py training/sources/timesplit \
 	$(addprefix training/sources/selfplay/,__init__.py* _board.p* _sgf)
 SOURCES := $(shell cd $(ROOT) && find setup.py $(PACKAGES) -name '*.py' -o -name '*.pyi' -o -name '*.p[xy][dx]' -o -name '*.h')
 RUNTIME = $(shell $(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
@@ -31,9 +31,10 @@ reproduce: build
 
 build: $(WORK)/compiled
 
-$(WORK)/installed:
+$(WORK)/installed: Makefile
 	$(PYTHON) -m venv $(WORK)/venv
-	$(BIN)/pip install --quiet -c $(ROOT)/constraints.txt atheris Cython numpy setuptools structlog anyio lazy-loader
+	$(BIN)/pip install --quiet -c $(ROOT)/constraints.txt atheris Cython numpy setuptools \
+		anyio lazy-loader msgspec structlog
 	touch $@
 
 $(WORK)/compiled: $(WORK)/installed $(addprefix $(ROOT)/,$(SOURCES))
