@@ -7,13 +7,14 @@ from bench.harness.case import Case, Contender, Limit, Ratio
 from bench.harness.failures import Corrupt, NotMeasured
 from bench.harness.process import PEERS, Process, Program, answers
 from bench.harness.timing import seconds_per_call
-from bench.harness.units import BYTE_RATE, BYTES, RATE, TIME
+from bench.harness.units import BYTE_RATE, BYTES, RATE, SHARE, TIME
 
 __all__ = [
     "BYTES",
     "BYTE_RATE",
     "PEERS",
     "RATE",
+    "SHARE",
     "TIME",
     "Case",
     "Contender",
