@@ -28,3 +28,11 @@ def test_a_pages_examples_run_in_order_as_one_program(page, tmp_path):
 def test_a_pages_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?://)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    page = (ROOT / "docs/guarantees.md").read_text()
+    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    rows = [line for line in page.splitlines() if line.startswith("| ") and "| Test |" not in line]
+    assert [row for row in rows if not re.search(r"`test_\w+` \|$", row)] == []
+    assert [name for name in re.findall(r"`(test_\w+)`", page) if f"def {name}(" not in code] == []

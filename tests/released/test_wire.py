@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 
+from rbcore.service import ReplayClient
 from tests.proxy import CuttingProxy
 from tests.released.processes import aionet, program, result_of, started
+from tests.released.programs.talk import TOKEN
+from tools.releases import WORKING_TREE
 
 ANY_PORT = "tcp://127.0.0.1:0"
 KINDS = ["async", "blocking"]
@@ -38,8 +41,8 @@ async def test_messages_arrive_once_and_in_order_across_cut_connections(sides):
     assert (await send_and_receive(sides, proxy))["reconnects"] > 0
 
 
-async def play_operations(client, server, kind):
-    async with started(program(server, "replay_server", ANY_PORT)) as serving:
+async def play_operations(client, server, kind, *options):
+    async with started(program(server, "replay_server", ANY_PORT, *options)) as serving:
         command = program(client, "replay_client", "operations", kind, await serving.hear())
         async with started(command) as calling:
             for cue in ("publish", "finish"):
@@ -152,3 +155,21 @@ async def test_a_self_play_worker_gets_the_models_and_its_games_become_batches(o
     assert models == [[0, 5, [0, 0]], [1, 5, [1, 1]]]
     assert [each["positions"] for each in passes] == [6, 13]
     assert (models, passes) == await play_go(old, old)
+
+
+async def test_leases_from_a_released_server_are_refused_with_the_fix(old):
+    async with (
+        started(program(old, "replay_server", ANY_PORT)) as serving,
+        ReplayClient(await serving.hear(), token=TOKEN) as client,
+    ):
+        await client.extend("queue", {"n": [0, 1]})
+        for call in (client.take("queue", 1), client.ack("queue", [0])):
+            with pytest.raises(ValueError, match="Upgrade the server"):
+                await call
+        assert (await client.sample("queue", 2))["n"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_released_client_sees_no_difference_in_a_server_with_a_journal(old, kind):
+    seen = await play_operations(old, WORKING_TREE, kind, "saved", "journal")
+    assert seen == await play_operations(old, old, kind)

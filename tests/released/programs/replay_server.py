@@ -1,4 +1,4 @@
-"""`ADDRESS [SNAPSHOT_DIR]`. It prints its address, and then answers each word that it hears."""
+"""`ADDRESS [SNAPSHOT_DIR [journal]]`. It prints its address, and answers each word that it hears."""
 
 import asyncio
 import sys
@@ -22,8 +22,9 @@ def tables():
     }
 
 
-async def serve(address, snapshot_dir=None):
-    async with ReplayServer(address, tables(), snapshot_dir=snapshot_dir, token=TOKEN) as server:
+async def serve(address, snapshot_dir=None, *flags):
+    options = {"snapshot_dir": snapshot_dir, "token": TOKEN} | dict.fromkeys(flags, True)
+    async with ReplayServer(address, tables(), **options) as server:
         weights = {"layer": {"w": np.arange(6, dtype=np.float32).reshape(2, 3)}, "round": 1}
         await server.publish("policy", weights)
         say(server.address)
