@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import aionet
-from aionet._internal import ChannelSettings, Conversation, ProtocolError, check_count
+from aionet._internal import CALL_SLOTS, ChannelSettings, Conversation, ProtocolError, check_count
 from rbcore.service._protocol import (
     CALLER_ERRORS,
     MAX_BATCH_ROWS,
@@ -21,6 +21,7 @@ from rbcore.service._table.changes import Count, SetSchema, Settle
 from rbcore.service._table.draws import DRAWS, Draw, Drawn, GroupDraw, WindowDraw
 from rbcore.service._table.gate import Feed, Gate
 
+_MOST_UNSETTLED = 2 * CALL_SLOTS  # the table keeps their batches
 _MESSAGE_OVERHEAD = 1024
 _ID_AND_WEIGHT_BYTES = 17  # and a window's mask
 
@@ -246,6 +247,9 @@ class TablePort:
                 f"{draw.count} groups are over the limit of {MAX_GROUPS} for one call. "
                 "Ask for fewer."
             )
+        account = self._gate.contents.accounts.get(self.access.author)
+        if account is not None and len(account.batches) >= _MOST_UNSETTLED:
+            raise ValueError(f"{_MOST_UNSETTLED} of this client's draws are not settled. Do that.")
         self._check_size(draw.rows, max_bytes)
         self.open_draws += 1
         try:

@@ -526,3 +526,17 @@ async def test_a_server_that_cannot_listen_can_try_again_with_the_rows_that_it_w
             await ReplayServer(first.address, {"t": table}, **options).__aenter__()
     async with ReplayServer(LOOPBACK, {"t": table}, **options):
         assert len(table) == 3
+
+
+async def test_a_client_that_never_settles_its_draws_cannot_pile_up_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("rbcore.service._client.fetcher.Fetcher._settle", lambda *_: None)
+    monkeypatch.setattr("rbcore.service._server.table_port._MOST_UNSETTLED", 3)
+    async with (
+        Site(tmp_path, lambda: {"t": table_of(max_uses=9)}) as site,
+        ReplayClient(site.address) as client,
+    ):
+        await site.table.add({"n": 0})
+        for _ in range(3):
+            await client.sample("t", 1)
+        with pytest.raises(ValueError, match="3 of this client's draws are not settled"):
+            await client.sample("t", 1)

@@ -1,4 +1,4 @@
-"""`ADDRESS [SNAPSHOT_DIR [journal]]`. It prints its address, and answers each word that it hears."""
+"""`ADDRESS [SNAPSHOT_DIR [journal]]`. It prints its address, and answers each word it hears."""
 
 import asyncio
 import sys
