@@ -25,6 +25,8 @@ TAKEN_ROWS = 1 << 18
 async def writes(library: str, options: Any, clients: int, width: int) -> AsyncIterator[Round]:
     async def run_round(seconds: float) -> float:
         first, began = source.issued, time.monotonic()
+        if not first:  # the warm-up, which must touch all the memory that later rounds use
+            seconds *= 20
         await write_rows(writers, source, width, first + CAPACITY, began + seconds)
         elapsed = time.monotonic() - began
         counts = [min(WIDEST, source.issued - at) for at in range(first, source.issued, WIDEST)]
