@@ -18,6 +18,7 @@ from rbcore._rows.schema cimport (
 import numpy as np
 
 from rbcore._errors import SchemaError
+from rbcore._rows.excerpts import excerpt
 from rbcore._rows.kinds import KINDS
 
 cnp.import_array()
@@ -127,7 +128,7 @@ cdef Rows read_chunk(RowFormat format, chunk, double priority_limit):
     if part(rows, chunk, 0, cnp.NPY_INT64, 1, -1)[0] != format.schema.fingerprint:
         raise SchemaError(
             f"these rows were packed for another schema than the buffer's, which is "
-            f"{format.schema.export()}. Nothing was changed."
+            f"{excerpt(format.schema.export(), 1000)}. Nothing was changed."
         )
     if len(chunk) != (5 if format.has_frames else 3):
         raise ValueError(f"the chunk is malformed: it has {len(chunk)} arrays.")
