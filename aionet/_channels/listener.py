@@ -31,6 +31,10 @@ class _TryAgain(Refused):
     """A refusal whose cause will pass."""
 
 
+class _Forgotten(Refused):
+    """A refusal to resume a session that is not known."""
+
+
 @dataclass
 class _Admission:
     channel: Channel
@@ -143,7 +147,9 @@ class Listener:
             await self.admit(link, origin)
         except (Refused, ProtocolError) as error:
             retry = isinstance(error, _TryAgain)
-            (_log.info if retry else _log.warning)("refused", peer=origin, cause=str(error))
+            # A client with an identity goes on in a new session.
+            is_routine = retry or (isinstance(error, _Forgotten) and self._make_way is not None)
+            (_log.info if is_routine else _log.warning)("refused", peer=origin, cause=str(error))
             await self.refuse(link, handshake.Refusal(reason=str(error), retry=retry))
         except OSError as error:
             _log.debug("handshake broke off", peer=origin, cause=str(error))
@@ -177,7 +183,7 @@ class Listener:
 
     def _check_newcomer(self, hello: handshake.Hello) -> None:
         if hello.resume or hello.received:
-            raise Refused("it does not know this session: it was restarted, or gave up waiting")
+            raise _Forgotten("it does not know this session: it was restarted, or gave up waiting")
         if self._make_way is not None and not self._make_way(hello.name, hello.identity):
             raise _TryAgain(f"the name {hello.name!r} is kept for a peer that may yet reconnect")
         holder = self._names.get(hello.name)

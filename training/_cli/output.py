@@ -13,6 +13,7 @@ _COMMAND_TERMS = {
     "token=": "AIONET_TOKEN or --token-file",
     "ssl=": "the TLS options (a client's --tls-ca or --tls, a server's --tls-cert or tls_cert)",
     "resume=True": "--resume",
+    "journal=True": "journal = true",
 }
 # Whole words only, so that a path or a value that holds one is left as it is.
 _PYTHON_TERM = re.compile(rf"(?<= )({'|'.join(_COMMAND_TERMS)})(?=[ .,;'\"]|$)")

@@ -33,7 +33,7 @@ class Connection:
 
     Attributes:
         is_ready: whether the server is known to fit this client's tables.
-        refusal: why the server takes no changes, from then until there is another.
+        refusal: why the server takes no changes, for as long as it lives.
         reported: notified when the server reports on written rows, and when a session ends.
     """
 
@@ -84,7 +84,6 @@ class Connection:
 
     def go_on(self) -> None:
         """Let `watch` send what has been lined up."""
-        self.refusal = None
         self.is_ready = self._has_held_back = True
 
     def fail(self, error: Exception) -> None:

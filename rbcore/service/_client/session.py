@@ -291,6 +291,9 @@ class ClientSession:
             broken_at = self.visit.conversation.channel.broken_at or broken_at
             await self.visit.close(loss)
             await asyncio.sleep(_REDIAL_PAUSE)
+            connection.refusal = None  # whoever waited has heard; later calls wait for a new server
+            for writer in self.writers.values():
+                writer.refresh()
             if (left := broken_at + seconds - loop.time()) <= 0:
                 raise TimeoutError
             settings = dataclasses.replace(self._settings, connect_timeout=left)
@@ -363,9 +366,8 @@ class ClientSession:
             # The number keeps Python from hiding a warning that repeats an earlier one's text.
             text = (
                 f"restart {self.tenure} of the server at {self._address} has lost {loss.missing} "
-                f"of this client's rows, of which it had confirmed {loss.rolled_back}. A server "
-                "with journal=True loses none."
-            )
+                f"of this client's rows, of which it had confirmed {loss.rolled_back}."
+            ) + ("" if self.has_journal else " A server with journal=True would keep them.")
             try:
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
             except RuntimeWarning as warning:

@@ -14,6 +14,7 @@ from rbcore import SnapshotError
 
 _MAGIC = b"\x89AIOJNL\n"
 _VERSION = 1
+LOCK = ".lock"  # the folder's, in which the newest segment is noted too
 _NAME = re.compile(r"journal-([0-9]{8,18})")
 
 _PREAMBLE = struct.Struct("<8sI")  # the magic bytes, and the version
@@ -53,6 +54,15 @@ def remove_segments(folder: Path, below: float) -> None:
             path.unlink()
 
 
+def newest_noted(folder: Path, lineage: int) -> int:
+    """The last segment that is known to have been begun, so that its loss shows; or 0."""
+    note = (folder / LOCK).read_bytes() if (folder / LOCK).exists() else b""
+    if len(note) != _PLACE.size + _CHECKSUM.size or not _passes(note):
+        return 0
+    noted_lineage, number, _ = _PLACE.unpack_from(note)
+    return int(number) if noted_lineage == lineage else 0
+
+
 def sync_segment(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
@@ -68,6 +78,8 @@ class SegmentWriter:
         header = _PREAMBLE.pack(_MAGIC, _VERSION) + _PLACE.pack(lineage, number, previous_length)
         with replacing(self.path) as file:
             file.write(_checked(header) + 2 * _checked(_LENGTH.pack(_RECORDS_AT)))
+        with contextlib.suppress(OSError), (folder / LOCK).open("r+b") as file:
+            file.write(_checked(_PLACE.pack(lineage, number, previous_length)))
         self._descriptor = os.open(self.path, os.O_WRONLY)
 
     @property

@@ -13,7 +13,7 @@ from typing import Any
 
 from aionet._internal import get_logger, locked, on_thread, replacing, sync_folder, to_the_end
 from rbcore.service._journal.journal import Journal
-from rbcore.service._journal.segments import remove_segments, segment_path, sync_segment
+from rbcore.service._journal.segments import LOCK, remove_segments, segment_path, sync_segment
 from rbcore.service._server.members import Members
 from rbcore.service._server.recovery import Recovery
 from rbcore.service._server.snapshot_file import (
@@ -180,7 +180,7 @@ class ServerFolder:
         self._claim.close()
         self._lock = None
         try:
-            self._lock = self._claim.enter_context(locked(self._folder / ".lock"))
+            self._lock = self._claim.enter_context(locked(self._folder / LOCK))
         except BlockingIOError:
             raise OSError(
                 f"another server keeps its snapshots in {str(self._folder)!r}. "

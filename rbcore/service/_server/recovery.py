@@ -12,6 +12,7 @@ from rbcore.service._journal.segments import (
     SegmentHeader,
     SegmentReader,
     holds_changes,
+    newest_noted,
     segment_path,
     segments_in,
 )
@@ -87,7 +88,7 @@ class Recovery:
         self, segments: dict[int, Path], place: JournalPlace | None
     ) -> dict[int, Path]:
         """Return those that follow the snapshot. The rest are in it, or hold nothing."""
-        first = 0 if place is None else place.segment
+        folder, first = self.path.parent, 0 if place is None else place.segment
         following = {number: path for number, path in segments.items() if number >= first}
         changed = next((str(path) for path in following.values() if holds_changes(path)), None)
         if changed and not self.journalled:
@@ -98,14 +99,15 @@ class Recovery:
         if changed and place is None:
             raise SnapshotError(
                 f"cannot load the journal {changed!r}: the snapshot that it follows is missing. "
-                "Put that back, or move the journal's files away to start without them."
+                "Put that back, or move the files journal-* away too, and lose their changes."
             )
         if place is None or not self.journalled:
             return {}
-        for number in range(first, first + max(len(following), not place.closed)):
+        count = max(len(following), not place.closed)
+        for number in range(first, max(first + count, newest_noted(folder, place.lineage) + 1)):
             if number not in following:
                 raise SnapshotError(
-                    f"the journal {str(segment_path(self.path.parent, number))!r} is missing. Put "
+                    f"the journal {str(segment_path(folder, number))!r} is missing. Put "
                     "it back. Without it, move the journal's other files away, and start once "
                     "without a journal; that loses the changes since the snapshot."
                 )
@@ -132,6 +134,8 @@ class Recovery:
                 for record in reader.records(length):
                     try:
                         self.apply(record)
+                    except MemoryError as error:
+                        raise MemoryError(f"cannot load {str(path)!r}: {error}") from None
                     except MALFORMED as error:
                         cause = f"the record that ends at byte {reader.length:,} is malformed"
                         raise reader.damage(f"{cause} ({error!s:.200})") from None

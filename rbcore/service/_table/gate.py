@@ -120,6 +120,8 @@ class Gate:
             text += f"; only {drawable} of its rows can be drawn"
         if taken := self.contents.leases.taken().total():
             text += f"; {taken} are taken"
+        if self._without_gaps is not None and self._without_gaps == self.counts():
+            text += "; the rest of its room holds steps that these rows' returns need"
         return f"{text}; writers wait for the disk" if self.stalled else text
 
     def apply(self, change: Change, author: int = LOCAL, call: int = NO_CALL) -> int:

@@ -482,10 +482,12 @@ async def test_a_full_disk_confirms_nothing_more_and_loses_nothing(tmp_path, mon
         with pytest.raises(OSError, match="No space left"):
             await site.stop()
         await site.cut()
+        await until(lambda: client._session.connection.refusal is None)
+        flushing = asyncio.create_task(client.flush())
         await site.start()
         assert all_rows(site.table)["n"].tolist() == [0, 1, 2, 3]
+        await flushing
         await client.ack("t", taken.ids)
-        await client.flush()
         assert all_rows(site.table)["n"].tolist() == [1, 2, 3, 4, 5]
 
 

@@ -128,6 +128,17 @@ async def test_a_missing_file_is_refused(folder, missing):
     await assert_refused(folder, rf"{segments[0].name}.* is missing")
 
 
+@pytest.mark.parametrize("crashes", [1, 2])
+async def test_the_loss_of_the_newest_segment_is_refused(tmp_path, crashes):
+    async with Site(tmp_path, example_tables) as site:
+        for _ in range(crashes - 1):
+            await site.restart()
+        await site.crash()
+    *_, newest = segments_in(site.folder).values()
+    newest.unlink()
+    await assert_refused(site.folder, rf"{newest.name}.* is missing")
+
+
 async def test_a_journal_of_another_snapshot_is_refused(tmp_path, folder):
     shutil.copy(await write_example(tmp_path / "other") / "server.snapshot", folder)
     await assert_refused(folder, "another snapshot")
