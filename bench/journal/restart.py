@@ -33,7 +33,7 @@ async def restarts(rows: int, saved: bool) -> AsyncIterator[Callable[[float], fl
                 await write_rows(clients, Source(), WIDTH, rows)
             if saved:
                 server.call("save")
-        files = set(folder.iterdir())
+        files = set(folder.iterdir()) - {folder / ".lock"}  # which notes the newest segment
         if ((folder / "server.snapshot").stat().st_size >= ROW.itemsize * WIDTH) != saved:
             raise RuntimeError("the rows are not in the file that this contender is to read")
         yield run_round

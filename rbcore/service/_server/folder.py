@@ -13,8 +13,15 @@ from typing import Any
 
 from aionet._internal import get_logger, locked, on_thread, replacing, sync_folder, to_the_end
 from rbcore.service._journal.journal import Journal
-from rbcore.service._journal.segments import LOCK, remove_segments, segment_path, sync_segment
+from rbcore.service._journal.segments import (
+    LOCK,
+    remove_segments,
+    segment_path,
+    segments_in,
+    sync_segment,
+)
 from rbcore.service._server.members import Members
+from rbcore.service._server.pacing import freeing_slowly, paced
 from rbcore.service._server.recovery import Recovery
 from rbcore.service._server.snapshot_file import (
     Clientele,
@@ -250,10 +257,13 @@ class ServerFolder:
         """`cut` parts the journal's entries at the moment that the snapshot holds."""
 
         def write() -> None:
-            with replacing(self.path.resolve()) as file:
-                write_snapshot(file, header, tables, clientele)
-            if place is not None:
-                remove_segments(self._folder, place.segment)
+            is_shared = place is not None and not place.closed
+            old = [self.path, *segments_in(self._folder).values()] if is_shared else []
+            with freeing_slowly(old):
+                with replacing(self.path.resolve()) as file:
+                    write_snapshot(paced(file) if is_shared else file, header, tables, clientele)
+                if place is not None:
+                    remove_segments(self._folder, place.segment)
 
         gates, journal = self._gates, self.journal
         await on_thread(self._claim_folder)

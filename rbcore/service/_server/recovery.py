@@ -109,7 +109,8 @@ class Recovery:
                 raise SnapshotError(
                     f"the journal {str(segment_path(folder, number))!r} is missing. Put "
                     "it back. Without it, move the journal's other files away, and start once "
-                    "without a journal; that loses the changes since the snapshot."
+                    "without a journal; that loses the changes since the snapshot. If you have "
+                    "put an older copy of the folder back, delete its .lock file."
                 )
         return following
 
