@@ -175,7 +175,8 @@ class ServerSession:
 
     def _start(self, request: Request) -> None:
         operation, args, call = request.operation, request.args, request.number
-        if not 0 <= call <= 1 << 62:
+        # After a restart, a client of version 1 opens its tables again under the number -1.
+        if not 0 <= call <= 1 << 62 and (operation, call) != ("open", -1):
             raise ValueError(f"a call's number must be from 0 to 2**62, not {call}.")
         port = None
         if operation in DRAW_OPERATIONS:

@@ -76,7 +76,8 @@ class Draw:
 
     def _check_capacity(self, buffer: ArrayBuffer, distinct: int) -> None:
         if distinct > buffer.capacity:
-            cause = f"that takes {distinct} different rows"
+            given = "" if self.replace else "with replace=False, "
+            cause = f"{given}that takes {distinct} different rows"
         elif buffer.max_uses is not None and self.least > buffer.max_uses * buffer.capacity:
             cause = f"it has max_uses={buffer.max_uses}"
         else:
