@@ -5,7 +5,7 @@ from ._metrics.base import Metric
 from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, Mean, WeightedTotal
 from ._metrics.recorder import ErrorRecorder
 from ._recipes import load_policy
-from ._trainer import Trainer
+from ._trainer.trainer import Trainer
 from .sources._replay import ReplayLoader
 
 __all__ = [

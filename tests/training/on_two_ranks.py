@@ -1,11 +1,9 @@
 """What `test_ranks.py` runs under torchrun. Each scenario leaves a report from each rank."""
 
 import asyncio
-import json
 import os
 import sys
 import threading
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +18,9 @@ import training
 from tests.training import line
 from tests.training.line import assert_same, batches, make_runner, make_trainer
 from tests.training.sources import queues
+from tests.training.torchrun import RANK, play, report
 from tests.waiting import until
 
-RANK = int(os.environ.get("RANK", 0))
 SCENARIOS = {}
 
 
@@ -335,27 +333,16 @@ async def a_rank_that_dies_ends_a_waiting_one(folder):
         await make_runner(None, {"train": Starved()}, after_step=die).run()
 
 
-def report(folder, trouble):
-    Path(f"{folder}.{RANK}.json").write_text(json.dumps(trouble))
-
-
 def gloo_threads():
     names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
     return [name for name in names if "gloo" in name]
 
 
-def main(root):
-    for name, function in SCENARIOS.items():
-        try:
-            asyncio.run(function(root / name))
-            assert threading.active_count() == 1, threading.enumerate()
-            assert dist.is_initialized() or not gloo_threads()
-        except BaseException:
-            report(root / name, traceback.format_exc())
-        else:
-            report(root / name, None)
-    dist.destroy_process_group()
+def nothing_is_left():
+    assert threading.active_count() == 1, threading.enumerate()
+    assert dist.is_initialized() or not gloo_threads()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    play(SCENARIOS, Path(sys.argv[1]), nothing_is_left)
+    dist.destroy_process_group()

@@ -1,10 +1,6 @@
 """Two real ranks under torchrun. One launch runs all the scenarios, as it takes seconds."""
 
 import collections
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +8,7 @@ import pytest
 import torch
 
 import training
-from tests.training import line, on_two_ranks
+from tests.training import line, on_two_ranks, torchrun
 from training._ranks.codec import decode, encode
 
 pytestmark = pytest.mark.timeout(600)  # Whichever test comes first waits for the whole launch.
@@ -20,28 +16,12 @@ pytestmark = pytest.mark.timeout(600)  # Whichever test comes first waits for th
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    root = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", on_two_ranks.__name__, root]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], env=environment, stderr=subprocess.PIPE, text=True
-    ) as torchrun:
-        try:
-            _, errors = torchrun.communicate()
-        finally:
-            torchrun.terminate()  # It ends its ranks, which a kill would leave behind.
-    assert torchrun.returncode == 0, errors
-    return root
+    return torchrun.launch(on_two_ranks, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("scenario", on_two_ranks.SCENARIOS)
 def test_on_two_ranks(launch, scenario):
-    for rank in range(2):
-        trouble = json.loads((launch / f"{scenario}.{rank}.json").read_text())
-        assert trouble is None, f"rank {rank}: {trouble}"
+    torchrun.assert_passed(launch, scenario)
 
 
 async def test_one_rank_can_resume_a_run_of_two(launch):

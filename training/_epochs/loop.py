@@ -22,7 +22,7 @@ from training._metrics.base import Outputs
 from training._metrics.recorder import ErrorRecorder
 from training._ranks import Failure, Ranks, join_ranks
 from training._state.run import RunProgress, RunState
-from training._trainer import StepOutcome, Stepper, Steps
+from training._trainer.trainer import StepOutcome, Stepper, Steps
 from training._watch import Observer, Watch
 
 Event = TypeVar("Event")

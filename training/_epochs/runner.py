@@ -15,7 +15,7 @@ from training._events import EpochEvent, RunResult, StepEvent
 from training._folder.description import ColumnGuide, plain_config
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
-from training._trainer import Stepper, Trainer
+from training._trainer.trainer import Stepper, Trainer
 from training._watch import Watch
 
 Event = TypeVar("Event")

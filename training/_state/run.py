@@ -15,7 +15,7 @@ from training._events import Row, RunResult
 from training._ranks.codec import encode
 from training._state.buffers import BufferState
 from training._state.hyperparameters import Hyperparameters, settings_of
-from training._trainer import Stepper
+from training._trainer.trainer import Stepper
 
 
 class Stateful(Protocol):

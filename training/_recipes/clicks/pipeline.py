@@ -17,7 +17,7 @@ from training._recipes.clicks.predictions import Predictions, quality_metrics
 from training._recipes.clicks.settings import ClickSettings
 from training._recipes.recipe import Outcome, RecipeRun
 from training._recipes.settings import read_toml
-from training._trainer import Trainer
+from training._trainer.trainer import Trainer
 from training.sources.timesplit import OnlineTraining, TimeSplitDataset
 from training.sources.timesplit._notation import format_time, parse_time
 

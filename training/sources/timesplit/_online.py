@@ -15,7 +15,7 @@ from training.sources.timesplit._window import Window
 if TYPE_CHECKING:
     from training._epochs.runner import EpochRunner
     from training._metrics.recorder import ErrorRecorder
-    from training._trainer import Trainer
+    from training._trainer.trainer import Trainer
 
 _log = get_logger(__name__)
 

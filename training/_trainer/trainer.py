@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from training._errors import NonFiniteError, SetupError, SetupTypeError, unknown
 from training._metrics.base import Outputs, as_floats, output
 from training._ranks import Ranks, StepVote
+from training._trainer.sharding import check_sharding
 
 StepOutcome = Outputs | Exception
 """A step's outputs, or a failure that may be skipped. One that may not is raised."""
@@ -54,6 +55,7 @@ class Trainer:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise SetupTypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        check_sharding(model, optimizer)
         if optimizer is not None:
             _check_optimizer(optimizer)
         if not callable(step):
@@ -108,6 +110,7 @@ class Stepper:
 
     def check_for_many_ranks(self) -> None:
         model = self.trainer.model
+        check_sharding(model, self.trainer.optimizer)
         if self.trainer.optimizer is None and any(p.requires_grad for p in model.parameters()):
             raise SetupError(
                 "with optimizer=None, the ranks' models would drift apart. Give the Trainer the "
