@@ -13,10 +13,10 @@ Figures = dict[str, float | None]
 
 @dataclass(slots=True)
 class StepEvent:
-    """A training step that has reached the model. Skipped steps have none.
+    """An update that has reached the model. Skipped ones have none.
 
     Every rank sees every step. On one whose shard has run out, `batch` is `None` and `outputs`
-    is empty.
+    is empty. Under `accumulate`, both are those of the group's last batch that did not fail.
     """
 
     epoch: int
@@ -27,6 +27,10 @@ class StepEvent:
     stop: Callable[[], None] = field(repr=False)
     """Ends the run, as `EpochRunner.stop` does."""
     rank: int = 0
+    lr: float | None = None
+    """The rate of this update, in the optimizer's first group."""
+    grad_norm: float | None = None
+    """The norm of all gradients before clipping, if the trainer has an optimizer."""
 
 
 @dataclass(slots=True)
@@ -60,4 +64,6 @@ class RunResult:
     best_epoch: int | None
     best_value: float | None
     stopped: bool
-    """Whether `stop` was called."""
+    """Whether `stop` was called, or `patience` has run out."""
+    suspended: bool = False
+    """Whether `suspend` has ended the run before its last epoch was complete."""

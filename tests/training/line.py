@@ -105,5 +105,27 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def bits(value):
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.numpy().tobytes()
+    if isinstance(value, dict):
+        return {key: bits(part) for key, part in value.items()}
+    return list(map(bits, value)) if isinstance(value, list | tuple) else value
+
+
+def assert_same_run(folder, unbroken):
+    """The curve, and all that the last checkpoint has of the model and what trains it."""
+    assert (folder / "lc.csv").read_bytes() == (unbroken / "lc.csv").read_bytes()
+    ours, theirs = (load(each / "checkpoint_last.pth") for each in (folder, unbroken))
+    assert ours.keys() == theirs.keys()
+    for key in ours:
+        assert bits(ours[key]) == bits(theirs[key]), key
+
+
+def at_step(number, act):
+    """An `after_step` callback."""
+    return lambda event: act() if event.step == number else None
+
+
 def assert_same(left, right):
     torch.testing.assert_close(left, right, rtol=0, atol=0)

@@ -38,7 +38,7 @@ def test_any_split_into_ranks_and_batches_gives_the_figures_of_the_whole_set(ran
         measurements = recorder._measurements()
         for batch in batches:
             p, y = torch.tensor(batch, dtype=torch.float64).reshape(-1, 2).T
-            measurements.update(None, {"p": p, "y": y, "z": p.logit()})
+            measurements.add(measurements.measure(None, {"p": p, "y": y, "z": p.logit()}))
         packs.append(measurements.pack())
     rows = [row for batches in ranks for batch in batches for row in batch]
     loss = pytest.approx(log_loss_by_rows(rows))

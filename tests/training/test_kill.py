@@ -5,19 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
+import pytest
 
-from tests.training.line import load, read_curve
+from tests.training import preempted_runs
+from tests.training.line import assert_same_run, bits, load, read_curve
 
 KILLS = int(os.environ.get("AIONET_KILLS", "4"))
-
-
-def bits(value):
-    if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.numpy().tobytes()
-    if isinstance(value, dict):
-        return {key: bits(part) for key, part in value.items()}
-    return list(map(bits, value)) if isinstance(value, list | tuple) else value
 
 
 def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(tmp_path):
@@ -37,3 +30,24 @@ def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(tmp_path):
     assert load(killed / "checkpoint_best.pth")["epoch"] > 1
     for path in unbroken.glob("*.pth"):
         assert bits(load(killed / path.name)) == bits(load(path)), path.name
+
+
+@pytest.fixture(scope="module")
+def preempted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("preempted")
+    command = [sys.executable, "-m", preempted_runs.__name__, root]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return root
+
+
+@pytest.mark.timeout(600)  # Whichever comes first waits for all the runs.
+@pytest.mark.parametrize("kind", preempted_runs.LOADERS)
+def test_twenty_suspends_and_kills_within_epochs_change_no_bit(preempted, kind):
+    broken, unbroken = preempted / kind / "broken", preempted / kind / "unbroken"
+    formats = (preempted / kind / "formats").read_text().split()
+    assert len(formats) == 20
+    assert formats.count("2") >= 15
+    assert_same_run(broken, unbroken)
+    scale = load(unbroken / "checkpoint_last.pth")["scaler_state_dict"]["scale"]
+    assert scale < 2**16, "no update overflowed"

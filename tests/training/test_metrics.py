@@ -23,7 +23,7 @@ from training import (
 def figures(metrics, *steps):
     measurements = ErrorRecorder(metrics)._measurements()
     for outputs in steps:
-        measurements.update(None, outputs)
+        measurements.add(measurements.measure(None, outputs))
     return measurements.figures()
 
 
@@ -43,7 +43,7 @@ def test_uneven_batches_and_merged_tallies_give_the_figures_of_the_whole_set(siz
     for index, rows in enumerate(np.split(np.arange(len(pred)), np.cumsum(sizes)[:-1])):
         p = torch.tensor(pred[rows], requires_grad=True)
         outputs = {"p": p, "t": target[rows], "loss": p.square().mean()}
-        passes[index % 2].update(({"x": p}, "label"), outputs)
+        passes[index % 2].add(passes[0].measure(({"x": p}, "label"), outputs))
 
     vectors = (pred - target).reshape(-1, width[-1] if width else 1).tolist()
     squares = [sum(c * c for c in v) for v in vectors if not any(map(math.isnan, v))]
@@ -138,7 +138,7 @@ def test_own_metrics_are_exact_over_uneven_steps_and_ranks(shares):
     for rows in np.array_split(np.arange(900), 400):
         outputs = {"score": torch.tensor(score[rows], requires_grad=True)}
         outputs["label"] = torch.tensor(label[rows])
-        passes[rng.choice(len(shares), p=shares)].update(None, outputs)
+        passes[rng.choice(len(shares), p=shares)].add(passes[0].measure(None, outputs))
     gaps = score[label == 1][:, None] - score[label == 0]
     expected = {
         "AUC": np.mean((gaps > 0) + (gaps == 0) / 2),

@@ -211,9 +211,9 @@ def test_missing_empty_and_newer_checkpoints_are_refused(tmp_path, monkeypatch):
     with pytest.raises(training.CheckpointError, match="damaged"):
         read_checkpoint(path)
     with monkeypatch.context() as patch:
-        patch.setattr("training._folder.checkpoint.FORMAT", 2)
-        write_checkpoint(path, {})
-    with pytest.raises(training.CheckpointError, match="has format 2"):
+        patch.setattr("training._folder.checkpoint.FORMAT", 3)
+        write_checkpoint(path, {"bookmark": {}})
+    with pytest.raises(training.CheckpointError, match="has format 3"):
         read_checkpoint(path)
 
 

@@ -13,7 +13,9 @@ from typing import NoReturn, TypeVar
 
 T = TypeVar("T")
 
-_saving = threading.Lock()
+_savers: list[object] = []
+_saved = threading.Condition()
+_received: list[int] = []
 
 
 def signals() -> list[signal.Signals]:
@@ -45,29 +47,41 @@ def run(work: Callable[[], Awaitable[T]], grace: float) -> T:
     return asyncio.run(cancellable())
 
 
-def saving() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
     """Let a block that saves something outlast the grace. One more signal then ends it."""
-    return _saving
+    with _saved:
+        _savers.append(None)
+    try:
+        yield
+    finally:
+        with _saved:
+            _savers.pop()
+            _saved.notify()
+
+
+def is_preempted() -> bool:
+    """Whether the system, and not Ctrl-C, is ending the command."""
+    return bool(_received) and _received[0] != signal.SIGINT
 
 
 @contextlib.contextmanager
 def _deferred(stop: Callable[[], object], grace: float) -> Iterator[None]:
-    received: list[int] = []
-
     overdue = threading.Event()
 
     def give_up(number: int) -> None:
         overdue.set()
-        if _saving.locked():
-            _say("still saving; interrupt again to leave without it")
-        with _saving:
+        with _saved:
+            if _savers:
+                _say("still saving; interrupt again to leave without it")
+            _saved.wait_for(lambda: not _savers)
             _exit(number)
 
     def on_signal(number: int, _frame: object) -> None:
         if overdue.is_set():
             _exit(number)
-        if not received:
-            received.append(number)
+        if not _received:
+            _received.append(number)
             threading.Timer(grace, give_up, [number]).start()
             stop()
 
@@ -76,8 +90,8 @@ def _deferred(stop: Callable[[], object], grace: float) -> Iterator[None]:
         yield
     finally:
         install()
-        if received:
-            _exit(received[0])
+        if _received:
+            _exit(_received[0])
 
 
 def _handle(handler: Callable[[int, object], None] | signal.Handlers) -> None:

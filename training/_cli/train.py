@@ -32,7 +32,7 @@ SUMMARY = "train with a recipe until it reaches its goal or spends its budget"
 DESCRIPTION = """\
 Train with a recipe until it reaches its goal or spends its budget. Progress
 goes to standard error, and the result to standard output, as one line of JSON.
-After Ctrl-C, --resume goes on from the last whole epoch.
+After Ctrl-C, --resume goes on from the last checkpoint. SIGTERM writes one first.
 
 recipes:
   cartpole  DQN, fed by actor processes, for any Gymnasium environment with
@@ -104,6 +104,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 place,
                 security,
                 interrupts.saving,
+                interrupts.is_preempted,
             )
             return await load_recipe(choice.name).train(run)
 

@@ -1,21 +1,27 @@
-"""The public runner. It checks its arguments into a `RunPlan`, for an `EpochLoop` to carry out."""
+"""The public runner. It checks its arguments into a `RunPlan`, for the epoch loop to carry out."""
 
+import contextlib
+import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from training._epochs import doubts, loop
+from training._epochs.active import ActiveRun
 from training._epochs.feeds import Loader, check_loader
-from training._epochs.loop import EpochLoop, RunPlan
+from training._epochs.plan import RunPlan
+from training._epochs.scores import Scores, checked_scores
 from training._errors import SetupError, SetupTypeError, flag, unknown, whole_number
-from training._events import EpochEvent, RunResult, StepEvent
+from training._events import EpochEvent, Figures, RunResult, StepEvent
 from training._folder.description import ColumnGuide, plain_config
 from training._metrics.recorder import ErrorRecorder
 from training._state.run import Registered, RunState
-from training._trainer.trainer import Stepper, Trainer
+from training._trainer.stepper import Stepper
+from training._trainer.trainer import Trainer
 from training._watch import Watch
 
 Event = TypeVar("Event")
@@ -37,11 +43,16 @@ class EpochRunner:
         epochs: the last epoch's number. It may be raised on resume, which extends no schedule.
         run_dir: where `lc.csv`, `errors.jsonl`, `config.toml` and checkpoints go, if anywhere.
         train_loader: the loader to train on; by default the first. The others are evaluated.
-        best: the (loader, metric) whose improvement writes `checkpoint_best.pth`.
+        best: the (loader, metric), or ("scores", name), that picks `checkpoint_best.pth`.
         maximize: whether a larger value of `best` is the better one. By default it is not, and
             an `Accuracy` or `AUC` is refused as `best`.
+        patience: stop after this many epochs without a new `best`. A resume stays stopped.
+        scores: by name, functions that take the model in eval mode after each epoch's loaders, and
+            return a number for the column `scores_<name>`. A key `(loader, name)` makes that
+            `<loader>_<name>`. Every rank calls them, and rank 0's value counts.
         checkpoint_every: keep `checkpoint_N.pth` for each epoch that is a multiple of this.
-        resume: go on from the last completed epoch in `run_dir`, if there is one. Its optimizer
+        checkpoint_every_steps: also write `checkpoint_last.pth` within epochs, this often.
+        resume: go on from the last checkpoint in `run_dir`, if there is one. Its optimizer
             and scheduler settings win over the trainer's, with a warning where they differ.
         start_epoch: the first epoch's number, when not resuming.
         config: settings to keep in `config.toml` and in each checkpoint.
@@ -49,7 +60,7 @@ class EpochRunner:
         max_failures: how many failed steps the whole run may skip.
         state: by name, more to save and resume: replay buffers, or objects with `state_dict` and
             `load_state_dict`.
-        after_step: called with a `StepEvent` after each training step that succeeded.
+        after_step: called with a `StepEvent` after each update of the model.
         after_epoch: called with an `EpochEvent`, before that epoch's checkpoint is written.
         progress: show bars and each epoch's metrics on standard error; plain lines off a terminal.
         tensorboard: also write each epoch's row to `run_dir/tensorboard`. Needs that extra.
@@ -69,7 +80,10 @@ class EpochRunner:
         train_loader: str | None = None,
         best: tuple[str, str] | None = None,
         maximize: bool | None = None,
+        patience: int | None = None,
+        scores: Scores | None = None,
         checkpoint_every: int | None = None,
+        checkpoint_every_steps: int | None = None,
         resume: bool = False,
         start_epoch: int = 1,
         config: Mapping[str, Any] | None = None,
@@ -91,14 +105,16 @@ class EpochRunner:
         trained = next(iter(loaders)) if train_loader is None else train_loader
         if trained not in loaders:
             raise unknown("loader", train_loader, loaders)
-        columns, best_column = _columns(loaders, recorder), _best_column(best, loaders, recorder)
-        maximize = _direction(maximize, best, recorder)
+        scored = checked_scores(scores)
+        pairs = [*((loader, metric) for loader in loaders for metric in recorder.names), *scored]
+        columns, best_column = _columns(pairs), _best_column(best, loaders, pairs)
+        maximize = _direction(maximize, best, recorder, is_score=best and tuple(best) in scored)
+        if patience is not None and best is None:
+            raise SetupError("patience needs a metric: pass best=(loader, metric).")
         if isinstance(trainer.scheduler, ReduceLROnPlateau):
             _check_plateau(trainer.scheduler, best, maximize)
         if flag("resume", resume) and run_dir is None:
             raise SetupError("resume=True needs the run_dir to resume from.")
-        if checkpoint_every is not None:
-            checkpoint_every = whole_number("checkpoint_every", checkpoint_every, least=1)
         start_epoch = whole_number("start_epoch", start_epoch, least=1)
         epochs = whole_number("epochs", epochs, least=start_epoch - 1)
         run_dir = None if run_dir is None else Path(run_dir)
@@ -107,21 +123,24 @@ class EpochRunner:
             loaders=loaders,
             train_loader=trained,
             recorder=recorder,
+            scores=scored,
             columns=columns,
             best_column=best_column,
             maximize=maximize,
+            patience=_count_or_none("patience", patience),
             start_epoch=start_epoch,
             epochs=epochs,
             prefetch=whole_number("prefetch", prefetch, least=0),
             max_failures=whole_number("max_failures", max_failures, least=0),
             run_dir=run_dir,
             resume=resume,
-            checkpoint_every=checkpoint_every,
-            state=RunState(stepper, state or {}, plain_config(config)),
+            checkpoint_every=_count_or_none("checkpoint_every", checkpoint_every),
+            checkpoint_every_steps=_count_or_none("checkpoint_every_steps", checkpoint_every_steps),
+            state=RunState(stepper, state or {}, loaders, plain_config(config)),
             after_step=_checked_callbacks("after_step", after_step),
             after_epoch=_checked_callbacks("after_epoch", after_epoch),
             watch=Watch(
-                ColumnGuide.of(loaders, recorder, best, maximize),
+                ColumnGuide.of(loaders, recorder, scored, best, maximize),
                 train_loader=trained,
                 epochs=epochs,
                 run_dir=run_dir,
@@ -130,17 +149,19 @@ class EpochRunner:
                 tensorboard=flag("tensorboard", tensorboard),
             ),
         )
+        self._is_trained_by_default = train_loader is None
         if train_loader is None:
-            _warn_of_untrained_loader(list(loaders))
-        _warn_of_slow_cycle(stepper, epochs)
-        self._running: EpochLoop | None = None
-        self._stop_asked = False
+            doubts.warn_of_untrained_loader(list(loaders))
+        doubts.warn_of_slow_cycle(stepper, epochs)
+        self._running: ActiveRun | None = None
+        self._stop_asked = self._suspend_asked = False
+        self._last_epoch = start_epoch
 
     async def run(self) -> RunResult:
         """Run the epochs that remain.
 
         Cancelling waits for the step, blocking read or checkpoint in flight, and leaves no thread
-        or task. `checkpoint_last.pth` then holds the last completed epoch.
+        or task. It writes no checkpoint, which `suspend` does.
 
         Raises:
             RunFolderError: `run_dir` holds another run's epochs or files, or has another writer.
@@ -150,16 +171,32 @@ class EpochRunner:
             RankError: another rank failed, was cancelled, or cannot be reached.
             Exception: whatever a step (likewise), a loader or a callback raised.
         """
-        if self._running is not None:
-            raise RuntimeError("this runner is running already. Wait for that run to end.")
-        self._running = loop = EpochLoop(self._plan, self.stop)
-        try:
+        if self._is_trained_by_default:
+            doubts.warn_of_training_on_test(list(self._plan.loaders))
+        doubts.warn_of_padded_shards(self._plan.loaders)
+        with self._one_run(trains=True) as run:
             if self._stop_asked:  # before this run began
-                loop.stop()
-            return await loop.run()
-        finally:
-            self._running = None
-            self._stop_asked = False
+                run.stop()
+            if self._suspend_asked:
+                run.suspend()
+            try:
+                result = await run.call(functools.partial(loop.train, run))
+            finally:
+                self._stop_asked = self._suspend_asked = False
+        self._last_epoch = max(result.epoch, self._plan.start_epoch)
+        if result.suspended and not run.has_folder:
+            warnings.warn("the suspended run has no run_dir, so nothing is saved.", stacklevel=2)
+        return result
+
+    async def evaluate(self) -> dict[str, Figures]:
+        """Return the figures of every loader and score, by loader and then by name.
+
+        It uses the model as it is, loads no checkpoint, and trains and writes nothing. It raises
+        and cancels as `run` does. `stop` and `suspend` are kept for the next `run`.
+        """
+        doubts.warn_of_padded_shards(self._plan.loaders)
+        with self._one_run(trains=False) as run:
+            return await run.call(lambda stack: loop.evaluate(run, stack, self._last_epoch))
 
     def stop(self) -> None:
         """End the run after the training step in flight. Any thread may call this.
@@ -168,8 +205,38 @@ class EpochRunner:
         not taken a step yet.
         """
         self._stop_asked = True
-        if (loop := self._running) is not None:
-            loop.stop()
+        if (run := self._running) is not None and run.trains:
+            run.stop()
+
+    def suspend(self) -> None:
+        """End the run after the update in flight, so that a resume goes on with the next batch.
+
+        It writes `checkpoint_last.pth`, and `run` returns with `suspended` set. This also ends a
+        wait for a batch, or a pass that evaluates. Any thread or signal handler may call it.
+        """
+        self._suspend_asked = True
+        if (run := self._running) is not None and run.trains:
+            run.suspend()
+
+    @contextlib.contextmanager
+    def _one_run(self, *, trains: bool) -> Iterator[ActiveRun]:
+        if self._running is not None:
+            raise RuntimeError("this runner is running already. Wait for that run to end.")
+        self._running = ActiveRun(self._plan, self.stop, trains=trains)
+        try:
+            yield self._running
+        finally:
+            self._running = None
+
+
+def _count_or_none(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, least=1)
+
+
+def _check_loader_name(name: object) -> None:
+    # The name begins a cell of lc.csv, where a spreadsheet would run "=..." as a formula.
+    if not isinstance(name, str) or not (name[:1].isalnum() or name[:1] == "_"):
+        raise SetupError(f"a loader's name must start with a letter or digit, unlike {name!r}.")
 
 
 def _checked_loaders(loaders: Mapping[str, Loader]) -> dict[str, Loader]:
@@ -177,16 +244,16 @@ def _checked_loaders(loaders: Mapping[str, Loader]) -> dict[str, Loader]:
         kind = SetupError if isinstance(loaders, Mapping) else SetupTypeError
         raise kind('loaders must name at least one loader, as in {"trainset": loader}.')
     for name, loader in loaders.items():
-        # The name begins a cell of lc.csv, where a spreadsheet would run "=..." as a formula.
-        if not isinstance(name, str) or not (name[:1].isalnum() or name[:1] == "_"):
-            raise SetupError(f"a loader's name must start with a letter or digit, unlike {name!r}.")
+        _check_loader_name(name)
         check_loader(name, loader)
     return dict(loaders)
 
 
-def _columns(loaders: Iterable[str], recorder: ErrorRecorder) -> list[str]:
+def _columns(pairs: list[tuple[str, str]]) -> list[str]:
     columns = ["epoch", "lr"]
-    for column in (f"{loader}_{metric}" for loader in loaders for metric in recorder.names):
+    for loader, metric in pairs:
+        _check_loader_name(loader)
+        column = f"{loader}_{metric}"
         if column in columns:
             raise SetupError(f"lc.csv would have {column!r} twice. Rename a loader or a metric.")
         if not column.isprintable():
@@ -196,26 +263,26 @@ def _columns(loaders: Iterable[str], recorder: ErrorRecorder) -> list[str]:
 
 
 def _best_column(
-    best: tuple[str, str] | None, loaders: Mapping[str, Loader], recorder: ErrorRecorder
+    best: tuple[str, str] | None, loaders: Iterable[str], pairs: list[tuple[str, str]]
 ) -> str | None:
     if best is None:
         return None
     if not isinstance(best, tuple | list) or len(best) != 2:
         raise SetupTypeError(f"best must be a pair (loader, metric), not {best!r}.")
     loader, metric = best
-    if loader not in loaders:
-        raise unknown("loader", loader, loaders)
-    if metric not in recorder.names:
-        raise unknown("metric", metric, recorder.names)
+    if loader not in (known := list(dict.fromkeys([*loaders, *(group for group, _ in pairs)]))):
+        raise unknown("loader", loader, known)
+    if (loader, metric) not in pairs:
+        raise unknown("metric", metric, (name for group, name in pairs if group == loader))
     return f"{loader}_{metric}"
 
 
 def _direction(
-    maximize: bool | None, best: tuple[str, str] | None, recorder: ErrorRecorder
+    maximize: bool | None, best: tuple[str, str] | None, recorder: ErrorRecorder, is_score: object
 ) -> bool:
     if maximize is not None:
         return flag("maximize", maximize)
-    if best is not None:
+    if best is not None and not is_score:
         metric = recorder._metrics[best[1]]
         if metric._higher_is_better and metric.scale > 0:
             raise SetupError(
@@ -235,26 +302,6 @@ def _check_plateau(
         raise SetupError(
             f"with maximize={maximize}, ReduceLROnPlateau needs mode={wanted!r}, "
             "or it would cut the rate while the metric improves."
-        )
-
-
-def _warn_of_untrained_loader(names: list[str]) -> None:
-    likely = [name for name in names if name.lower().startswith("train")]
-    if likely and "train" not in names[0].lower():
-        warnings.warn(
-            f"the run trains on its first loader, {names[0]!r}, and only evaluates {likely[0]!r}. "
-            "Name the one to train on with train_loader=.",
-            stacklevel=3,
-        )
-
-
-def _warn_of_slow_cycle(stepper: Stepper, epochs: int) -> None:
-    cycle, by_epoch = stepper.trainer.scheduler, stepper.schedules_by_epoch
-    if isinstance(cycle, OneCycleLR) and by_epoch and cycle.total_steps >= 2 * epochs:
-        warnings.warn(
-            f"OneCycleLR plans {cycle.total_steps} steps, but takes one an epoch, and the run ends "
-            f'at epoch {epochs}. Give the Trainer scheduler_every="step".',
-            stacklevel=3,
         )
 
 

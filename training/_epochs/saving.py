@@ -3,51 +3,60 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from aionet._internal import get_logger
+from training._epochs.plan import RunPlan
 from training._epochs.supplies import Unacknowledged
 from training._folder.checkpoint import read_checkpoint, write_checkpoint
 from training._folder.description import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder
 from training._ranks import Failure, Ranks
 from training._state.hyperparameters import reconcile
-from training._state.run import RunProgress, RunState
+from training._state.progress import Bookmark, RunProgress
+from training._state.run import Moment, Resumed, RunState
 
 log = get_logger(__name__)
 
 
 @contextlib.contextmanager
-def open_saver(
-    path: Path | None, state: RunState, ranks: Ranks, *, resume: bool, every: int | None
-) -> Iterator["RunSaver"]:
-    """Give this rank's saver. Only rank 0 touches the folder, and only its `path` counts."""
-    if not ranks.share(path is not None):
+def open_saver(plan: RunPlan, ranks: Ranks, *, has_folder: bool) -> Iterator["RunSaver"]:
+    """Give this rank's saver. Only rank 0 touches the folder, and only its `run_dir` counts."""
+    if not has_folder:
         yield RunSaver()
-    elif path is None or ranks.rank:
-        yield OtherRankSaver(state, ranks)
+        return
+    plan.state.begin()
+    if plan.run_dir is None or ranks.rank:
+        yield OtherRankSaver(plan.state, ranks)
     else:
-        with open_run_folder(path, resume=resume) as folder:
-            yield FolderSaver(folder, state, ranks, every)
+        with open_run_folder(plan.run_dir, resume=plan.resume) as folder:
+            yield FolderSaver(folder, plan.state, ranks, plan.checkpoint_every)
 
 
 class RunSaver:
     """Keeps nothing, for a run without a folder."""
 
     changes: Sequence[str] = ()
-    """After `begin`: how a resumed run differs from the one that was saved."""
+    """After `restore`: how a resumed run differs from the one that was saved."""
 
     def __init__(self) -> None:
         self.unacknowledged: Unacknowledged = {}
-        """After `begin`: what the checkpoint that the run resumes from lists."""
+        """After `restore`: what the checkpoint that the run resumes from lists."""
 
-    def begin(self, fresh: RunProgress) -> RunProgress:
-        """Return the progress to go on from."""
-        return fresh
+    def restore(self, fresh: RunProgress) -> Resumed | None:
+        """Load the checkpoint to go on from, if there is one. No file changes."""
+        return None
+
+    def begin(self, progress: RunProgress) -> None:
+        """Make the folder ready for the run."""
 
     def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
         """Keep the epoch that `progress` has just completed."""
+
+    def add_steps(
+        self, progress: RunProgress, unacknowledged: Unacknowledged, place: Bookmark, at: Moment
+    ) -> None:
+        """Keep the run as it is within an epoch."""
 
     def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
         """Keep the failures of one step, or those that end the run."""
@@ -60,19 +69,32 @@ class OtherRankSaver(RunSaver):
         super().__init__()
         self._state = state
         self._ranks = ranks
+        self._resumes = False
 
-    def begin(self, fresh: RunProgress) -> RunProgress:
+    def restore(self, fresh: RunProgress) -> Resumed | None:
         saved: Any = self._ranks.share(None)
         if saved is None:
-            self.add_epoch(fresh, {})
-            return fresh
-        progress = self._state.restore(saved, fresh, source=LAST, rank=self._ranks.rank)
-        self.unacknowledged = saved.get("unacknowledged", {})
+            return None
+        resumed = self._state.restore(saved, fresh, source=LAST, rank=self._ranks.rank)
+        self.unacknowledged, self._resumes = saved.get("unacknowledged", {}), True
         self._ranks.any(False)
-        return progress
+        return resumed
+
+    def begin(self, progress: RunProgress) -> None:
+        if not self._resumes:
+            self._answer(None, {})
 
     def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
-        self._ranks.collect(self._state.capture_rank())
+        self._answer(None, {})
+
+    def add_steps(
+        self, progress: RunProgress, unacknowledged: Unacknowledged, place: Bookmark, at: Moment
+    ) -> None:
+        self._answer(place, at)
+
+    def _answer(self, place: Bookmark | None, at: Moment) -> None:
+        self._ranks.collect(self._state.capture_rank(place, at))
+        self._state.lend_shards()
 
 
 class FolderSaver(RunSaver):
@@ -85,46 +107,57 @@ class FolderSaver(RunSaver):
         self._ranks = ranks
         self._every = every
         self._settings = state.settings()
+        self._is_within_epoch = False
 
-    def begin(self, fresh: RunProgress) -> RunProgress:
-        if self._folder.resumes:
-            progress = self._resume(fresh)
-        else:
-            progress = fresh
-            self._ranks.share(None)
-            self._write_last(progress, {})
-        self._folder.copy_last(self._labels(progress))
-        self._folder.begin(config_as_toml(self._state.config), progress.columns, progress.history)
-        return progress
-
-    def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
-        self._write_last(progress, unacknowledged)
-        self._folder.copy_last(self._labels(progress))
-        self._folder.add_row(progress.history[-1])
-
-    def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
-        for failure in failures:
-            self._folder.add_failure(vars(failure), skipped=skipped)
-
-    def _write_last(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
-        others: list[dict[str, Any]] = self._ranks.collect({})
-        contents = self._state.capture(progress, others)
-        contents["settings"] = {"given": self._settings, "reached": self._state.settings()}
-        if unacknowledged:
-            contents["unacknowledged"] = unacknowledged
-        write_checkpoint(self._folder.last, contents)
-
-    def _resume(self, fresh: RunProgress) -> RunProgress:
+    def restore(self, fresh: RunProgress) -> Resumed | None:
+        if not self._folder.resumes:
+            return self._ranks.share(None)
         saved = self._ranks.share(read_checkpoint(self._folder.last))
-        progress = self._state.restore(saved, fresh, source=str(self._folder.last), rank=0)
+        resumed = self._state.restore(saved, fresh, source=str(self._folder.last), rank=0)
         self.unacknowledged = saved.get("unacknowledged", {})
+        self._is_within_epoch = bool(resumed.bookmarks)
         self._keep_saved_settings(saved)
         self._ranks.any(False)  # No file changes until every rank has accepted the checkpoint.
         self.changes = list(self._changes(saved))
         for change in self.changes:
             log.warning(f"resuming, but {change}")
-        log.info("resuming", after_epoch=progress.epoch)
-        return progress
+        log.info("resuming", after_epoch=resumed.progress.epoch)
+        return resumed
+
+    def begin(self, progress: RunProgress) -> None:
+        if not self._folder.resumes:
+            self._write_last(progress, {}, None, {})
+        if not self._is_within_epoch:
+            self._folder.copy_last(self._labels(progress))
+        self._folder.begin(config_as_toml(self._state.config), progress.columns, progress.history)
+
+    def add_epoch(self, progress: RunProgress, unacknowledged: Unacknowledged) -> None:
+        self._write_last(progress, unacknowledged, None, {})
+        self._folder.copy_last(self._labels(progress))
+        self._folder.add_row(progress.history[-1])
+
+    def add_steps(
+        self, progress: RunProgress, unacknowledged: Unacknowledged, place: Bookmark, at: Moment
+    ) -> None:
+        self._write_last(progress, unacknowledged, place, at)
+
+    def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
+        for failure in failures:
+            self._folder.add_failure(vars(failure), skipped=skipped)
+
+    def _write_last(
+        self,
+        progress: RunProgress,
+        unacknowledged: Unacknowledged,
+        place: Bookmark | None,
+        at: Moment,
+    ) -> None:
+        own = self._state.capture_rank(place, at)
+        contents = self._state.capture(progress, [own, *self._ranks.collect(own)])
+        contents["settings"] = {"given": self._settings, "reached": self._state.settings()}
+        if unacknowledged:
+            contents["unacknowledged"] = unacknowledged
+        write_checkpoint(self._folder.last, contents)
 
     def _keep_saved_settings(self, saved: dict[str, Any]) -> None:
         given = self._settings

@@ -23,8 +23,11 @@ class RunFacts:
 
     thread: RunThread
     loaders: Sequence[Loader]
+    trained: Loader | None
     ranks: int
     prefetch: int
+    accumulate: int
+    checkpoint_every_steps: int | None
 
 
 class Supply:
@@ -85,7 +88,7 @@ class RunSupplies:
         if self._waiting and not self._ranks.share(has_folder):
             raise SetupError(
                 f'loader {next(iter(self._waiting))!r} has ack="checkpoint", but the run writes '
-                "no checkpoint. Give the runner a run_dir."
+                "no checkpoint. Give the runner a run_dir, and call run()."
             )
         for supply in self._waiting.values():
             supply.check_source()

@@ -14,17 +14,22 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
+from torch import nn
 
 from aionet._internal import replacing
 from training._errors import CheckpointError, SetupError
 
-FORMAT = 1
+FORMAT = 2
+"""That of a checkpoint from within an epoch. Any other has format 1, which older releases read."""
 
 _LABEL = b"aionet sha256 "
 _COMMENT_SIZE = len(_LABEL) + 64
 _TAG = "__aionet_type__"
 _PLAIN = frozenset(
     {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
+)
+_TENSORS = frozenset(
+    {torch.Tensor, nn.Parameter, nn.UninitializedParameter, nn.UninitializedBuffer}
 )
 
 
@@ -38,7 +43,7 @@ def write_checkpoint(path: str | os.PathLike[str], contents: Mapping[str, Any]) 
     packed = {key: _pack(value, key) for key, value in contents.items()}
     with replacing(Path(path)) as file:
         try:
-            torch.save({**packed, "format": FORMAT}, file)
+            torch.save({**packed, "format": FORMAT if "bookmark" in packed else 1}, file)
         except RuntimeError as error:
             # After a failed write, torch fails again as it closes the archive.
             if isinstance(error.__context__, OSError):
@@ -47,6 +52,11 @@ def write_checkpoint(path: str | os.PathLike[str], contents: Mapping[str, Any]) 
         file.seek(-2, os.SEEK_END)  # A zip file ends with the length of its comment.
         file.write(struct.pack("<H", _COMMENT_SIZE))
         file.write(_comment(file, file.tell()))
+
+
+def check_saveable(value: Any, where: str) -> None:
+    """Raise the `SetupError` that `write_checkpoint` would."""
+    _pack(value, where)
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -85,12 +95,23 @@ def _comment(file: BinaryIO, size: int) -> bytes:
     return _LABEL + digest.hexdigest().encode()
 
 
-def _pack(value: Any, where: str) -> Any:
+def _pack(value: Any, where: str, *, is_in_module: bool = False) -> Any:
     """Return `value` in types that `weights_only=True` accepts."""
-    if type(value) in _PLAIN or isinstance(value, torch.Tensor):
+    if type(value) in _PLAIN:
         return value
+    if isinstance(value, torch.Tensor):
+        if type(value) in _TENSORS or type(value) in torch.serialization.get_safe_globals():
+            return value
+        # A module copies what it loads into its own tensors, which keep their class.
+        if is_in_module and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            return value.as_subclass(torch.Tensor)
     if isinstance(value, Mapping):
-        items = {_pack_key(k, where): _pack(v, f"{where}[{k!r}]") for k, v in value.items()}
+        items = {
+            _pack_key(k, where): _pack(
+                v, f"{where}[{k!r}]", is_in_module=hasattr(value, "_metadata")
+            )
+            for k, v in value.items()
+        }
         return _like(value, items)
     if isinstance(value, list | tuple):
         parts = [_pack(part, f"{where}[{index}]") for index, part in enumerate(value)]

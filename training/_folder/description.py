@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
 import numpy as np
 import tomli_w
 
@@ -75,22 +76,24 @@ class ColumnGuide:
     """By metric, in order. A metric without a unit has the empty string."""
     best: tuple[str, str] | None = None
     maximize: bool = False
+    scores: list[tuple[str, str]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(
         cls,
         loaders: Iterable[str],
         recorder: "ErrorRecorder",
+        scores: Iterable[tuple[str, str]],
         best: tuple[str, str] | None,
         maximize: bool,
     ) -> Self:
         units = {name: str(metric.unit or "") for name, metric in recorder._metrics.items()}
-        return cls(list(loaders), units, best and (best[0], best[1]), bool(maximize))
+        return cls(list(loaders), units, best and (best[0], best[1]), bool(maximize), list(scores))
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """Raises `ValueError` unless `text` is what `write` writes."""
-        match json.loads(text):
+        match record := json.loads(text):
             case {
                 "format": version,
                 "loaders": list(loaders),
@@ -100,12 +103,15 @@ class ColumnGuide:
             } if version == _GUIDE_FORMAT and all(
                 type(x) is str for x in [*loaders, *units.values()]
             ):
-                return cls(loaders, units, (best[0], best[1]) if best else None, maximize)
+                scores = msgspec.convert(record.get("scores", []), list[tuple[str, str]])
+                return cls(loaders, units, (best[0], best[1]) if best else None, maximize, scores)
         raise ValueError(f"it is not in format {_GUIDE_FORMAT}")
 
     def write(self, folder: Path) -> None:
         with replacing(folder / GUIDE_FILE) as file:
             record = {"format": _GUIDE_FORMAT, **dataclasses.asdict(self)}
+            if not self.scores:
+                del record["scores"]
             file.write(json.dumps(record, indent=2).encode() + b"\n")
 
     def columns(self) -> Iterator[tuple[str, str, str]]:
@@ -113,3 +119,5 @@ class ColumnGuide:
         for loader in self.loaders:
             for metric in self.units:
                 yield f"{loader}_{metric}", loader, metric
+        for loader, name in self.scores:
+            yield f"{loader}_{name}", loader, name

@@ -2,7 +2,7 @@
 
 `checkpoint_last.pth` is the record of how far the run has come. It reaches the disk first, and the
 other checkpoints and `lc.csv` follow from it, so a resume can mend whatever a crash cut short.
-Until an epoch is complete there is nothing to lose, and the next run starts afresh.
+Until it holds some training there is nothing to lose, and the next run starts afresh.
 """
 
 import contextlib
@@ -60,8 +60,8 @@ def open_run_folder(path: Path, *, resume: bool) -> Iterator["RunFolder"]:
         yield RunFolder(path.absolute(), resumes=_must_resume(path, resume))
 
 
-def holds_an_epoch(path: Path) -> bool:
-    """Whether the folder has, or may have, a completed epoch that a fresh start would destroy."""
+def holds_training(path: Path) -> bool:
+    """Whether the folder has, or may have, saved steps that a fresh start would destroy."""
     names = _run_files(path)
     if any(name.endswith(".pth") and name not in (FIRST, LAST) for name in names):
         return True
@@ -76,7 +76,9 @@ def holds_an_epoch(path: Path) -> bool:
         saved = read_checkpoint(path / LAST)
     except CheckpointError:
         return True
-    return "progress" not in saved or len(saved["progress"]["history"]["values"]) > 0
+    if "bookmark" in saved or "progress" not in saved:
+        return True
+    return len(saved["progress"]["history"]["values"]) > 0
 
 
 def _rows(path: Path) -> int:
@@ -89,9 +91,9 @@ def _run_files(path: Path) -> list[str]:
 
 
 def _must_resume(path: Path, resume: bool) -> bool:
-    """Return whether there is an epoch to go on from, or refuse a folder that a run would harm."""
+    """Return whether the run has to resume, or refuse a folder that it would harm."""
     name, found = repr(str(path)), _run_files(path)
-    if holds_an_epoch(path):
+    if holds_training(path):
         if LAST not in found:
             kept = next((file for file in found if file.endswith(".pth")), "lc.csv")
             raise RunFolderError(

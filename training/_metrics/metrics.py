@@ -124,10 +124,26 @@ class Accuracy(_Comparison, Average):
 
     A target is a class's number from 0, or NaN for a row that is left out. Of equal scores, the
     first counts.
+
+    Args:
+        ignore: another target that leaves its row out, such as a language model's -100.
     """
 
     _suffix = "_Accuracy"
     _higher_is_better = True
+
+    def __init__(
+        self,
+        name: str,
+        prediction: str,
+        target: str,
+        *,
+        ignore: int | None = None,
+        unit: str | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(name, prediction, target, unit=unit, scale=scale)
+        self._ignore = math.nan if ignore is None else self._number("ignore", ignore)
 
     def measure(self, outputs: Outputs, rows: float) -> tuple[float, float]:
         scores, target = output(outputs, self._prediction), as_floats(output(outputs, self._target))
@@ -139,12 +155,13 @@ class Accuracy(_Comparison, Average):
                 f"{self._target!r} has {target.shape}. Return a score for each of two or more "
                 "classes along the last axis, and one class's number for each row."
             )
-        labelled, classes = ~np.isnan(target), scores.shape[-1]
+        labelled, classes = ~np.isnan(target) & (target != self._ignore), scores.shape[-1]
         target = target[labelled]
         if (odd := target[(target < 0) | (target >= classes) | (target != target.round())]).size:
             raise SetupError(
                 f"metric {self.name!r}: {self._target!r} holds {odd[0]:g}. "
-                f"Give a class from 0 to {classes - 1}, or NaN for a row without a label."
+                f"Give a class from 0 to {classes - 1}, or NaN for a row without a label, "
+                "or name that label with ignore=."
             )
         # Reduced where they are: with many classes, a float64 copy would cost more than the step.
         highest, chosen = (as_floats(part)[labelled] for part in scores.detach().max(dim=-1))

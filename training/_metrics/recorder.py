@@ -1,12 +1,16 @@
 """The set of metrics that a run records for each loader."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from training._errors import SetupError, SetupTypeError, unknown
 from training._events import Figures
 from training._metrics.base import Floats, Metric, Outputs, as_floats
-from training._metrics.metrics import metric_from_settings
+from training._metrics.metrics import Mean, metric_from_settings
+from training._metrics.rows import count_rows
 
 Pack = list[Floats | None]
 """Each metric's merged measurements, or `None` if it has none."""
@@ -47,22 +51,35 @@ class ErrorRecorder:
         """The metrics' names, as `best=` and the columns of `lc.csv` spell them."""
         return list(self._metrics)
 
-    def _measurements(self) -> "Measurements":
-        return Measurements(list(self._metrics.values()))
+    def _measurements(self, state: Sequence[Any] | None = None) -> "Measurements":
+        return Measurements(list(self._metrics.values()), state)
 
 
 class Measurements:
-    """The measurements of one pass over one loader."""
+    """The measurements of one pass over one loader, from the start or from a saved `state`."""
 
-    def __init__(self, metrics: list[Metric]) -> None:
+    def __init__(self, metrics: list[Metric], state: Sequence[Any] | None) -> None:
         self._columns = [_MetricParts(metric) for metric in metrics]
+        if state is not None:
+            for column, saved in zip(self._columns, state, strict=True):
+                column.load(*saved)
 
-    def update(self, batch: Any, outputs: Outputs) -> None:
-        rows = outputs.get("rows")
-        if rows is None:
-            rows = _leading_length(batch) or _leading_length(outputs) or 1
-        for column in self._columns:
-            column.add(_measure(column.metric, outputs, float(rows)))
+    def measure(self, batch: Any, outputs: Outputs) -> list[Floats]:
+        """Return what one step would `add`."""
+        rows = count_rows(batch, outputs)
+        return [_measure(column.metric, outputs, rows) for column in self._columns]
+
+    def add(self, parts: list[Floats]) -> None:
+        for column, part in zip(self._columns, parts, strict=True):
+            column.add(part)
+
+    def weighs_by_rows(self, outputs: Outputs) -> bool:
+        """Whether the count of a step's rows changes a built-in figure."""
+        means = (column.metric for column in self._columns if isinstance(column.metric, Mean))
+        return any(np.ndim(outputs.get(mean._key, ())) == 0 for mean in means)
+
+    def state(self) -> list[Any]:
+        return [column.state() for column in self._columns]
 
     def pack(self) -> Pack:
         """Return all measurements, for `figures` on any rank."""
@@ -97,6 +114,17 @@ class _MetricParts:
         if len(self._parts) >= _MERGE_EVERY and self._size >= 2 * self._parts[0].size:
             self.merged()
 
+    def state(self) -> tuple[Floats, list[tuple[int, ...]]]:
+        """The parts stay unmerged, since the order of a sum changes its last bits."""
+        flat = np.concatenate([np.empty(0), *(part.ravel() for part in self._parts)])
+        return flat, [part.shape for part in self._parts]
+
+    def load(self, flat: Floats, shapes: list[tuple[int, ...]]) -> None:
+        for shape in shapes:
+            end = self._size + math.prod(shape)
+            self._parts.append(flat[self._size : end].reshape(shape).copy())
+            self._size = end
+
     def merged(self) -> Floats | None:
         if not self._parts:
             return None
@@ -118,17 +146,3 @@ def _measure(metric: Metric, outputs: Outputs, rows: float) -> Floats:
     if isinstance(measured, list | tuple):
         measured = [part if type(part) in (float, int) else as_floats(part) for part in measured]
     return as_floats(measured)
-
-
-def _leading_length(value: Any) -> int:
-    """Return the length of the first array within `value`, or 0 if it holds none."""
-    if shape := getattr(value, "shape", None):
-        return int(shape[0])
-    if isinstance(value, Mapping):
-        value = value.values()
-    elif not isinstance(value, list | tuple):
-        return 0
-    for part in value:
-        if length := _leading_length(part):
-            return length
-    return 0

@@ -6,54 +6,78 @@ pass and not by DDP's hooks within it, which a rank without a batch would never 
 """
 
 import contextlib
+import datetime
 import functools
 import itertools
 import os
 import sys
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from training._errors import Abandoned, RankError, SetupError
+from training._ranks.alarm import ABANDON, STOP, SUSPEND, Alarm
 from training._ranks.codec import decode, encode
 from training._ranks.one import AlarmListener, Failure, Ranks, StepVote
 
 T = TypeVar("T")
 
-_YES, _CUT, _ENDING = 1, 2, 4
+_YES, _CUT, _ABSENT, _NEEDY, _ENDING = 1, 2, 4, 8, 16
 _NOTHING = torch.empty(0, dtype=torch.uint8)
-_ALARM_SECONDS = 0.05
-_QUIET, _STOP, _ABANDON, _CLOSED = range(4)
+# How long a rank that has failed waits for others that may be waiting for it inside the model.
+_STUCK_AFTER = datetime.timedelta(seconds=10)
+_SWAP = 1  # A tag, apart from that of `collect`.
+_SWAPPED_BYTES = 2**24  # Beyond this, a second copy costs more than a second hop.
 _runs = itertools.count()
 
 
+class _Answers(NamedTuple):
+    flags: list[int]
+    sizes: list[int]
+    """Of the messages that are to follow."""
+    weights: list[float]
+
+
 class ManyRanks(Ranks):
-    def __init__(self, group: dist.ProcessGroup, alarm: "Alarm") -> None:
+    def __init__(self, group: dist.ProcessGroup, alarm: Alarm) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._group = group
         self._alarm = alarm
+        self._answers = np.zeros((self.size, 3))
+        self._rows = torch.from_numpy(self._answers).unbind()
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._cancelled = False
         self._ending = False
         self._lost = False
 
-    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> StepVote:
+    def vote(
+        self,
+        *,
+        weight: float | None = None,
+        failure: Failure | None = None,
+        cut: bool = False,
+        absent: bool = False,
+        needy: bool = False,
+    ) -> StepVote:
         message = _NOTHING if failure is None else encode(vars(failure))
-        flags, sizes = self._roll_call(_YES * active | _CUT * cut, message)
-        if any(flag & _CUT for flag in flags):
-            return StepVote((), ())
+        own = _YES * (weight is not None) | _CUT * cut | _ABSENT * absent | _NEEDY * needy
+        flags, sizes, weights = self._roll_call(own, message, weight or 0.0)
         failures = [Failure(**fields) for fields in self._spread(message, sizes).values()]
-        return StepVote([rank for rank, flag in enumerate(flags) if flag & _YES], failures)
+        active = [rank for rank, flag in enumerate(flags) if flag & _YES]
+        good = {rank: weights[rank] for rank in active if not sizes[rank]}
+        cut, absent, needy = (any(f & wish for f in flags) for wish in (_CUT, _ABSENT, _NEEDY))
+        return StepVote(active, good, failures, cut, absent, needy)
 
     def any(self, flag: bool) -> bool:
-        return any(self._roll_call(_YES * flag, _NOTHING)[0])
+        return any(self._roll_call(_YES * flag, _NOTHING).flags)
 
     def collect(self, value: T) -> list[T]:
         message = encode(value) if self.rank else _NOTHING
-        _, sizes = self._roll_call(0, message)
+        sizes = self._roll_call(0, message).sizes
         with self._in_contact():
             if self.rank:
                 dist.send(message, 0, self._group)
@@ -63,10 +87,10 @@ class ManyRanks(Ranks):
                 dist.recv(message, rank, self._group)
         return [decode(message) for message in messages]
 
-    def share(self, value: T) -> T:
-        message = _NOTHING if self.rank else encode(value)
-        shared: T = self._spread(message, self._roll_call(0, message)[1])[0]
-        return shared if self.rank else value
+    def share(self, value: T, source: int = 0) -> T:
+        message = encode(value) if self.rank == source else _NOTHING
+        shared: T = self._spread(message, self._roll_call(0, message).sizes)[source]
+        return value if self.rank == source else shared
 
     def start_alike(self, model: nn.Module, settings: dict[str, Any]) -> None:
         tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
@@ -84,51 +108,57 @@ class ManyRanks(Ranks):
                     "rank 0. Set every rank up alike."
                 )
         self._roll_call(0, _NOTHING)
-        self._copy(tensors.values(), source=0)
+        # fully_shard has given each rank its own part.
+        self._copy((t for t in tensors.values() if not hasattr(t, "placements")), source=0)
 
     def align_buffers(self, model: nn.Module) -> None:
         self._roll_call(0, _NOTHING)
         self._copy(model.buffers(), source=0)
 
     @torch.no_grad()
-    def average_gradients(self, parameters: list[Tensor], vote: StepVote) -> None:
+    def sum_gradients(self, parameters: list[Tensor], share: float) -> None:
         with self._in_contact():
-            if self.rank not in vote.active:
-                for parameter in parameters:
-                    parameter.grad = None  # Left over from this rank's last batch.
             for alike in _by_kind(p for p in parameters if p.requires_grad):
+                own = [p.grad for p in alike]
                 # A parameter that no rank used keeps no gradient, so the optimizer leaves it be.
-                used = alike[0].new_tensor([p.grad is not None for p in alike])
-                gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in alike)
-                flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), used])
-                dist.all_reduce(flat.div_(len(vote.active)), group=self._group_for(flat))
-                *means, used = torch.split(flat, [*(p.numel() for p in alike), len(alike)])
-                for parameter, mean, is_used in zip(alike, means, used.tolist(), strict=True):
-                    if is_used:
-                        if parameter.grad is None:
-                            parameter.grad = torch.empty_like(parameter)
-                        parameter.grad.copy_(mean.view(parameter.shape))
+                is_whole = all(gradient is not None for gradient in own)
+                used = alike[0].new_ones(len(alike))
+                if not is_whole:
+                    used = used.new_tensor([gradient is not None for gradient in own])
+                    own = [torch.zeros_like(p) if p.grad is None else p.grad for p in alike]
+                flat = torch.cat([*(g.reshape(-1) for g in own if g is not None), used])
+                flat[: -len(alike)].mul_(share)
+                self._add_up(flat)
+                *sums, used = torch.split(flat, [*(p.numel() for p in alike), len(alike)])
+                are_used = [True] * len(alike) if is_whole else used.tolist()
+                for parameter, total, is_used in zip(alike, sums, are_used, strict=True):
+                    if is_used and parameter.is_contiguous():
+                        parameter.grad = total.view(parameter.shape)
+                    elif is_used:  # A fused optimizer needs the parameter's own strides.
+                        parameter.grad = torch.empty_like(parameter).copy_(total.view_as(parameter))
 
-    def copy_buffers(self, model: nn.Module, vote: StepVote) -> None:
-        self._copy(model.buffers(), source=vote.active[0])
+    def copy_buffers(self, buffers: Iterable[Tensor], source: int) -> None:
+        self._copy(buffers, source=source)
 
-    def announce_stop(self) -> None:
-        self._alarm.sound(_STOP)
+    def announce(self, *, stop: bool, suspend: bool, cancel: bool) -> None:
+        if cancel:
+            self._cancelled = True
+        for signal, is_given in ((STOP, stop), (SUSPEND, suspend), (ABANDON, cancel)):
+            if is_given:
+                self._alarm.sound(signal)
 
-    def announce_cancel(self) -> None:
-        self._cancelled = True
-        self._alarm.sound(_ABANDON)
-
-    def fail(self, failure: Failure | None) -> tuple[Sequence[Failure], BaseException | None]:
+    def fail(
+        self, failure: Failure | None, *, others_may_be_stuck: bool
+    ) -> tuple[Sequence[Failure], BaseException | None]:
         own = [] if failure is None else [failure]
         if self._lost:
             return own, None
-        self._alarm.sound(_ABANDON)
+        self._alarm.sound(ABANDON)
         try:
             if not self._ending:
-                self._gather(_ENDING, 0)
+                self._gather(_ENDING, 0, timeout=_STUCK_AFTER if others_may_be_stuck else None)
             message = encode((failure and vars(failure), self._cancelled))
-            causes = self._spread(message, self._gather(_ENDING, len(message))[1])
+            causes = self._spread(message, self._gather(_ENDING, len(message)).sizes)
         except RankError as error:
             return own, None if own or self._cancelled else error
         failures = [Failure(**fields) for fields, _ in causes.values() if fields]
@@ -145,20 +175,37 @@ class ManyRanks(Ranks):
         self._alarm.close()
         del self._group  # Its threads last as long as any reference to it.
 
-    def _roll_call(self, flags: int, message: Tensor) -> tuple[list[int], list[int]]:
-        """Return every rank's flags, and the size of its message."""
-        answers = self._gather(flags, len(message))
-        if any(flag & _ENDING for flag in answers[0]):
+    def _roll_call(self, flags: int, message: Tensor, weight: float = 0.0) -> _Answers:
+        answers = self._gather(flags, len(message), weight)
+        if any(flag & _ENDING for flag in answers.flags):
             self._ending = True
             raise Abandoned
         return answers
 
-    def _gather(self, flags: int, size: int) -> tuple[list[int], list[int]]:
-        answers = torch.empty(self.size, 2, dtype=torch.int64)
+    def _gather(
+        self, flags: int, size: int, weight: float = 0.0, timeout: datetime.timedelta | None = None
+    ) -> _Answers:
+        self._answers[self.rank] = flags, size, weight
         with self._in_contact():
-            dist.all_gather(list(answers), torch.tensor([flags, size]), self._group)
-        all_flags, sizes = answers.T.tolist()
-        return all_flags, sizes
+            self._swap(self._rows, timeout)
+        all_flags, sizes, weights = self._answers.T.tolist()
+        return _Answers(list(map(int, all_flags)), list(map(int, sizes)), weights)
+
+    def _swap(self, parts: Sequence[Tensor], timeout: datetime.timedelta | None = None) -> None:
+        """Fill each rank's part from that rank, in half the time that gloo's ring would take."""
+        group: Any = self._group
+        works = [group.recv([parts[rank]], rank, _SWAP) for rank in self._others]
+        works += [group.send([parts[self.rank]], rank, _SWAP) for rank in self._others]
+        for work in works:
+            work.wait() if timeout is None else work.wait(timeout)
+
+    def _add_up(self, own: Tensor) -> None:
+        if self.size == 2 and own.is_cpu and own.nbytes <= _SWAPPED_BYTES:
+            other = torch.empty_like(own)
+            self._swap([other, own] if self.rank else [own, other])
+            own.add_(other)
+        else:
+            dist.all_reduce(own, group=self._group_for(own))
 
     def _spread(self, own: Tensor, sizes: list[int]) -> dict[int, Any]:
         """Return the message of each rank that has one."""
@@ -178,12 +225,12 @@ class ManyRanks(Ranks):
             for alike in _by_kind(tensors):
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
                 dist.broadcast(flat.view(torch.uint8), source, self._group_for(flat))
-                for tensor, part in zip(
-                    alike, torch.split(flat, [t.numel() for t in alike]), strict=True
-                ):
-                    # An expanded constant cannot be written to.
-                    if not torch.equal(tensor, part := part.view(tensor.shape)):
-                        tensor.copy_(part)
+                parts = torch.split(flat, [tensor.numel() for tensor in alike])
+                for tensor, part in zip(alike, parts, strict=True) if source != self.rank else ():
+                    # An expanded constant cannot be written to. Through `data`, a graph that has
+                    # saved the tensor stays valid.
+                    if 0 not in tensor.stride():
+                        tensor.data.copy_(part.view(tensor.shape))
 
     def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
         return self._group if tensor.is_cpu else None
@@ -207,49 +254,6 @@ def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
         if tensor.numel():
             kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
     return kinds.values()
-
-
-class Alarm:
-    """Reaches a rank that cannot answer a roll call, because it waits for a batch or a callback.
-
-    It is a thread on each rank, which takes the highest level of alarm among them.
-    """
-
-    def __init__(self, group: dist.ProcessGroup, listener: AlarmListener) -> None:
-        self._group = group
-        self._listener = listener
-        self._raised = {_QUIET}
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="aionet-ranks", daemon=True)
-        self._thread.start()
-
-    def sound(self, level: int) -> None:
-        self._raised.add(level)
-
-    def close(self) -> None:
-        """End the threads of all ranks."""
-        self.sound(_CLOSED)
-        self._closing.set()
-        self._thread.join()
-        del self._group
-
-    def _watch(self) -> None:
-        level = _QUIET
-        while level < _ABANDON:
-            self._closing.wait(_ALARM_SECONDS)
-            before, level = level, self._highest()
-            if level == _STOP and before != _STOP:
-                self._listener.stop()
-        if level == _ABANDON:
-            self._listener.abandon()
-
-    def _highest(self) -> int:
-        level = torch.tensor([max(self._raised.copy())])
-        try:
-            dist.all_reduce(level, dist.ReduceOp.MAX, self._group)
-        except RuntimeError:  # A rank has died. The next roll call reports that.
-            return _ABANDON
-        return int(level)
 
 
 @contextlib.contextmanager

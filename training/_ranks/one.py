@@ -2,7 +2,7 @@
 
 import dataclasses
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from torch import Tensor, nn
@@ -44,22 +44,29 @@ class Failure:
 
 
 class StepVote(NamedTuple):
-    """How one step went on all ranks."""
+    """How one round of steps went on all ranks."""
 
     active: Sequence[int]
     """The ranks that had a batch. With none, the pass is over."""
+    weights: Mapping[int, float]
+    """By rank, those of the batches that did not fail."""
     failures: Sequence[Failure]
+    cut: bool
+    """Whether a rank took no batch because it is stopping."""
+    absent: bool
+    """Whether one took none because it is suspending."""
+    needy: bool
+    """Whether one has no batch to stand in with."""
 
 
 class AlarmListener(Protocol):
-    """What a rank does, on any thread, when another one stops or fails."""
+    """What a rank does, on any thread, when another one stops, suspends or fails."""
 
     def stop(self) -> None: ...
 
+    def suspend(self) -> None: ...
+
     def abandon(self) -> None: ...
-
-
-_STEPPED, _OVER = StepVote((0,), ()), StepVote((), ())
 
 
 class Ranks:
@@ -71,11 +78,19 @@ class Ranks:
     rank = 0
     size = 1
 
-    def vote(self, *, active: bool, cut: bool, failure: Failure | None) -> StepVote:
-        """Compare steps. One rank that wants the pass `cut` ends it for all."""
-        if failure is not None:
-            return StepVote((0,), (failure,))
-        return _STEPPED if active else _OVER
+    def vote(
+        self,
+        *,
+        weight: float | None = None,
+        failure: Failure | None = None,
+        cut: bool = False,
+        absent: bool = False,
+        needy: bool = False,
+    ) -> StepVote:
+        """Compare steps. `weight` is that of this rank's batch, if it had one."""
+        weights = {} if weight is None or failure else {0: weight}
+        failures = (failure,) if failure else ()
+        return StepVote(() if weight is None else (0,), weights, failures, cut, absent, needy)
 
     def any(self, flag: bool) -> bool:
         """Return whether `flag` is true on any rank."""
@@ -85,8 +100,8 @@ class Ranks:
         """On rank 0, return the values of the other ranks, in order. Elsewhere, return none."""
         return []
 
-    def share(self, value: T) -> T:
-        """Return rank 0's value."""
+    def share(self, value: T, source: int = 0) -> T:
+        """Return the value of the rank `source`."""
         return value
 
     def start_alike(self, model: nn.Module, settings: dict[str, Any]) -> None:
@@ -95,19 +110,18 @@ class Ranks:
     def align_buffers(self, model: nn.Module) -> None:
         """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
 
-    def average_gradients(self, parameters: list[Tensor], vote: StepVote) -> None:
-        """Straight after `vote`: give every rank the mean gradients of the active ones."""
+    def sum_gradients(self, parameters: list[Tensor], share: float) -> None:
+        """Straight after a vote: add up each rank's gradients times its `share`, in new tensors."""
 
-    def copy_buffers(self, model: nn.Module, vote: StepVote) -> None:
-        """Straight after `vote`: give every rank the buffers of the first active one."""
+    def copy_buffers(self, buffers: Iterable[Tensor], source: int) -> None:
+        """Straight after a vote: give every rank the buffers of the rank `source`."""
 
-    def announce_stop(self) -> None:
-        """From any thread: have the other ranks stop, even while they wait for a batch."""
+    def announce(self, *, stop: bool, suspend: bool, cancel: bool) -> None:
+        """From any thread: have the other ranks do the same, even while they wait for a batch."""
 
-    def announce_cancel(self) -> None:
-        """From any thread: have the other ranks give up, even while they wait for a batch."""
-
-    def fail(self, failure: Failure | None) -> tuple[Sequence[Failure], BaseException | None]:
+    def fail(
+        self, failure: Failure | None, *, others_may_be_stuck: bool
+    ) -> tuple[Sequence[Failure], BaseException | None]:
         """End the run on all ranks, because of `failure` or, without one, of being abandoned.
 
         Return the failures of all ranks, and what to raise if the cause lies on another.

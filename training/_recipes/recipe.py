@@ -1,17 +1,26 @@
 """What the command line and a recipe promise each other."""
 
+import asyncio
 import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from training._errors import RankError
 from training._recipes.ranks import Place
 from training._recipes.settings import as_mapping
 
+if TYPE_CHECKING:
+    from training._epochs.runner import EpochRunner
+    from training._events import RunResult
+
 S = TypeVar("S")
+
+# Schedulers commonly kill 30 seconds after SIGTERM, and a replay buffer has to be saved too.
+_SUSPEND_SECONDS = 20.0
 
 ShowProgress = Callable[[int, int, Mapping[str, float]], None]
 """Takes the steps that are done, the most that there will be, and the latest figures."""
@@ -40,6 +49,7 @@ class RecipeRun(Generic[S]):
     security: Security = Security()
     # An interrupted command waits for such a block, however long it takes.
     saving: Callable[[], AbstractContextManager[object]] = nullcontext
+    is_preempted: Callable[[], bool] = lambda: False
 
     @property
     def config(self) -> dict[str, Any]:
@@ -55,6 +65,27 @@ class RecipeRun(Generic[S]):
             "config": self.config,
             "progress": False,
         }
+
+    async def train(self, runner: "EpochRunner") -> "RunResult":
+        """Await the run. When the command is pre-empted, cancelling this suspends the run first."""
+        from aionet._internal import to_the_end
+
+        running = asyncio.create_task(runner.run())
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError:
+            try:
+                if self.is_preempted():
+                    with self.saving():
+                        runner.suspend()
+                        await asyncio.wait([running], timeout=_SUSPEND_SECONDS)
+            finally:
+                running.cancel()
+                await to_the_end(running)
+            raise
+        if (result := running.result()).suspended:
+            raise RankError("another rank was told to end. The run is saved: go on with --resume.")
+        return result
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def _panels(columns: dict[str, Values], guide: ColumnGuide) -> list[Panel]:
     for column, loader, metric in guide.columns():
         name = column if column in columns else spelling.get(_letters(column), column)
         if name in rest:
-            panel = panels.setdefault(metric, Panel(metric, guide.units[metric], {}))
+            panel = panels.setdefault(metric, Panel(metric, guide.units.get(metric, ""), {}))
             panel.series[loader] = rest.pop(name)
     if all(value is None for value in rest.get("lr", ())):
         rest.pop("lr", None)

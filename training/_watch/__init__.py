@@ -7,9 +7,9 @@ from pathlib import Path
 
 from aionet._internal import get_logger
 from training._errors import Abandoned, SetupError
-from training._events import Row
 from training._folder.description import ColumnGuide
 from training._report import write_report
+from training._state.progress import RunProgress
 from training._watch.display import LineDisplay, open_display
 from training._watch.observers import Observer, Observers, TensorBoardLog, require_tensorboard
 
@@ -40,8 +40,10 @@ class Watch:
             require_tensorboard()
 
     @contextlib.contextmanager
-    def open(self, history: list[Row], changes: Sequence[str]) -> Iterator[Observer]:
-        """Observe a run that has locked its folder, and goes on from `history`."""
+    def open(
+        self, progress: RunProgress, changes: Sequence[str], *, is_within_epoch: bool
+    ) -> Iterator[Observer]:
+        """Observe a run that has locked its folder, and goes on from `progress`."""
         observers: list[Observer] = []
         with contextlib.ExitStack() as stack:
             if self.run_dir is not None:
@@ -49,27 +51,37 @@ class Watch:
                 self.guide.write(folder)
                 stack.enter_context(_reporting(folder))
                 if self.tensorboard:
-                    board = TensorBoardLog(folder / "tensorboard", self.guide, history)
+                    board = TensorBoardLog(folder / "tensorboard", self.guide, progress.history)
                     observers.append(stack.enter_context(contextlib.closing(board)))
             if self.progress:
                 display = open_display(self.guide, self.epochs)
                 observers.append(stack.enter_context(contextlib.closing(display)))
-                stack.enter_context(self._announcing(display, history, changes))
+                stack.enter_context(self._announcing(display, progress, changes, is_within_epoch))
             yield observers[0] if len(observers) == 1 else Observers(observers)
 
     @contextlib.contextmanager
     def _announcing(
-        self, display: LineDisplay, history: list[Row], changes: Sequence[str]
+        self,
+        display: LineDisplay,
+        progress: RunProgress,
+        changes: Sequence[str],
+        is_within_epoch: bool,
     ) -> Iterator[None]:
         """Say where the run starts, and where a cancelled one can go on."""
-        folder, before = repr(str(self.run_dir)), history[-1]["epoch"] if history else 0
+        folder, history = repr(str(self.run_dir)), progress.history
+        before = progress.epoch if history else 0
         if before >= self.epochs and history:
             display.notice(f"{folder} has completed epoch {before}. To go on, raise epochs.")
         else:
-            if history:
+            if is_within_epoch:
+                place = f"in epoch {progress.epoch + 1}, after step {progress.steps:,}"
+                display.notice(f"resuming {folder} {place}")
+            elif history:
                 display.notice(f"resuming {folder} after epoch {before}")
             elif self.resume:
-                display.notice(f"{folder} holds no completed epoch, so the run starts afresh")
+                display.notice(
+                    f"{folder} holds no training yet, so the run starts at the beginning"
+                )
             display.notice(self._plan())
         for change in changes:
             display.notice(change)

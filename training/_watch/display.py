@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Sized
+from collections.abc import Callable
 from time import monotonic
 
 from rich import box
@@ -34,7 +34,7 @@ class LineDisplay(Observer):
         self._guide = guide
         self._of_epochs = f"/{epochs}" if epochs < sys.maxsize else ""
         self._place = ""
-        self._done = 0
+        self._done = self._skipped = 0  # A resume skips some.
         self._total: int | None = None
         self._began = self._due = 0.0
         self.last_epoch: int | None = None
@@ -42,9 +42,9 @@ class LineDisplay(Observer):
     def notice(self, text: str) -> None:
         self._say(one_line(text))
 
-    def pass_began(self, epoch: int, name: str, loader: object) -> None:
+    def pass_began(self, epoch: int, name: str, done: int, total: Callable[[], int | None]) -> None:
         self._place = f"epoch {epoch}{self._of_epochs}  {one_line(name)}"
-        self._done, self._total = 0, _length(loader)
+        self._done, self._skipped, self._total = done, done, total()
         self._began = monotonic()
         self._due = self._began + self.seconds_between_updates
 
@@ -82,8 +82,8 @@ class LineDisplay(Observer):
         if not self._total or self._done > self._total:
             return f"{self._done:,} steps  {_duration(seconds)}"
         text = f"{self._done:,}/{self._total:,}  {_duration(seconds)}"
-        if self._done:
-            text += f", {_duration(seconds * (self._total / self._done - 1))} left"
+        if timed := self._done - self._skipped:
+            text += f", {_duration(seconds * (self._total - self._done) / timed)} left"
         return text
 
     def _heading(self, event: EpochEvent) -> str:
@@ -97,7 +97,7 @@ class LineDisplay(Observer):
         return one_line(f"new best: {loader} {self._cell(metric, event.metrics[loader][metric])}")
 
     def _cell(self, metric: str, value: float | None) -> str:
-        unit = "" if value is None else self._guide.units[metric]
+        unit = "" if value is None else self._guide.units.get(metric, "")
         return f"{metric} {figure(value)} {unit}".rstrip()
 
 
@@ -114,13 +114,6 @@ def _on_terminal() -> bool:
         return sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
     except (AttributeError, ValueError):
         return False
-
-
-def _length(loader: object) -> int | None:
-    try:
-        return len(loader) if isinstance(loader, Sized) else None
-    except (TypeError, NotImplementedError):  # as a DataLoader over an IterableDataset does
-        return None
 
 
 def _duration(seconds: float) -> str:
@@ -146,8 +139,8 @@ class TerminalDisplay(LineDisplay):
         )
         self._bar_is_up = False
 
-    def pass_began(self, epoch: int, name: str, loader: object) -> None:
-        super().pass_began(epoch, name, loader)
+    def pass_began(self, epoch: int, name: str, done: int, total: Callable[[], int | None]) -> None:
+        super().pass_began(epoch, name, done, total)
         self._update()
 
     def close(self) -> None:
@@ -183,10 +176,12 @@ class TerminalDisplay(LineDisplay):
 
     def _table(self, event: EpochEvent) -> Table:
         """A row for each loader, or a column for each if the metrics do not fit side by side."""
-        units = self._guide.units
-        rows = [["", *(one_line(with_unit(metric, unit)) for metric, unit in units.items())]]
-        for loader, figures in event.metrics.items():
-            rows.append([one_line(loader), *map(figure, figures.values())])
+        units, groups = self._guide.units, event.metrics
+        names = list(dict.fromkeys(name for figures in groups.values() for name in figures))
+        rows = [["", *(one_line(with_unit(name, units.get(name))) for name in names)]]
+        for loader, figures in groups.items():
+            cells = (figure(figures[name]) if name in figures else "" for name in names)
+            rows.append([one_line(loader), *cells])
         columns = [list(column) for column in zip(*rows, strict=True)]
         if sum(max(map(len, column)) + 3 for column in columns) > self._console.width:
             rows = columns

@@ -2,6 +2,7 @@
 
 import importlib.util
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from training._folder.description import ColumnGuide
 class Observer:
     """Shows nothing. The run's own thread calls these methods, and no observer starts another."""
 
-    def pass_began(self, epoch: int, name: str, loader: object) -> None:
-        """One pass over a loader is about to start."""
+    def pass_began(self, epoch: int, name: str, done: int, total: Callable[[], int | None]) -> None:
+        """One pass over a loader is about to start, or to go on after `done` batches."""
 
     def batch_done(self) -> None:
         """A step has ended, well or not. This is on the hot path."""
@@ -25,6 +26,9 @@ class Observer:
 
     def epoch_ended(self, event: EpochEvent) -> None:
         """An epoch has been completed and saved."""
+
+    def notice(self, text: str) -> None:
+        """The run has something to say about how it starts or ends."""
 
     def close(self) -> None:
         """The run is over, however it ended."""
@@ -36,9 +40,9 @@ class Observers(Observer):
     def __init__(self, observers: list[Observer]) -> None:
         self._observers = observers
 
-    def pass_began(self, epoch: int, name: str, loader: object) -> None:
+    def pass_began(self, epoch: int, name: str, done: int, total: Callable[[], int | None]) -> None:
         for observer in self._observers:
-            observer.pass_began(epoch, name, loader)
+            observer.pass_began(epoch, name, done, total)
 
     def batch_done(self) -> None:
         for observer in self._observers:
@@ -51,6 +55,10 @@ class Observers(Observer):
     def epoch_ended(self, event: EpochEvent) -> None:
         for observer in self._observers:
             observer.epoch_ended(event)
+
+    def notice(self, text: str) -> None:
+        for observer in self._observers:
+            observer.notice(text)
 
 
 def require_tensorboard() -> None:

@@ -132,6 +132,21 @@ def test_progress_shows_within_a_long_epoch(tmp_path):
         assert not epochs_in(tmp_path / "run")
 
 
+def test_sigterm_suspends_within_an_epoch_and_the_run_resumes(tmp_path):
+    last = tmp_path / "run/checkpoint_last.pth"
+    with started(*ENDLESS, *sets(updates_per_epoch=10**9), cwd=tmp_path) as process:
+        line_with("/1,000,000,000", process)
+        interrupt(process, signal.SIGTERM)
+    saved = torch.load(last, weights_only=True)
+    assert (saved["format"], saved["epoch"]) == (2, 0)
+    assert saved["progress"]["steps"] > 0
+    assert_refused(aionet(*ENDLESS, cwd=tmp_path), "esume")
+    budget = sets(max_env_steps=len(rbcore.load(tmp_path / "run/replay.snapshot")) + 2000)
+    run = aionet("train", "cartpole", "--run-dir", "run", "--resume", *budget, cwd=tmp_path)
+    assert result_line(run.stdout)["updates"] > saved["progress"]["steps"]
+    assert epochs_in(tmp_path / "run") == 1
+
+
 def test_a_killed_run_leaves_a_buffer_and_damage_to_it_is_reported(tmp_path):
     snapshot = tmp_path / "run" / "replay.snapshot"
     with started(*ENDLESS, *sets(snapshot_interval=0.05), cwd=tmp_path):

@@ -2,8 +2,10 @@ import csv
 import io
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import zipfile
 
 import numpy as np
@@ -12,8 +14,16 @@ import torch
 from scipy.stats import mannwhitneyu
 
 import training
-from tests.training.cli.command import AIONET, ROOT, environment, sets
-from tests.waiting import PATIENCE
+from tests.training.cli.command import (
+    AIONET,
+    ROOT,
+    environment,
+    epochs_in,
+    interrupt,
+    sets,
+    started,
+)
+from tests.waiting import PATIENCE, wait_until
 from training._recipes.clicks import flights
 from training._recipes.clicks.model import ClickModel
 from training._recipes.clicks.predictions import Predictions
@@ -71,6 +81,18 @@ def test_the_flights_reach_an_auc_of_0_68(tmp_path, command):
     assert 0.68 <= result["auc"] < 0.72  # Much more would mean that outcomes leak.
     assert (result["windows"], result["rows_scored"]) == (365, 300_948)
     assert result["auc"] == pytest.approx(auc_of(predictions(tmp_path)[31:]), abs=1e-12)
+
+
+def test_sigterm_suspends_within_a_window_and_changes_no_prediction(tmp_path, command):
+    settings = [*write_logs(tmp_path, [1, 20, 1]), *sets(batch_size=2)]
+    with started("train", "clicks", "--run-dir", "run", *settings, cwd=tmp_path) as process:
+        wait_until(lambda: epochs_in(tmp_path / "run"))
+        time.sleep(0.2)  # Any moment would do, but this one is likely within the window.
+        interrupt(process, signal.SIGTERM)
+    command("train", "clicks", "--run-dir", tmp_path / "run", "--resume")
+    command("train", "clicks", "--run-dir", tmp_path / "unbroken", *settings)
+    assert (tmp_path / "run/lc.csv").read_text() == (tmp_path / "unbroken/lc.csv").read_text()
+    np.testing.assert_equal(predictions(tmp_path / "run"), predictions(tmp_path / "unbroken"))
 
 
 def install_flights(folder, header, rows):

@@ -1,6 +1,7 @@
 import asyncio
 import csv
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import aionet
 import training
-from tests.training.cli.command import epochs_in, has_ended, sets, started
+from tests.training.cli.command import epochs_in, has_ended, interrupt, sets, started
 from tests.waiting import PATIENCE, wait_until
 from training._recipes.go.games import Games
 from training._recipes.go.settings import GoSettings
@@ -95,6 +96,18 @@ def test_ctrl_c_ends_the_run_and_its_workers(tmp_path):
     assert (process.returncode, output) == (130, "")
     wait_until(lambda: has_ended(worker))
     assert "Traceback" not in errors
+
+
+def test_sigterm_suspends_within_an_iteration_and_the_run_resumes(tmp_path, command):
+    run_dir = tmp_path / "run"
+    with started(*ENDLESS, *sets(workers=1, batches=300), cwd=tmp_path) as process:
+        wait_until(lambda: list(run_dir.glob("games/iter-1-0.sgf")) and epochs_in(run_dir))
+        time.sleep(0.3)  # Any moment would do, but this one is likely within the pass.
+        interrupt(process, signal.SIGTERM)
+    saved = torch.load(run_dir / "checkpoint_last.pth", weights_only=True)
+    last = saved["epoch"] + 1
+    result = command("train", "go", "--run-dir", run_dir, "--resume", *sets(iterations=last))
+    assert (result["iterations"], result["updates"]) == (last, 300 * last)
 
 
 def test_records_train_offline_at_their_own_size_and_can_be_scored(tmp_path, records, command):

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 
@@ -210,3 +211,29 @@ async def test_a_use_without_checkpoints_is_refused():
         training.ReplayLoader(rbcore.ReplayBuffer(4), 4, batches=1, ack="checkpoint")
     with pytest.raises(training.SetupError, match="not 'epoch'"):
         training.ReplayLoader(queue(), 4, batches=1, ack="epoch")
+
+
+@from_each_source
+async def test_step_checkpoints_and_a_suspend_acknowledge_too(tmp_path, kind):
+    table, sizes = await filled(40, size=40), []
+    async with reached(table, kind, tmp_path / "server") as (_, loader):
+
+        async def after_step(event):
+            sizes.append(len(table))
+            if event.step == 5:
+                runner.suspend()
+
+        # The queue could not hold an epoch, but it holds the rows between two checkpoints.
+        for left in (20, 0):
+            runner = (seen := Seen()).runner(
+                loader(batches=12, ack="checkpoint"),
+                run_dir=tmp_path / "run",
+                resume=True,
+                checkpoint_every_steps=2,
+                after_step=after_step,
+            )
+            assert (await runner.run()).suspended == bool(left)
+            assert len(await rest_of(table)) == left
+            await table.extend({"n": np.arange(40, 48)})
+    assert seen.numbers == list(range(48))
+    assert sizes[:5] == [40, 40, 32, 32, 24]

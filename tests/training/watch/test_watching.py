@@ -63,7 +63,9 @@ async def test_a_resume_says_where_it_starts_and_what_has_changed(capsys, tmp_pa
         lines = capsys.readouterr().err.replace(repr(str(tmp_path)), "DIR").splitlines()
         return [line for line in lines if not line.startswith(("epoch", "training on"))]
 
-    assert await notices(2, p=0.2) == ["DIR holds no completed epoch, so the run starts afresh"]
+    assert await notices(2, p=0.2) == [
+        "DIR holds no training yet, so the run starts at the beginning"
+    ]
     assert await notices(3, p=0.9) == [
         "resuming DIR after epoch 2",
         "config p was 0.2 and is now 0.9",

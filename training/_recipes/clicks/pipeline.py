@@ -27,7 +27,7 @@ _PREFETCH = 8
 async def train(run: RecipeRun[ClickSettings]) -> Outcome:
     """Score and train on each window in turn.
 
-    Cancelling it leaves the checkpoint and the predictions of the last whole window.
+    Cancelling it leaves the last checkpoint, and the predictions of each whole window.
 
     Raises:
         InputError: the settings cannot be used.
@@ -64,14 +64,15 @@ async def _train_on_logs(run: RecipeRun[ClickSettings], settings: ClickSettings)
 
     is_first = not run.place.rank
     async with online:
-        result = await online.runner(
+        runner = online.runner(
             _trainer(settings),
             ErrorRecorder([*quality_metrics(), predictions]),
             epochs=settings.windows,
             prefetch=_PREFETCH,
             after_epoch=record if is_first else None,
             **run.runner_options,
-        ).run()
+        )
+        result = await run.train(runner)
     if not is_first:
         return Outcome({}, succeeded=True)
     times = map(online.begin_time, range(1, result.epoch + 1))

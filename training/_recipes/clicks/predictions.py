@@ -50,7 +50,7 @@ class Predictions(Metric):
         """Return the figures of these windows together, as the result line names them."""
         measurements, rows = ErrorRecorder(quality_metrics())._measurements(), 0
         for outputs in map(self._load, begin_times):
-            measurements.update(None, outputs)
+            measurements.add(measurements.measure(None, outputs))
             rows += len(outputs["label"])
         auc, log_loss = measurements.figures().values()
         return {"auc": auc, "log_loss": log_loss, "rows_scored": rows}

@@ -20,7 +20,6 @@ from training._folder.run_folder import LAST
 from training._recipes import read_best_checkpoint
 from training._recipes.dqn.settings import WEIGHTS
 from training._recipes.dqn.variant import EpisodeScorer, Variant
-from training._recipes.gauge import Gauge, Total
 from training._recipes.recipe import Outcome, RecipeRun
 
 _log = get_logger(__name__)
@@ -31,7 +30,7 @@ _PROGRESS_SECONDS = 5.0
 
 @dataclasses.dataclass
 class _Score:
-    """How far the run has come. It is the same on every rank, and kept in each checkpoint."""
+    """How far the run has come. Checkpoints keep it, and between epochs all ranks agree on it."""
 
     env_steps: int = 0
     updates: int = 0
@@ -90,9 +89,9 @@ class DQNLearner:
         """
         rng = np.random.default_rng([self._settings.seed, 1, self._earlier_steps])
         with self._variant.scorer(rng) as self._scorer:
-            if not self._finished():
+            if not (self._score.best_episodes and self._finished()):
                 self._announce()
-                await self._runner.run()
+                await self._run.train(self._runner)
             elif self._is_first:
                 _log.info("This run has already reached its goal or spent its budget.")
             if not self._is_first:
@@ -121,18 +120,17 @@ class DQNLearner:
             batches=settings.updates_per_epoch,
             beta=self._variant.beta,
         )
-        metrics = [
-            training.Mean("Loss", "loss"),
-            training.Mean("Value", "value"),
-            Gauge("EvalReturn", self._evaluate),
-            Gauge("EvalEpisodes", lambda: self._epoch_episodes),
-            Total("EnvSteps", lambda: self._own_steps, self._run.place),
-        ]
+        metrics = [training.Mean("Loss", "loss"), training.Mean("Value", "value")]
         return training.EpochRunner(
             training.Trainer(self._model, optimizer, self._step),
             {"replay": loader},
             training.ErrorRecorder(metrics),
             epochs=sys.maxsize,  # the goal or the budget stops it
+            scores={
+                ("replay", "EvalReturn"): self._evaluate,
+                ("replay", "EvalEpisodes"): lambda _: self._epoch_episodes,
+                ("replay", "EnvSteps"): self._count_all_steps,
+            },
             best=("replay", "EvalReturn"),
             maximize=True,
             prefetch=4,
@@ -158,7 +156,8 @@ class DQNLearner:
         self._score.updates = event.step
         if event.step % self._settings.target_every == 0:
             self._model.update_target()
-        if self._own_steps + self._other_steps >= self._settings.max_env_steps:
+        self._score.env_steps = self._own_steps + self._other_steps
+        if self._score.env_steps >= self._settings.max_env_steps:
             event.stop()
         if time.monotonic() - self._shown_at >= _PROGRESS_SECONDS:
             self._show_progress()
@@ -166,11 +165,11 @@ class DQNLearner:
             return self._server.publish(WEIGHTS, self._model.weights())
         return None
 
-    def _evaluate(self) -> float:
+    def _evaluate(self, model: Any) -> float:
         if not self._is_first:
             return math.nan
         returns = self._scorer.screen(
-            self._variant.policy(self._model.weights()),
+            self._variant.policy(model.weights()),
             self._settings.eval_episodes,
             goal=self._goal,
             best=self._score.best_return,
@@ -202,6 +201,12 @@ class DQNLearner:
 
     def _count_own_steps(self) -> int:
         return self._own_start + self._table.rows_inserted - self._restored_rows
+
+    def _count_all_steps(self, _: object) -> int:
+        steps = torch.tensor(self._own_steps)
+        if self._run.place.size > 1:
+            torch.distributed.all_reduce(steps)
+        return int(steps)
 
     def _confirmed(self) -> bool:
         """Whether the best policy has averaged the goal over a whole evaluation."""

@@ -33,7 +33,7 @@ _SLACK_UPDATES = 8
 async def train(run: RecipeRun[Any], variant: Variant) -> Outcome:
     """Train until the goal is reached or the budget is spent.
 
-    Cancelling it ends the actors, and leaves the buffer and the checkpoint of the last whole epoch.
+    Cancelling it ends the actors, and leaves the buffer and the last checkpoint.
 
     Raises:
         InputError: the settings or the address cannot be used.

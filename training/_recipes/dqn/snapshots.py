@@ -30,7 +30,7 @@ class BufferSaver:
         if run.place.rank or not (self._path.exists() and (run.folder / LAST).exists()):
             return
         if not run.resume:
-            # It is from an attempt with no whole epoch, and a later resume must not find it.
+            # It is from an attempt that saved no training, and a later resume must not find it.
             self._path.unlink()
             return
         try:

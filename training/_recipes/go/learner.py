@@ -16,7 +16,6 @@ from training._errors import RunFailed
 from training._folder.checkpoint import read_checkpoint
 from training._folder.run_folder import LAST
 from training._recipes import read_best_checkpoint
-from training._recipes.gauge import Gauge
 from training._recipes.go.games import RandomOpponent
 from training._recipes.go.model import GoNetwork, step, untrained_network
 from training._recipes.go.settings import GoSettings
@@ -49,7 +48,7 @@ class GoLearner:
     async def train(self, loader: SelfPlayLoader, deadline: float) -> None:
         """Train until the goal, the last iteration, or `deadline` by the loop's clock.
 
-        Cancelling it leaves the checkpoint of the last whole iteration.
+        Cancelling it leaves the last checkpoint, as `RecipeRun.train` says.
         """
         if (self._earlier.get("best_value") or -math.inf) >= self._enough:
             _log.info("This run has already reached its goal.")
@@ -58,7 +57,7 @@ class GoLearner:
         budget = asyncio.timeout_at(deadline)
         try:
             async with budget:
-                await runner.run()
+                await self._run.train(runner)
         except TimeoutError:
             if not budget.expired():
                 raise
@@ -90,26 +89,28 @@ class GoLearner:
         metrics = [
             training.Mean("PolicyLoss", "policy_loss"),
             training.Mean("ValueLoss", "value_loss"),
-            Gauge("WinRate", self._evaluate),
-            Gauge("Positions", lambda: loader.positions),
         ]
         return training.EpochRunner(
             training.Trainer(self.network, self._optimizer, step),
             {"games": loader},
             training.ErrorRecorder(metrics),
             epochs=self._settings.iterations,
+            scores={
+                ("games", "WinRate"): self._evaluate,
+                ("games", "Positions"): lambda _: loader.positions,
+            },
             best=("games", "WinRate"),
             maximize=True,
             after_epoch=self._after_epoch,
             **self._run.runner_options,
         )
 
-    def _evaluate(self) -> float:
+    def _evaluate(self, network: GoNetwork) -> float:
         """Play a few games, and more for as long as the rate would end the run."""
         whole = self._settings.eval_games
         played, won = 0, 0
         for games in [-(-whole // _SCREENING_SHARE)] + [whole] * _CONFIRMING_ROUNDS:
-            won += self._opponent.wins(self.network.evaluate, games)
+            won += self._opponent.wins(network.evaluate, games)
             played += games
             if won / played < self._enough:
                 break

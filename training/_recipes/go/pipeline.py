@@ -26,7 +26,7 @@ _GAMES_FOLDER = "games"
 async def train(run: RecipeRun[GoSettings]) -> Outcome:
     """Train until the goal is reached or a budget is spent, and score the best network.
 
-    Cancelling it ends the workers, and leaves the checkpoint of the last whole iteration.
+    Cancelling it ends the workers, and leaves the last checkpoint.
 
     Raises:
         InputError: the settings cannot be used.

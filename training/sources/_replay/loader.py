@@ -28,7 +28,7 @@ class ReplayLoader:
 
     In a runner it takes the rows of a `Queue` under lease, and gives back those that the run does
     not use. It samples instead outside a runner, from a server that is too old to lease, and from
-    a queue that is too small for every rank's `prefetch + 1` batches and one more.
+    a queue that is too small for every rank's `prefetch + accumulate` batches and one more.
 
     Args:
         source: a buffer, a `Table`, a `ReplayClient` or a `BlockingReplayClient`.
@@ -40,7 +40,7 @@ class ReplayLoader:
         ack: when rows leave a `Queue`. With "step", once their step has ended or been skipped.
             With "checkpoint", once a checkpoint has that step, so that each row is in the final
             model exactly once, whatever is killed. That needs a `run_dir`, and a journalled queue
-            without `lease=` that holds one epoch's rows of all ranks.
+            without `lease=` that holds what all ranks take between two checkpoints.
 
     Raises:
         SetupError: the arguments do not fit together.
@@ -78,7 +78,7 @@ class ReplayLoader:
         self._batch_size = whole_number("batch_size", batch_size, least=1)
         self._batches = whole_number("batches", batches, least=1)
         self._beta = beta
-        self._drawn = 0
+        self._drawn = self._first = 0
         self._in_memory = not inspect.iscoroutinefunction(source.sample)
 
     def __len__(self) -> int:
@@ -88,12 +88,12 @@ class ReplayLoader:
         self._refuse_checkpoint_acks()
         if not self._in_memory:
             raise TypeError("a table or a client has to be awaited: use `async for`.")
-        return (as_batch(self._sample()) for _ in range(self._batches))
+        return (as_batch(self._sample()) for _ in self._draws())
 
     async def __aiter__(self) -> AsyncIterator[ReplayBatch]:
         """Yield one epoch's batches. It raises and cancels as the source's `sample` does."""
         self._refuse_checkpoint_acks()
-        for _ in range(self._batches):
+        for _ in self._draws():
             if isinstance(self._source, BlockingReplayClient):
                 yield as_batch(await self._holder().sample(self._batch_size, self._next_beta()))
             elif self._in_memory:
@@ -104,7 +104,15 @@ class ReplayLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Put the schedule of `beta` at the start of an epoch, counted from 1."""
-        self._drawn = (epoch - 1) * self._batches
+        self._drawn, self._first = (epoch - 1) * self._batches, 0
+
+    def _start_at(self, count: int) -> None:
+        self._drawn += count
+        self._first = count
+
+    def _draws(self) -> range:
+        first, self._first = self._first, 0
+        return range(first, self._batches)
 
     def _next_beta(self) -> float:
         beta = self._beta(self._drawn) if callable(self._beta) else self._beta
@@ -139,11 +147,12 @@ class ReplayLoader:
             return Supply(self)
         order = Order(
             batch_size=self._batch_size,
-            batches=self._batches,
+            draws=self._draws,
             room=self._room(run),
             prefetches_samples=not self._in_memory,
             next_beta=self._next_beta,
             set_epoch=self.set_epoch,
+            start_at=self._start_at,
         )
         supply = CheckpointSupply if self._ack == "checkpoint" else StepSupply
         return supply(self._holder(), order, run.thread)
@@ -151,10 +160,16 @@ class ReplayLoader:
     def _room(self, run: RunFacts) -> int:
         """Return the most rows of this table that the run can need at once."""
         if self._ack == "step":
-            return (run.ranks * (run.prefetch + 1) + 1) * self._batch_size
+            return self._own_room(run)
         loaders = (each for each in run.loaders if isinstance(each, ReplayLoader))
         sharing = (e for e in loaders if e._source is self._source and e._table == self._table)
-        return sum(
-            each._room(run) if each._ack == "step" else run.ranks * len(each) * each._batch_size
-            for each in sharing
-        )
+        return sum(each._own_room(run) for each in sharing)
+
+    def _own_room(self, run: RunFacts) -> int:
+        group = run.accumulate if self is run.trained else 1
+        if self._ack == "step":
+            return (run.ranks * (run.prefetch + group) + 1) * self._batch_size
+        batches = self._batches
+        if self is run.trained and run.checkpoint_every_steps is not None:
+            batches = min(batches, run.checkpoint_every_steps * group + run.prefetch)
+        return run.ranks * batches * self._batch_size

@@ -28,12 +28,13 @@ class Order:
     """What a loader wants from its table."""
 
     batch_size: int
-    batches: int
+    draws: Callable[[], range]
     room: int
     """The size of queue in which the run's leases cannot block each other."""
     prefetches_samples: bool
     next_beta: Callable[[], float]
     set_epoch: Callable[[int], None]
+    start_at: Callable[[int], None]
 
 
 class _TableSupply(Supply):
@@ -49,7 +50,7 @@ class _TableSupply(Supply):
         self._unended: collections.deque[Ids] = collections.deque()
 
     async def __aiter__(self) -> AsyncIterator[ReplayBatch]:
-        for _ in range(self._order.batches):
+        for _ in self._order.draws():
             yield as_batch(await self._draw())
 
     def end_pass(self) -> None:
@@ -63,6 +64,9 @@ class _TableSupply(Supply):
     def acknowledge(self, ids: torch.Tensor) -> None:
         if len(ids):
             self._wait_for(self._holder.ack(ids.numpy()))
+
+    def _start_at(self, count: int) -> None:
+        self._order.start_at(count)
 
     async def _draw(self) -> Batch:
         batch = await self._holder.take(self._order.batch_size)
@@ -136,7 +140,8 @@ class CheckpointSupply(_TableSupply):
         elif queue.size < self._order.room:
             need = (
                 f"room for the {self._order.room:,} rows that all ranks take between two "
-                f"checkpoints, and the queue holds {queue.size:,}. Enlarge it, or lower batches="
+                f"checkpoints, and the queue holds {queue.size:,}. Enlarge it, or lower batches= "
+                "or checkpoint_every_steps="
             )
         else:
             return

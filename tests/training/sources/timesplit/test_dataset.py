@@ -77,7 +77,8 @@ async def test_a_window_is_a_loader_for_the_runner(tmp_path, kind):
 
     def step(model, batch):
         seen.extend(batch["id"].values.tolist())
-        return {"loss": model(torch.from_numpy(batch["dense"].values).view(-1, 2)).square().mean()}
+        loss = model(torch.from_numpy(batch["dense"].values).view(-1, 2)).square().mean()
+        return {"loss": loss, "rows": batch.rows}
 
     model = torch.nn.Linear(2, 1)
     trainer = training.Trainer(model, torch.optim.SGD(model.parameters(), lr=0.01), step)
