@@ -1,19 +1,30 @@
-"""The time of a training step in the epoch runner, a bare PyTorch loop and Lightning."""
+"""The time of a training step in the epoch runner, a bare PyTorch loop and two frameworks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bench.harness import PEERS, TIME, Case, Contender, Program, Ratio
 
 OURS, BARE = "EpochRunner", "bare loop"
+FRAMEWORKS = {"lightning": "Lightning", "accelerate": "Accelerate"}
 LOOPS = "bench.runner.loops"
 TWO_MILLISECONDS = {"width": 320, "rows": 128}
 TINY = {"width": 8, "rows": 8}
 CLOSE_TO_BARE = [Ratio(1 / 1.1, [BARE])]
 
 
-def contender(name: str, loop: str, loader: str) -> Contender:
+def contender(name: str, loop: str, loader: str, entry: str = "steps:step_time") -> Contender:
     params = {"loop": f"{LOOPS}.{loop}", "loader": loader, **TWO_MILLISECONDS}
-    return Contender(name, Program("bench.runner.steps:step_time", params))
+    return Contender(name, _program(entry, loop, params))
+
+
+def frameworks(loader: str, entry: str = "steps:step_time") -> list[Contender]:
+    return [contender(name, loop, loader, entry) for loop, name in FRAMEWORKS.items()]
+
+
+def _program(entry: str, loop: str, params: Mapping[str, object]) -> Program:
+    if loop in FRAMEWORKS:
+        return Program(f"bench.runner.{entry}", params, environment=PEERS, requires=[loop])
+    return Program(f"bench.runner.{entry}", params)
 
 
 def against_bare(loader: str, source: str, targets: Sequence[Ratio], *beside: Contender) -> Case:
@@ -29,16 +40,14 @@ def against_bare(loader: str, source: str, targets: Sequence[Ratio], *beside: Co
     )
 
 
-def overhead(name: str, loop: str, *, peer: bool = False) -> Contender:
-    entry, params = "bench.runner.steps:overhead", {"loop": f"{LOOPS}.{loop}", **TINY}
-    if peer:
-        return Contender(name, Program(entry, params, environment=PEERS, requires=[loop]))
-    return Contender(name, Program(entry, params))
+def overhead(name: str, loop: str) -> Contender:
+    return Contender(name, _program("steps:overhead", loop, {"loop": f"{LOOPS}.{loop}", **TINY}))
 
 
 CASES = [
-    against_bare("list", "a list", CLOSE_TO_BARE),
-    against_bare("dataloader", "a torch DataLoader", CLOSE_TO_BARE),
+    against_bare("list", "a list", CLOSE_TO_BARE, *frameworks("list")),
+    against_bare("dataloader", "a torch DataLoader", CLOSE_TO_BARE, *frameworks("dataloader")),
+    against_bare("dataset", "a DataLoader over a Dataset of the user's own", []),
     against_bare("async", "an async loader (the bare loop has a list)", []),
     against_bare(
         "io",
@@ -47,10 +56,23 @@ CASES = [
         contender("bare loop, prefetching", "bare_prefetching", "io"),
     ),
     Case(
+        name="runner-two-ranks",
+        title="a training step of about 2 ms and its exchange, on two gloo ranks",
+        unit=TIME,
+        ours=contender(OURS, "ours", "list", "ranks:two_ranks"),
+        others=[
+            contender("bare DDP", "bare", "list", "ranks:two_ranks"),
+            *frameworks("list", "ranks:two_ranks"),
+        ],
+        targets=[Ratio(1 / 1.15, ["bare DDP"])],
+        rounds=21,
+        seconds=0.01,
+    ),
+    Case(
         name="runner-overhead",
         title="a training step of a tiny model, and its overhead over a bare loop",
         unit=TIME,
         ours=overhead(OURS, "ours"),
-        others=[overhead("Lightning", "lightning", peer=True)],
+        others=[overhead(name, loop) for loop, name in FRAMEWORKS.items()],
     ),
 ]

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -30,14 +31,28 @@ def loss_of(model: nn.Module, batch: Batch) -> Tensor:
     return nn.functional.mse_loss(model(inputs), targets)
 
 
+def mean_over_ranks(total: float, rows: int) -> float:
+    sums = torch.tensor([total, rows], dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(sums)
+    return float(sums[0] / sums[1])
+
+
 def make_loader(kind: str, steps: int, rows: int) -> Any:
-    """Return a loader of `steps` batches, which are the same for every `kind`."""
-    inputs = torch.randn(steps * rows, INPUTS, generator=torch.Generator().manual_seed(1))
+    """Return this rank's loader of `steps` batches, which are the same for every `kind`."""
+    seed = 1 + (dist.get_rank() if dist.is_initialized() else 0)
+    inputs = torch.randn(steps * rows, INPUTS, generator=torch.Generator().manual_seed(seed))
     targets = inputs.sin().sum(dim=1, keepdim=True)
     if kind == "dataloader":
         return DataLoader(TensorDataset(inputs, targets), batch_size=rows)
+    if kind == "dataset":
+        return DataLoader(OwnDataset(inputs, targets), batch_size=rows)
     batches: list[Batch] = list(zip(inputs.chunk(steps), targets.chunk(steps), strict=True))
     return batches if kind == "list" else {"io": WaitsOnIO, "async": Awaited}[kind](batches)
+
+
+class OwnDataset(TensorDataset):
+    """For all that the runner knows, this reads from a disk, so it gets a thread."""
 
 
 class WaitsOnIO:

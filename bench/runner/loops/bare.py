@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from time import perf_counter
 
+import torch.distributed as dist
 from torch import nn
 
-from bench.runner.workload import Batch, loss_of, make_optimizer
+from bench.runner.workload import Batch, loss_of, make_optimizer, mean_over_ranks
 
 
 def train(model: nn.Module, loader: Iterable[Batch]) -> tuple[float, float]:
     optimizer = make_optimizer(model)
+    if dist.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
     start, total, rows = perf_counter(), 0.0, 0
     for batch in loader:
         optimizer.zero_grad()
@@ -18,4 +21,4 @@ def train(model: nn.Module, loader: Iterable[Batch]) -> tuple[float, float]:
         optimizer.step()
         total += loss.item() * len(batch[0])
         rows += len(batch[0])
-    return total / rows, perf_counter() - start
+    return mean_over_ranks(total, rows), perf_counter() - start

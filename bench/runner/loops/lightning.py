@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from time import perf_counter
+from typing import Any
 
 import lightning  # type: ignore[import-not-found]
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bench.runner.workload import Batch, loss_of, make_optimizer
+from bench.runner.workload import Batch, loss_of, make_optimizer, mean_over_ranks
 
 
 class Module(lightning.LightningModule):  # type: ignore[misc]
@@ -47,7 +49,9 @@ class OneLoader:
         return iter(self._batches)
 
 
-def train(model: nn.Module, batches: list[Batch]) -> tuple[float, float]:
-    module, loader = Module(model), OneLoader(batches)
-    lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(module, loader)
-    return module.total / module.rows, module.seconds
+def train(model: nn.Module, loader: Any) -> tuple[float, float]:
+    module = Module(model)
+    ranks = {"strategy": "ddp", "devices": 2} if dist.is_initialized() else {}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True, **ranks)
+    trainer.fit(module, OneLoader(loader) if isinstance(loader, list) else loader)
+    return mean_over_ranks(module.total, module.rows), module.seconds
