@@ -90,6 +90,11 @@ async def test_spoilt_gradients_skip_the_whole_update_and_count_once():
     assert (result.steps, result.failures) == (1, 1)
 
 
+async def test_a_step_that_clears_the_gradients_is_refused():
+    with pytest.raises(training.SetupError, match="zero_grad"):
+        await trained(line.batches([2, 3]), lambda m, batch: m.zero_grad() or line.step(m, batch))
+
+
 async def test_a_stop_ends_after_a_whole_update():
     batches = line.batches([2, 3, 4, 5, 6])
     model, result = await trained(batches, accumulate=2, after_step=lambda event: event.stop())

@@ -26,10 +26,12 @@ async def test_statistics_that_the_user_has_stopped_stay(in_eval, is_frozen, is_
     norm = nn.BatchNorm1d(3).requires_grad_(not is_frozen)
     model = nn.Sequential(nn.Sequential(nn.Dropout(0.1), norm), nn.Linear(3, 1))
     model.get_submodule(in_eval).eval()
-    trainer, modes = training.Trainer(model, plain.optimizer_of(model), line.step), []
-    runner = line.make_runner(trainer, after_step=lambda _: modes.append(model[0][0].training))
+    modes = []
     for _ in range(2):
-        await runner.run()
+        trainer = training.Trainer(model, plain.optimizer_of(model), line.step)
+        await line.make_runner(
+            trainer, after_step=lambda _: modes.append(model[0][0].training)
+        ).run()
     assert bool((norm.running_mean == 0).all()) == is_held
     assert all(modes)
 

@@ -152,6 +152,12 @@ async def test_a_loader_that_has_become_shorter_changes_no_file(tmp_path, wrap):
     assert line.contents(tmp_path) == before
 
 
+async def test_a_loader_that_has_become_longer_is_warned_of(tmp_path):
+    await build(tmp_path, line.batches([4] * 8), at_call=5).run()
+    with pytest.warns(UserWarning, match="had 8 batches, and has 16"):
+        await build(tmp_path, line.batches([2] * 16)).run()
+
+
 async def test_an_unregistered_loader_is_asked_for_its_state_only_within_epochs(tmp_path):
     await build(tmp_path, loader := Counting()).run()
     assert loader.asked == 0

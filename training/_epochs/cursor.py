@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import time
+import warnings
 from collections.abc import AsyncIterable, Sized
 from types import TracebackType
 from typing import Any, Self
@@ -137,6 +138,12 @@ class Cursor:
         needed = bookmark.batches if counts_on else bookmark.length or 0
         if (length := length_of(self._loader)) is not None and length < needed:
             raise self._shorter(length, needed)
+        if not counts_on and length is not None and length > (bookmark.length or length):
+            warnings.warn(
+                f"loader {self.name!r} had {bookmark.length:,} batches, and has {length:,}. The run "
+                f"goes on after {bookmark.batches:,} of them, so this epoch may repeat some rows.",
+                stacklevel=1,
+            )
         is_replayed = not (counts_on or self._keeps_place)
         if counts_on:
             source._start_at(bookmark.batches)  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 """What a run does with a `Trainer`, which shows its users none of this."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +15,10 @@ from training._trainer.steps import Steps
 from training._trainer.trainer import Trainer
 from training._trainer.updates import TrainingSteps
 from training._trainer.wrappers import ddp_around, innermost, plain_name
+
+# Layers whose running statistics stay as they are. A run that leaves its model in eval mode has
+# wiped out the sign of that, so the next one has to remember it.
+_held_in_eval: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Stepper:
@@ -74,9 +79,10 @@ class Stepper:
                 )
             if (ddp := ddp_around(model)) and ddp.static_graph:
                 raise SetupError("DDP's static_graph hangs on uneven steps. Pass the plain model.")
-        # A model that this trainer's last run has left in eval mode no longer shows which they are.
-        if trains and self.module.training:
-            trainer._held_in_eval = list(_frozen_statistics(self.module))
+        if trains:
+            is_shown = self.module.training
+            _held_in_eval.difference_update(m for m in model.modules() if is_shown or m.training)
+            _held_in_eval.update(_frozen_statistics(self.module) if is_shown else ())
 
     @contextlib.contextmanager
     def steps(self, ranks: Ranks, *, train: bool) -> Iterator[Steps]:
@@ -84,7 +90,7 @@ class Stepper:
         trainer, model = self.trainer, self.trainer.model
         self.switch_optimizer(train=train)
         model.train(train)
-        for module in trainer._held_in_eval:
+        for module in filter(_held_in_eval.__contains__, model.modules()):
             module.eval()
         ranks.align_buffers(model)
         with contextlib.ExitStack() as modes:

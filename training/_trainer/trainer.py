@@ -88,9 +88,8 @@ class Trainer:
             model.to(self._device)
             if optimizer is not None and optimizer.state:  # Loading puts it beside the parameters.
                 optimizer.load_state_dict(optimizer.state_dict())
-        # These outlast a run, as the optimizer does.
+        # It outlasts a run, as the optimizer does.
         self._scaler: torch.amp.GradScaler | None = None
-        self._held_in_eval: list[nn.Module] = []
 
 
 def _check_optimizer(optimizer: Optimizer) -> None:

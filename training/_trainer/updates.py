@@ -41,6 +41,7 @@ class TrainingSteps(Steps):
     That is the largest weight so far, or a batch of many tokens would overflow float16.
     """
 
+    _has_gradients: bool
     _source: int | None  # The rank whose buffers all will have.
     _unchecked: Attempt | None  # Its loss is still on the way from the GPU.
 
@@ -138,7 +139,7 @@ class TrainingSteps(Steps):
         self._reset()
 
     def _reset(self) -> None:
-        self._has_begun = False
+        self._has_begun = self._has_gradients = False
         self._unit = self._total = 0.0
         self._source = self._unchecked = None
 
@@ -151,6 +152,8 @@ class TrainingSteps(Steps):
     def _backward(self, attempt: Attempt, weight: float, largest: float) -> None:
         assert self._optimizer is not None
         loss = _loss_to_minimise(attempt.outputs)
+        if self._has_gradients and all(p.grad is None for p in _parameters(self._optimizer)):
+            raise SetupError("the step clears the gradients that accumulate. Remove its zero_grad.")
         if largest > self._unit:
             if self._unit:
                 _scale(_gradients(self._optimizer), self._unit / largest)
@@ -162,6 +165,8 @@ class TrainingSteps(Steps):
         if self._scaler is not None:
             loss = self._scaler.scale(loss)
         loss.backward()  # type: ignore[no-untyped-call]
+        if self.group_size > 1 and not self._has_gradients:
+            self._has_gradients = any(p.grad is not None for p in _parameters(self._optimizer))
         if self._ranks.size > 1 and any(g.is_sparse for g in _gradients(self._optimizer)):
             raise SetupError("ranks cannot average sparse gradients. Use sparse=False.")
 
