@@ -292,6 +292,8 @@ class Table:
         for index, (asked, drawn) in enumerate(self._unclaimed):
             if asked == draw:
                 del self._unclaimed[index]
+                assert self._contents.journal is not None
+                await self._see_to_disk(self._contents.journal, draw, drawn, next(self._calls))
                 return draw.batches(drawn, beta)
         access, gate, call = self._access, self._gate, next(self._calls)
         if use is Use.SPENT and gate.queue is not None and self._contents.journal is not None:

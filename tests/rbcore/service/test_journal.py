@@ -369,9 +369,12 @@ async def test_a_local_draw_is_spent_once_it_returns_and_not_if_it_is_cancelled(
             drawing = asyncio.create_task(table.sample(2))
             await until(lambda table=table: table.rows_sampled)
             drawing.cancel()
+            await asyncio.sleep(0)
+            again = asyncio.create_task(table.sample(2))
+            assert not (await asyncio.wait([again], timeout=0.05))[0]
             disk.set()
             await cancel(drawing)
-            assert (await table.sample(2))["n"].tolist() == [0, 1]
+            assert (await again)["n"].tolist() == [0, 1]
         await site.restart()
         assert [all_rows(table)["n"].tolist() for table in site.tables.values()] == [[2, 3]] * 2
 
