@@ -140,8 +140,8 @@ class Cursor:
             raise self._shorter(length, needed)
         if not counts_on and length is not None and length > (bookmark.length or length):
             warnings.warn(
-                f"loader {self.name!r} had {bookmark.length:,} batches, and has {length:,}. The run "
-                f"goes on after {bookmark.batches:,} of them, so this epoch may repeat some rows.",
+                f"loader {self.name!r} had {bookmark.length:,} batches, and has {length:,}. The "
+                f"run goes on after {bookmark.batches:,} of them, so this epoch may repeat rows.",
                 stacklevel=1,
             )
         is_replayed = not (counts_on or self._keeps_place)

@@ -110,7 +110,8 @@ async def test_a_trainer_reads_each_partition_once_while_another_process_writes(
     def step(model, batch):
         if model.training:
             seen.extend(batch["id"].values.tolist())
-        return {"loss": model(torch.from_numpy(batch["dense"].values).view(-1, 2)).square().mean()}
+        loss = model(torch.from_numpy(batch["dense"].values).view(-1, 2)).square().mean()
+        return {"loss": loss, "rows": batch.rows}
 
     model = torch.nn.Linear(2, 1)
     trainer = training.Trainer(model, torch.optim.SGD(model.parameters(), lr=0.01), step)
