@@ -8,6 +8,7 @@ from aionet._calls.caller import CALL_SLOTS, Call, Caller
 from aionet._calls.conversation import Conversation, Host, Visit
 from aionet._calls.loop_thread import LoopThread
 from aionet._checks import LARGEST_LIMIT, check_amount, check_count, check_name, check_timeout
+from aionet._codec.segment import unshared
 from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
 from aionet._errors import ProtocolError
 from aionet._files import locked, replacing, sync_folder
@@ -23,6 +24,7 @@ from aionet._settings import (
     ChannelSettings,
 )
 from aionet._sockets.address import Address
+from aionet._sockets.memory_files import Mailbox, hand_over, memory_file
 from aionet._tasks import (
     Line,
     PeerDeadline,
@@ -76,6 +78,11 @@ __all__ = [  # noqa: RUF022
     "Request",
     "Visit",
     "Outbox",
+    # Memory that processes on one host share.
+    "Mailbox",
+    "hand_over",
+    "memory_file",
+    "unshared",
     # Tensors as arrays, without loading torch.
     "from_numpy",
     "is_tensor",

@@ -38,6 +38,7 @@ class Receiver:
         peer_timeout: how many seconds to wait for a sender whose connection broke.
         token: the secret that senders must present.
         ssl: a server's TLS context.
+        shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
         protocol: "dgl" speaks DGL's bare frames, and carries `aionet.dgl.RPCMessage`.
     """
 
@@ -52,6 +53,7 @@ class Receiver:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
         protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
         if senders is not None:
@@ -64,6 +66,7 @@ class Receiver:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         _, listener_type = dialer_and_listener(protocol, settings)
         self._listener = listener_type(

@@ -34,6 +34,7 @@ class Sender:
         peer_timeout: how many seconds to keep trying after a connection broke.
         token: the secret that the receivers expect.
         ssl: a client's TLS context.
+        shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
         protocol: "dgl" speaks DGL's bare frames, and carries `aionet.dgl.RPCMessage`.
     """
 
@@ -48,6 +49,7 @@ class Sender:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
         protocol: Literal["aionet", "dgl"] = "aionet",
     ) -> None:
         settings = _settings.ChannelSettings(
@@ -57,6 +59,7 @@ class Sender:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         dialer_type, _ = dialer_and_listener(protocol, settings)
         addresses = address if isinstance(address, Mapping) else {0: address}

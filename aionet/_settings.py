@@ -21,6 +21,7 @@ class ChannelSettings:
     connect_timeout: float = CONNECT_TIMEOUT
     token: str | None = field(default=None, repr=False)
     ssl: SSLContext | None = None
+    shared_memory: bool = True
 
     def __post_init__(self) -> None:
         for key in ("queue_bytes", "max_message_bytes"):
@@ -34,6 +35,8 @@ class ChannelSettings:
             _check_token(self.token)
         if self.ssl is not None and not isinstance(self.ssl, SSLContext):
             raise TypeError(f"ssl must be an ssl.SSLContext or None, not {type(self.ssl).__name__}")
+        if not isinstance(self.shared_memory, bool):
+            raise TypeError(f"shared_memory must be True or False, not {self.shared_memory!r}")
 
 
 def _check_token(token: object) -> None:

@@ -35,6 +35,7 @@ class Client:
         peer_timeout: how many seconds to keep trying after a connection broke.
         token: the secret that the server expects.
         ssl: a client's TLS context.
+        shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Client:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         settings = _settings.ChannelSettings(
             queue_bytes=queue_bytes,
@@ -56,6 +58,7 @@ class Client:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         self._address = address
         self._visit = Visit(address, settings, SERVICE, name)
@@ -185,6 +188,7 @@ class BlockingClient:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         self._client = Client(
             address,
@@ -195,6 +199,7 @@ class BlockingClient:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         self._thread = LoopThread(self._client, address, "BlockingClient", "a Client")
 

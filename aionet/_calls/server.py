@@ -40,6 +40,7 @@ class Server:
         peer_timeout: how many seconds to wait for a client whose connection broke.
         token: the secret that clients must present.
         ssl: a server's TLS context.
+        shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Server:
         peer_timeout: float = _settings.PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         if not isinstance(handlers, Mapping):
             raise TypeError('handlers must map names to functions, as in {"act": act}.')
@@ -71,6 +73,7 @@ class Server:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         self._host = Host(address, settings, SERVICE, self._serve)
         self._was_entered = False

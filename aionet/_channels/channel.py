@@ -7,6 +7,7 @@ from copy import copy as copy_of  # a raised error keeps its frames, and those k
 from dataclasses import dataclass
 
 from aionet._channels.states import LIVE, REPORTED, TRANSITIONS, ChannelEvent, ChannelState
+from aionet._codec.segment import Segment
 from aionet._errors import EndOfStream, Error, NotOpen, PeerLost, ProtocolError
 from aionet._log import get_logger
 from aionet._session.handshake import Kind, control_frame, printable
@@ -21,6 +22,7 @@ from aionet._tasks import PeerDeadline, Signal
 _log = get_logger(__name__)
 
 _BUSY_PEER_RECHECK_SECONDS = 0.5
+_TRIM_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,7 @@ class PeerStats:
         messages_received, bytes_received: what has arrived whole, read or not. 0 in a sender.
         queued_messages, queued_bytes: in a sender, what is not yet acknowledged; in a receiver,
             what is not yet read.
+        shared_memory: whether large arrays pass through shared memory, and not the socket.
     """
 
     connected: bool
@@ -46,6 +49,7 @@ class PeerStats:
     bytes_received: int
     queued_messages: int
     queued_bytes: int
+    shared_memory: bool = False
 
 
 class Channel:
@@ -86,6 +90,9 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._pump: Pump | None = None
         self._deadline: PeerDeadline | None = None
+        self.may_share = settings.shared_memory and settings.ssl is None
+        self._has_shared = False
+        self._trimming: asyncio.TimerHandle | None = None
         self._connections = 0
         self._send_order = asyncio.Lock()
         self._waiting_sends = 0
@@ -114,6 +121,12 @@ class Channel:
     def unconfirmed(self) -> int:
         return max(self.messages_sent - self.outbox.acknowledged, 0)
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether both sides have a segment, or had one until the session ended."""
+        segment = self.outbox.segment
+        return self._has_shared if segment is None else segment.is_shared
+
     def stats(self) -> PeerStats:
         return PeerStats(
             connected=self.connected,
@@ -124,6 +137,7 @@ class Channel:
             bytes_received=self.parser.received_bytes,
             queued_messages=self.unconfirmed + self.inbox.count,
             queued_bytes=self.outbox.held_bytes + self.inbox.held_bytes,
+            shared_memory=self.shares_memory,
         )
 
     # Sending
@@ -287,6 +301,21 @@ class Channel:
         self._pump.write()
         self.progress.notify()
 
+    def share(self, segment: Segment | None) -> None:
+        """Use this segment from now on, over every connection."""
+        if self.outbox.segment is not None and self._trimming is not None:
+            self._has_shared = self.shares_memory
+            self._trimming.cancel()
+            self.outbox.segment.close()
+        self.outbox.segment, self._trimming = segment, None
+        self.parser.share(segment)
+        if segment is not None:
+            self._trim(segment)
+
+    def _trim(self, segment: Segment) -> None:
+        segment.trim()
+        self._trimming = self._loop.call_later(_TRIM_SECONDS, self._trim, segment)
+
     def abort(self, reason: str) -> None:
         """End the session now, and tell the peer why if the connection allows."""
         self._lose(ChannelEvent.PEER_LOST, reason, control_frame(Kind.ABORT, reason))
@@ -345,6 +374,8 @@ class Channel:
                 self.say_farewell(farewell)
         finally:
             self._detach()
+            if self.outbox.segment is not None:
+                self.share(None)
             self.outbox.discard()
             self.progress.notify()
             self._finish_inbox(ending)

@@ -7,6 +7,7 @@ import secrets
 import socket
 import ssl
 
+from aionet._channels import sharing
 from aionet._channels.channel import Channel
 from aionet._channels.states import ChannelEvent
 from aionet._errors import Error, ProtocolError, Refused
@@ -198,30 +199,38 @@ class Dialer:
     async def greet(self, link: Link) -> None:
         """Shake hands, and attach the link to the channel."""
         channel = self.channel
+        with sharing.asking(channel, link) as mailbox:
+            answer = await self._shake_hands(link, "" if mailbox is None else mailbox.ticket)
+            if channel.closed:
+                raise ConnectionError("the session ended meanwhile")
+            if mailbox is not None and answer.shared_memory:
+                sharing.accept(channel, mailbox)
+        channel.name, channel.identity = handshake.printable(answer.name), answer.identity
+        channel.outbox.max_message_bytes = min(
+            answer.max_message_bytes, self._settings.max_message_bytes
+        )
+        channel.attach(link, answer.received)
+
+    async def _shake_hands(self, link: Link, mailbox: str) -> handshake.Welcome:
         self._attempts += 1
         hello = handshake.Hello(
             service=self._service,
             session=self._session,
             attempt=self._attempts,
             resume=self._has_connected,
-            received=channel.parser.received,
+            received=self.channel.parser.received,
             max_message_bytes=self._settings.max_message_bytes,
             name=self._name,
             token=self._settings.token or "",
             identity=self._identity,
+            mailbox=mailbox,
         )
         await link.write_all(handshake.encode(hello))
         size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))
         answer = handshake.decode_answer(await link.read_exactly(size))
         if isinstance(answer, handshake.Refusal):
             raise (ConnectionError if answer.retry else Refused)(handshake.printable(answer.reason))
-        if channel.closed:
-            raise ConnectionError("the session ended meanwhile")
-        channel.name, channel.identity = handshake.printable(answer.name), answer.identity
-        channel.outbox.max_message_bytes = min(
-            answer.max_message_bytes, self._settings.max_message_bytes
-        )
-        channel.attach(link, answer.received)
+        return answer
 
 
 def _explain(error: OSError, address: Address) -> str:

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aionet._channels import sharing
 from aionet._channels.channel import Channel
 from aionet._checks import LARGEST_LIMIT
 from aionet._errors import ProtocolError, Refused
@@ -178,6 +179,7 @@ class Listener:
             received=session.channel.parser.received,
             max_message_bytes=self._settings.max_message_bytes,
             identity=session.channel.identity,
+            shared_memory=sharing.grant(session.channel, link, hello.mailbox),
         )
         session.channel.attach(link, hello.received, handshake.encode(welcome))
 

@@ -1,7 +1,8 @@
 cimport numpy as cnp
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
+from aionet._codec.segment cimport Segment
 from aionet._codec.wire cimport Tag
 
 
@@ -39,14 +40,19 @@ cdef class Decoder:
     # Left by `decode`: the message's number of values, and the buffers still to be filled.
     cdef Py_ssize_t value_count
     cdef list bulk
+    cdef Segment segment
 
     cdef list _plans
     cdef Node* _node
     cdef const char* _next
     cdef const char* _end
     cdef int64_t _bulk_left
+    cdef bint _is_shared
+    cdef const char* _next_unit
+    cdef Py_ssize_t _units_left
 
-    cdef object decode(self, const char* head, Py_ssize_t size)
+    cdef object decode(self, const char* head, Py_ssize_t size, Py_ssize_t units)
+    cdef uint32_t _take_unit(self) except? 0
     cdef DecodePlan _plan(self, int slot, Py_ssize_t size)
     cdef int _check_bulk(self, DecodePlan plan, int64_t announced) except -1
     cdef const char* _take(self, int64_t size) except NULL

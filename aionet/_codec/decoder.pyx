@@ -183,8 +183,12 @@ cdef class Decoder:
         self.bulk = []
         self._plans = [None] * LAYOUT_SLOTS
 
-    cdef object decode(self, const char* head, Py_ssize_t size):
-        """Decode a frame without its bulk. The buffers in `bulk` are not yet filled."""
+    cdef object decode(self, const char* head, Py_ssize_t size, Py_ssize_t units):
+        """Decode a frame without its bulk. The buffers in `bulk` are not yet filled.
+
+        If the head is followed by `units`, its bulk comes from those places in the segment.
+        """
+        self._is_shared, self._next_unit, self._units_left = units > 0, head + size, units
         self._next, self._end = head + MESSAGE_HEADER_BYTES, head + size
         cdef DecodePlan plan = self._plan(<uint8_t>head[1], load_uint32(head + 2))
         self._bulk_left = load_int64(head + 6)
@@ -197,9 +201,16 @@ cdef class Decoder:
             raise
         except Exception as error:  # from NumPy or torch, or from hashing and comparing keys
             raise ProtocolError(f"a value cannot be decoded: {error}") from error
-        if self._next != self._end:
+        if self._next != self._end or self._units_left:
             raise _disagreement()
         return data
+
+    cdef uint32_t _take_unit(self) except? 0:
+        if not self._units_left:
+            raise _disagreement()
+        self._units_left -= 1
+        self._next_unit += 4
+        return load_uint32(self._next_unit - 4)
 
     cdef DecodePlan _plan(self, int slot, Py_ssize_t size):
         cdef DecodePlan plan = None
@@ -307,7 +318,9 @@ cdef class Decoder:
             value = PyByteArray_FromStringAndSize(<char*>source, size)
         else:
             value = PyBytes_FromStringAndSize(source, size)
-        if is_bulk:
+        if is_bulk and self._is_shared:
+            self.segment.take_into(self._take_unit(), value, size)
+        elif is_bulk:
             self.bulk.append(value)
         elif node.tag == TAG_BIG_INT:
             return int.from_bytes(value, "little", signed=True)
@@ -321,6 +334,11 @@ cdef class Decoder:
         if _is_bulk(node, node.size):
             if node.size > self._bulk_left:
                 raise _disagreement()
+            if self._is_shared:
+                return self.segment.take_array(
+                    self._take_unit(), <object>node.constant, node.count, node.shape,
+                    node.is_fortran, node.size,
+                )
             array = pooled_array(
                 <object>node.constant, node.count, node.shape, node.is_fortran, node.size
             )

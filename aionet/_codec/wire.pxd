@@ -13,6 +13,7 @@ cdef extern from *:
 cdef enum:
     KIND_MESSAGE = 1
     KIND_ACK = 2
+    KIND_SHARED_MESSAGE = 9
 
     SIZE_BYTES = 8
     # kind, layout slot, layout size, bulk size
@@ -26,6 +27,10 @@ cdef enum:
 
     # Arrays and byte strings of this size travel at the end of their frame.
     BULK_BYTES = 32768
+    # Of the shared memory: what each side writes to, and the steps in which it is handed out.
+    HALF_BYTES = 268435456
+    UNIT_BYTES = 16384
+
     MAX_DEPTH = 64
     MAX_VALUES = 4194304
     MAX_DIMENSIONS = 64

@@ -44,6 +44,8 @@ class Hello:
     token: str = field(repr=False)
     # Offers to stay the same client from one session to the next. 0 is left out.
     identity: int = 0
+    # Asks for shared memory, with the ticket of the mailbox that is to get it.
+    mailbox: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,7 @@ class Welcome:
     received: int
     max_message_bytes: int
     identity: int = 0  # the client's, if it is accepted
+    shared_memory: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +63,8 @@ class Refusal:
     retry: bool = False
 
 
+# Keys that the first release lacks. With these values they are left out.
+_ADDED = {"identity": 0, "mailbox": "", "shared_memory": False}
 _Greeting = TypeVar("_Greeting", Hello, Welcome, Refusal)
 _KINDS = {Hello: Kind.HELLO, Welcome: Kind.WELCOME, Refusal: Kind.REFUSAL}
 
@@ -69,7 +74,7 @@ def control_frame(kind: Kind, reason: str = "") -> bytes:
 
 
 def encode(greeting: Hello | Welcome | Refusal) -> bytes:
-    values = {key: each for key, each in asdict(greeting).items() if key != "identity" or each}
+    values = {key: each for key, each in asdict(greeting).items() if key not in _ADDED or each}
     body = json.dumps(values, ensure_ascii=False).encode(errors="replace")
     return _frame(_KINDS[type(greeting)], _MAGIC + struct.pack("<H", VERSION) + body)
 
@@ -144,7 +149,7 @@ def _decode(greeting: type[_Greeting], frame: bytes) -> _Greeting:
             "upgrade the older aionet"
         )
     try:
-        body = {"identity": 0} | json.loads(frame[9:])
+        body = _ADDED | json.loads(frame[9:])
         # Unknown keys are ignored, which leaves room for additions.
         values: dict[str, Any] = {each.name: body[each.name] for each in fields(greeting)}
     except (ValueError, KeyError, TypeError, RecursionError):

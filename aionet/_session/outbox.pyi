@@ -3,6 +3,7 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
+from aionet._codec.segment import Segment
 from aionet._session.pacer import Pacer
 
 QUEUED: int
@@ -11,6 +12,7 @@ WAIT: int
 
 @final
 class Outbox(Pacer):
+    segment: Segment | None
     max_message_bytes: int
     gated: bool
     in_burst: bool

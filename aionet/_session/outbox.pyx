@@ -10,6 +10,7 @@ from libc.string cimport memcpy
 
 from aionet._codec.encoder cimport Encoder
 from aionet._codec.pool cimport pooled_array
+from aionet._codec.segment cimport Segment
 from aionet._codec.wire cimport *
 from aionet._session.pacer cimport Pacer, now_nanoseconds
 
@@ -26,6 +27,9 @@ cdef enum:
     BURST_NANOSECONDS = 200_000
     MAX_VIEWS = 64
     KEPT_FRAMES = 16384
+    # Copying more at once would hold the loop for too long, so it goes through the socket.
+    MAX_SHARED_BYTES = 67108864
+    MAX_SHARED_ARRAYS = 2048
 
 # What `offer` answers.
 cdef enum:
@@ -40,13 +44,16 @@ cdef object _BYTE = np.dtype(np.uint8)
 
 @cython.final
 @cython.trashcan(True)
-cdef class _Segment:
-    """A run of the outgoing stream, and the object whose memory holds it."""
+cdef class _Span:
+    """A run of the outgoing stream, and the object whose memory holds it.
+
+    One without data stands for bytes in shared memory, which count like any other.
+    """
 
     cdef object owner
     cdef char* data
     cdef int64_t start, end
-    cdef _Segment following
+    cdef _Span following
 
 
 @cython.final
@@ -68,13 +75,14 @@ cdef class Outbox(Pacer):
     cdef public int64_t received
     # For a foreign protocol: turns a message into its bytes and arrays, in place of the encoder.
     cdef public object framer
+    cdef public Segment segment
 
     cdef Encoder _encoder
     cdef int64_t _limit
     cdef int64_t _written_bytes, _acknowledged_bytes
     cdef int64_t _burst_end_bytes, _burst_deadline
-    # The oldest segment, the one being written, and the newest.
-    cdef _Segment _first, _cursor, _last
+    # The oldest span, the one being written, and the newest.
+    cdef _Span _first, _cursor, _last
     # The block that small values are copied into.
     cdef cnp.ndarray _block
     cdef char* _free
@@ -90,7 +98,7 @@ cdef class Outbox(Pacer):
     def __cinit__(self, int64_t limit, int64_t max_message_bytes):
         self._limit, self.max_message_bytes = limit, max_message_bytes
         self._encoder = Encoder.__new__(Encoder)
-        self._first = self._cursor = self._last = _Segment.__new__(_Segment)
+        self._first = self._cursor = self._last = _Span.__new__(_Span)
         self._control = b""
 
     def __init__(self, limit, max_message_bytes):
@@ -146,22 +154,30 @@ cdef class Outbox(Pacer):
             return False
 
         # Allocate first, so that running out of memory leaves no half of a frame.
-        cdef list bulk = None
-        if encoder.bulk_bytes:
-            bulk = [
-                _array_segment(_copy(array) if must_copy else array)
-                for array, must_copy in encoder.bulk
-            ]
         cdef int slot = encoder.find_slot()
         cdef uint32_t layout_bytes = encoder.layout.size if slot < 0 else 0
         size -= encoder.layout.size - layout_bytes
+        cdef int64_t head = SIZE_BYTES + size - encoder.bulk_bytes, places = 0
+        if encoder.bulk_bytes:
+            places = 4 * (len(encoder.bulk) + 1)
         self._reserve_frame()
-        cdef char* target = self._reserve(SIZE_BYTES + size - encoder.bulk_bytes)
+        cdef char* target = self._reserve(head + places)
+        cdef list bulk = None
+        if encoder.bulk_bytes:
+            bulk = self._share_bulk(target + head, places)
+            if bulk is not None:
+                size += places - encoder.bulk_bytes
+            else:
+                places = 0
+                bulk = [
+                    _array_span(_copy(array) if must_copy else array)
+                    for array, must_copy in encoder.bulk
+                ]
         if slot < 0:
             slot = encoder.take_slot()
 
         memcpy(target, &size, 8)
-        target[8], target[9] = KIND_MESSAGE, <char>slot
+        target[8], target[9] = KIND_SHARED_MESSAGE if places else KIND_MESSAGE, <char>slot
         memcpy(target + 10, &layout_bytes, 4)
         memcpy(target + 14, &encoder.bulk_bytes, 8)
         target += SIZE_BYTES + MESSAGE_HEADER_BYTES
@@ -169,13 +185,28 @@ cdef class Outbox(Pacer):
             memcpy(target, encoder.layout.data, layout_bytes)
         if encoder.values.size:
             memcpy(target + layout_bytes, encoder.values.data, encoder.values.size)
-        self._commit(SIZE_BYTES + size - encoder.bulk_bytes)
+        self._commit(head + places)
         if bulk is not None:
-            for segment in bulk:
-                self._link(<_Segment>segment)
+            for span in bulk:
+                self._link(<_Span>span)
         self._end_frame()
         encoder.release()
         return True
+
+    cdef list _share_bulk(self, char* target, int64_t size):
+        """Put the bulk in shared memory, and its places at `target`; or return None."""
+        cdef uint32_t[MAX_SHARED_ARRAYS + 1] places
+        cdef Encoder encoder = self._encoder
+        if self.segment is None or encoder.bulk_bytes > MAX_SHARED_BYTES:
+            return None
+        assert len(encoder.bulk) <= MAX_SHARED_ARRAYS
+        cdef _Span span = _Span.__new__(_Span)
+        spans, span.end = [span], encoder.bulk_bytes - size
+        if not (self.segment.is_open() and self.segment.put(encoder.bulk, places)):
+            return None
+        places[len(encoder.bulk)] = len(encoder.bulk)
+        memcpy(target, places, size)
+        return spans
 
     cdef bint _put_pieces(self, list pieces, bint copy) except -1:
         cdef int64_t size = self._size_of(pieces)
@@ -183,22 +214,22 @@ cdef class Outbox(Pacer):
             self.wanted = size
             return False
         # Small pieces are joined, so that each does not cost a slot of a system call.
-        cdef list segments = [], small = []
+        cdef list spans = [], small = []
         for piece in pieces:
             if type(piece) is bytes or piece.nbytes < BULK_BYTES:
                 small.append(piece if type(piece) is bytes else piece.tobytes())
                 continue
-            segments.append(_array_segment(np.frombuffer(b"".join(small), np.uint8)))
-            segments.append(
-                _array_segment(_copy(piece) if copy or not piece.flags.c_contiguous else piece)
+            spans.append(_array_span(np.frombuffer(b"".join(small), np.uint8)))
+            spans.append(
+                _array_span(_copy(piece) if copy or not piece.flags.c_contiguous else piece)
             )
             small.clear()
         cdef bytes tail = b"".join(small)
         self._reserve_frame()
-        if segments:
-            segments.append(_array_segment(np.frombuffer(tail, np.uint8)))
-            for segment in segments:
-                self._link(<_Segment>segment)
+        if spans:
+            spans.append(_array_span(np.frombuffer(tail, np.uint8)))
+            for span in spans:
+                self._link(<_Span>span)
         else:
             memcpy(self._reserve(len(tail)), <char*>tail, len(tail))
             self._commit(len(tail))
@@ -234,7 +265,7 @@ cdef class Outbox(Pacer):
         """Views of what to write next, valid until the next call. Report with `advance`."""
         cdef list views = []
         cdef int64_t position = self._written_bytes, stop = self.queued_bytes, end
-        cdef _Segment segment = self._cursor
+        cdef _Span span = self._cursor
         self._control_gathered = False
         if position == self._end_of(self.written):
             if not self._control:
@@ -247,26 +278,33 @@ cdef class Outbox(Pacer):
         elif self._control or self.received != self._received_told:
             stop = self._end_of(self.written + 1)
         while position < stop and len(views) < MAX_VIEWS:
-            if position == segment.end:
-                segment = segment.following
+            if position == span.end:
+                span = span.following
                 continue
-            end = min(segment.end, stop)
-            views.append(PyMemoryView_FromMemory(
-                segment.data + position - segment.start, end - position, PyBUF_READ
-            ))
+            end = min(span.end, stop)
+            if span.data != NULL:
+                views.append(PyMemoryView_FromMemory(
+                    span.data + position - span.start, end - position, PyBUF_READ
+                ))
             position = end
         if not views:
             self._begin_burst()
         return views
 
     def advance(self, int64_t size):
-        cdef int64_t control_bytes
+        cdef int64_t control_bytes, step
         if self._control_gathered:
             control_bytes = min(size, len(self._control))
             self._control = self._control[control_bytes:]
             size -= control_bytes
-        self._written_bytes += size
-        while self._cursor.end < self._written_bytes:
+        while True:
+            step = self._cursor.end - self._written_bytes
+            if self._cursor.data != NULL:
+                step = min(step, size)
+                size -= step
+            self._written_bytes += step
+            if self._written_bytes < self._cursor.end or self._cursor.following is None:
+                break
             self._cursor = self._cursor.following
         while self.written < self.queued and self._end_of(self.written + 1) <= self._written_bytes:
             self.written += 1
@@ -294,7 +332,7 @@ cdef class Outbox(Pacer):
     def discard(self):
         """Free all memory, lent arrays included. The counts of frames stay."""
         self.gated = True
-        self._first = self._cursor = self._last = _Segment.__new__(_Segment)
+        self._first = self._cursor = self._last = _Span.__new__(_Span)
         self._first.start = self._first.end = self.queued_bytes
         self._written_bytes = self._acknowledged_bytes = self.queued_bytes
         self._block, self._free, self._free_bytes = None, NULL, 0
@@ -311,17 +349,17 @@ cdef class Outbox(Pacer):
         return size
 
     cdef inline char* _reserve(self, Py_ssize_t size) except NULL:
-        """Make the newest segment end at `size` free bytes."""
-        cdef _Segment segment
+        """Make the newest span end at `size` free bytes."""
+        cdef _Span span
         cdef cnp.npy_intp length
         if size > self._free_bytes:
             length = max(size, <Py_ssize_t>BLOCK_BYTES)
             self._block = pooled_array(_BYTE, 1, &length, False, length)
             self._free, self._free_bytes = cnp.PyArray_BYTES(self._block), length
         if self._last.owner is not self._block:
-            segment = _Segment.__new__(_Segment)
-            segment.owner, segment.data = self._block, self._free
-            self._link(segment)
+            span = _Span.__new__(_Span)
+            span.owner, span.data = self._block, self._free
+            self._link(span)
         return self._free
 
     cdef inline void _commit(self, Py_ssize_t size) noexcept:
@@ -330,13 +368,13 @@ cdef class Outbox(Pacer):
         self.queued_bytes += size
         self._last.end = self.queued_bytes
 
-    cdef void _link(self, _Segment segment) noexcept:
-        """Append a segment whose `end` is still its size."""
-        segment.start = self.queued_bytes
-        segment.end += segment.start
-        self.queued_bytes = segment.end
-        self._last.following = segment
-        self._last = segment
+    cdef void _link(self, _Span span) noexcept:
+        """Append a span whose `end` is still its size."""
+        span.start = self.queued_bytes
+        span.end += span.start
+        self.queued_bytes = span.end
+        self._last.following = span
+        self._last = span
 
     cdef inline int _reserve_frame(self) except -1:
         if self.queued - self.acknowledged == self._ends_capacity:
@@ -372,7 +410,7 @@ cdef class Outbox(Pacer):
                 self._cursor = self._first.following
             self._first = self._first.following
         if count == self.queued:
-            # The newest segment stays as the anchor, but must not pin a large buffer.
+            # The newest span stays as the anchor, but must not pin a large buffer.
             if self._block is not None and len(self._block) > BLOCK_BYTES:
                 self._block, self._free, self._free_bytes = None, NULL, 0
             if self._last.owner is not self._block:
@@ -405,8 +443,8 @@ cdef cnp.ndarray _copy(cnp.ndarray array):
     return copy
 
 
-cdef _Segment _array_segment(cnp.ndarray array):
-    cdef _Segment segment = _Segment.__new__(_Segment)
-    segment.owner, segment.data = array, cnp.PyArray_BYTES(array)
-    segment.end = cnp.PyArray_NBYTES(array)
-    return segment
+cdef _Span _array_span(cnp.ndarray array):
+    cdef _Span span = _Span.__new__(_Span)
+    span.owner, span.data = array, cnp.PyArray_BYTES(array)
+    span.end = cnp.PyArray_NBYTES(array)
+    return span

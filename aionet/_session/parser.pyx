@@ -11,6 +11,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memmove
 
 from aionet._codec.decoder cimport Decoder
+from aionet._codec.segment cimport Segment
 from aionet._codec.wire cimport *
 from aionet._session.inbox cimport Inbox
 
@@ -64,6 +65,9 @@ cdef class FrameParser:
 
     def __dealloc__(self):
         PyMem_Free(self._buffer)
+
+    def share(self, Segment segment):
+        self._decoder.segment = segment
 
     def restart(self):
         """Forget what a broken connection left unfinished: the peer sends it again."""
@@ -150,6 +154,10 @@ cdef class FrameParser:
                 if not self._message(frame, size, held):
                     return None
                 continue
+            if frame[0] == KIND_SHARED_MESSAGE and self._decoder.segment is not None:
+                if held < size or not self._shared_message(frame, size):
+                    return None
+                continue
             if size > MAX_CONTROL_BYTES or (frame[0] == KIND_ACK and size != ACK_BYTES):
                 raise ProtocolError(f"a frame of kind {<uint8_t>frame[0]} has {size} bytes")
             if held < size:
@@ -174,7 +182,7 @@ cdef class FrameParser:
             raise ProtocolError(f"a frame of {size} bytes announces {bulk} bytes of arrays")
         if held < size - bulk:
             return False
-        data = self._decoder.decode(frame, size - bulk)
+        data = self._decoder.decode(frame, size - bulk, 0)
         self._start += SIZE_BYTES + size - bulk
         self._expect_large = bulk >= LARGE_MESSAGE_BYTES
         if bulk:
@@ -182,6 +190,26 @@ cdef class FrameParser:
             self._target_next_buffer()
         else:
             self._deliver(data, size)
+        return True
+
+    cdef bint _shared_message(self, const char* frame, int64_t size) except -1:
+        """Decode a whole frame, which counts as the plain one would. False if there is no room."""
+        self._check_open()
+        if size < MESSAGE_HEADER_BYTES + 8:
+            raise self._bad_size(size)
+        cdef int64_t bulk = load_int64(frame + 6), units = load_uint32(frame + size - 4)
+        cdef int64_t head = size - 4 * (units + 1)
+        if not units or head < MESSAGE_HEADER_BYTES or not 0 < bulk <= HALF_BYTES:
+            raise ProtocolError(f"a frame of {size} bytes announces {bulk} in {units} shared arrays")
+        if head + bulk > self._max_bytes:
+            raise self._bad_size(head + bulk)
+        if not self._inbox.has_room(head + bulk):
+            self.wanted = head + bulk
+            return False
+        data = self._decoder.decode(frame, head, units)
+        self._start += SIZE_BYTES + size
+        self._expect_large = False
+        self._deliver(data, head + bulk)
         return True
 
     cdef int _deliver(self, object data, int64_t size) except -1:

@@ -48,6 +48,14 @@ class Link:
             _keep_alive(sock, self._silence)
             self._watchdog = self._loop.call_later(self._silence, self._watch)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the peer may be on this host."""
+        if self._socket.family == socket.AF_UNIX:
+            return True
+        own, peers = self._socket.getsockname()[0], self._socket.getpeername()[0]
+        return own == peers or ipaddress.ip_address(peers).is_loopback
+
     def recv_into(self, space: memoryview) -> int:
         return self._socket.recv_into(space)
 

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex
 
 from numpy.typing import ArrayLike, NDArray
@@ -6,7 +6,11 @@ from numpy.typing import ArrayLike, NDArray
 from rbcore._rows.schema import Rows
 
 class ChunkBuilder:
-    def __init__(self, description: Mapping[str, Any]) -> None: ...
+    def __init__(
+        self,
+        description: Mapping[str, Any],
+        draft: Callable[[tuple[int, int]], NDArray[Any] | None] | None = None,
+    ) -> None: ...
     def __len__(self) -> int: ...
     @property
     def nbytes(self) -> int: ...

@@ -28,6 +28,7 @@ cdef enum:
     # With default settings, a writer has up to nine full chunks on their way.
     KEPT_CHUNKS = 10
     SHORT_CHUNKS_TO_SHRINK = 64
+    DRAFT_BYTES = 32768
 
 
 @cython.final
@@ -35,23 +36,28 @@ cdef class Pile:
     """Rows of bytes, in an array that grows."""
 
     cdef Recycler recycler
+    cdef object draft
     cdef cnp.ndarray array
     cdef Py_ssize_t width, count, room, short_chunks
 
-    def __init__(self, Py_ssize_t width):
+    def __init__(self, Py_ssize_t width, draft=None):
+        self.draft = draft
         self.recycler = Recycler(KEPT_CHUNKS)
         self.width = width
         self.room = 1
 
     cdef int reserve(self, Py_ssize_t more) except -1:
         cdef cnp.npy_intp shape[2]
-        cdef cnp.ndarray larger
+        cdef cnp.ndarray larger = None
         if self.array is not None and self.count + more <= self.room:
             return 0
         shape[0], shape[1] = self.room, self.width
         while shape[0] < self.count + more:
             shape[0] *= 2
-        larger = self.recycler.take(cnp.NPY_UINT8, 2, shape, <double>shape[0] * self.width)
+        if self.draft is not None and shape[0] * self.width >= DRAFT_BYTES:
+            larger = self.draft((shape[0], shape[1]))
+        if larger is None:
+            larger = self.recycler.take(cnp.NPY_UINT8, 2, shape, <double>shape[0] * self.width)
         if self.count:
             memcpy(cnp.PyArray_BYTES(larger), self.at(0), self.count * self.width)
         self.array = larger
@@ -79,22 +85,25 @@ cdef class Pile:
 
 @cython.final
 cdef class ChunkBuilder:
-    """Checks rows as the buffer of this description would, and packs them. Not thread-safe."""
+    """Checks rows as the buffer of this description would, and packs them. Not thread-safe.
+
+    `draft(shape)` may give an array of bytes to pack into, which can be sent without a copy.
+    """
 
     cdef Checker checker
     cdef RowFormat format
     cdef Pile priorities, rows, links, frames
     cdef KeyMap last_frames
 
-    def __init__(self, description):
+    def __init__(self, description, draft=None):
         self.checker = Checker(description)
         if self.checker.schema is None:
             raise ValueError("rows can be packed only once their buffer has a schema.")
         self.format = self.checker.format
         self.priorities = Pile(sizeof(double))
-        self.rows = Pile(self.format.rest.width)
+        self.rows = Pile(self.format.rest.width, draft)
         self.links = Pile(3 * sizeof(int64_t))
-        self.frames = Pile(self.format.obs.width if self.format.has_frames else 0)
+        self.frames = Pile(self.format.obs.width if self.format.has_frames else 0, draft)
         self.last_frames = KeyMap()
 
     def __len__(self):

@@ -106,6 +106,7 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
         peer_timeout=config.peer_timeout,
         token=token,
         ssl=context,
+        shared_memory=config.shared_memory,
     )
     return server, tables
 

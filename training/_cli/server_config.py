@@ -49,6 +49,7 @@ class ServerConfig:
     max_message_bytes: int = setting(
         MAX_MESSAGE_BYTES, "The largest chunk or batch", above=0, at_most=LARGEST_LIMIT
     )
+    shared_memory: bool = setting(True, "Pass large arrays through memory on this host")
     tables: dict[str, TableConfig] = setting({}, "The tables, by name")  # noqa: RUF009
 
 

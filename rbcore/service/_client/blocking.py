@@ -45,6 +45,7 @@ class BlockingReplayClient:
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         self._client = ReplayClient(
             address,
@@ -57,6 +58,7 @@ class BlockingReplayClient:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         self._writers = self._client._writers
         self._subscriber = self._client._session.subscriber

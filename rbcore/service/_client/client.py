@@ -64,7 +64,8 @@ class ReplayClient:
             as drawn unless they are dropped, and do not reflect later changes by others. Only
             `Uniform` and `Prioritized` tables without `max_uses` are prefetched, and not by a
             client that writes to them.
-        queue_bytes, max_message_bytes, connect_timeout, peer_timeout, token, ssl: as for
+        queue_bytes, max_message_bytes, connect_timeout, peer_timeout, token, ssl,
+            shared_memory: as for
             `aionet.Sender`.
     """
 
@@ -81,6 +82,7 @@ class ReplayClient:
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         settings = ChannelSettings(
             queue_bytes=queue_bytes,
@@ -89,6 +91,7 @@ class ReplayClient:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         max_pending_rows = check_count("max_pending_rows", max_pending_rows)
         prefetch = check_count("prefetch", prefetch, least=0)

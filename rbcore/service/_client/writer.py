@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rbcore._rows.chunks import ChunkBuilder
 from rbcore._rows.schema import Rows
 from rbcore.service._client.connection import Connection, Wait
@@ -38,7 +41,7 @@ class Writer:
         max_pending: int,
         max_bytes: int,
     ) -> None:
-        self.builder = ChunkBuilder(info["layout"])
+        self.builder = ChunkBuilder(info["layout"], self._draft)
         self.mark = 1
         self.stalled = False
         self.schema = info["layout"]["schema"]
@@ -79,6 +82,10 @@ class Writer:
         self._chunk_rows = max(1, min(max_pending // 2, chunk_bytes // row_bytes))
         # The most that `extend` copies at once.
         self._piece_rows = max(1, min(max_pending, window // row_bytes))
+
+    def _draft(self, shape: tuple[int, int]) -> NDArray[np.uint8] | None:
+        segment = self._connection.caller.conversation.channel.outbox.segment
+        return None if segment is None else segment.draft(shape, np.dtype(np.uint8))
 
     @property
     def rows_accepted(self) -> int:

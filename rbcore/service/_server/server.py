@@ -72,6 +72,7 @@ class ReplayServer:
         peer_timeout: how many seconds a client with a broken connection has to come back.
         token: a secret that clients must know.
         ssl: a server-side context, for TLS.
+        shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class ReplayServer:
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         self._tables = _check_tables(tables)
         self._gates = {name: table._gate for name, table in self._tables.items()}
@@ -98,6 +100,7 @@ class ReplayServer:
             peer_timeout=peer_timeout,
             token=token,
             ssl=ssl,
+            shared_memory=shared_memory,
         )
         self._host = Host(address, self._settings, SERVICE, self._serve, self._make_way)
         self._weights = WeightStore()

@@ -15,6 +15,7 @@ from aionet._internal import (
     Request,
     check_count,
     get_logger,
+    unshared,
 )
 from rbcore.service._journal.journal import Journal
 from rbcore.service._protocol import CALLER_ERRORS, pack_error
@@ -174,7 +175,7 @@ class ServerSession:
                 self._answerer.handle(message)
 
     def _start(self, request: Request) -> None:
-        operation, args, call = request.operation, request.args, request.number
+        operation, args, call = request.operation, unshared(request.args), request.number
         # After a restart, a client of version 1 opens its tables again under the number -1.
         if not 0 <= call <= 1 << 62 and (operation, call) != ("open", -1):
             raise ValueError(f"a call's number must be from 0 to 2**62, not {call}.")

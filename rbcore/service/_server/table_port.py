@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 import aionet
-from aionet._internal import CALL_SLOTS, ChannelSettings, Conversation, ProtocolError, check_count
+from aionet._internal import (
+    CALL_SLOTS,
+    ChannelSettings,
+    Conversation,
+    ProtocolError,
+    check_count,
+    unshared,
+)
 from rbcore.service._protocol import (
     CALLER_ERRORS,
     MAX_BATCH_ROWS,
@@ -23,6 +30,7 @@ from rbcore.service._table.gate import Feed, Gate
 
 _MOST_UNSETTLED = 2 * CALL_SLOTS  # the table keeps their batches
 _MESSAGE_OVERHEAD = 1024
+_ARRAYS_WITHOUT_FRAMES = 3
 _ID_AND_WEIGHT_BYTES = 17  # and a window's mask
 
 
@@ -118,6 +126,10 @@ class TablePort:
             raise ProtocolError("it sent more rows than it had credit for")
         if not 0 < count < 1 << 32 or not all(isinstance(each, np.ndarray) for each in arrays):
             raise ProtocolError("it sent a malformed chunk")
+        # The client may still change what is shared, so only the rows' own values may stay there.
+        # A journal has to repeat which frames were found equal.
+        relied_on = len(arrays) - (self._journal is None or len(arrays) == _ARRAYS_WITHOUT_FRAMES)
+        arrays = [*unshared(arrays[:relied_on]), *arrays[relied_on:]]
         cost = chunk_cost(arrays)
         self._cost_received += cost
         self._rows_received += count

@@ -32,7 +32,7 @@ class SelfPlayLoader:
     pass first tells the workers, sends them `weights()`, and waits up to `timeout` seconds for
     more than `moves_per_iter` moves. Then it reads `iter-<iteration>-<node>.sgf` in `folder`,
     and yields `batches` batches: by default, `moves_per_iter // batch_size`.
-    `peer_timeout`, `token` and `ssl` are the transport's, and apply to `address` alone.
+    `peer_timeout`, `token`, `ssl` and `shared_memory` are the transport's, for `address` alone.
 
     A pass that fails or is cancelled before its games are read leaves `iteration` as it was.
     It raises TimeoutError, FileNotFoundError for a missing iteration, or DataError if no game
@@ -57,6 +57,7 @@ class SelfPlayLoader:
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         self._folder = Path(folder)
         self._board_size = whole_number("board_size", board_size, least=MIN_SIZE, most=MAX_SIZE)
@@ -69,7 +70,9 @@ class SelfPlayLoader:
         if weights is not None and not callable(weights):
             raise SetupTypeError("weights must be a function that returns the current weights.")
         self._weights, self._timeout = weights, check_timeout(timeout)
-        settings = ChannelSettings(peer_timeout=peer_timeout, token=token, ssl=ssl)
+        settings = ChannelSettings(
+            peer_timeout=peer_timeout, token=token, ssl=ssl, shared_memory=shared_memory
+        )
         if (token or ssl) and address is None and zmq_address is not None:
             raise SetupError(
                 "token= and ssl= cannot guard zmq_address=. Remove them, or listen with address=."

@@ -55,9 +55,14 @@ class SelfPlayWorker:
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
+        shared_memory: bool = True,
     ) -> None:
         settings = ChannelSettings(
-            connect_timeout=connect_timeout, peer_timeout=peer_timeout, token=token, ssl=ssl
+            connect_timeout=connect_timeout,
+            peer_timeout=peer_timeout,
+            token=token,
+            ssl=ssl,
+            shared_memory=shared_memory,
         )
         # It has no name: the learner would keep a killed worker's name from its successor.
         self._visit = Visit(address, settings, SERVICE)
