@@ -22,6 +22,8 @@ class ChannelSettings:
     token: str | None = field(default=None, repr=False)
     ssl: SSLContext | None = None
     shared_memory: bool = True
+    # How much the peer may acknowledge late, where no caller waits for acknowledgements.
+    late_bytes: int = 0
 
     def __post_init__(self) -> None:
         for key in ("queue_bytes", "max_message_bytes"):

@@ -6,6 +6,7 @@ a limit on open calls, and by waiting until the conversation is not `busy`.
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Callable, Coroutine, Hashable
 from copy import copy as copy_of  # a raised error keeps its frames, and those keep the channel
 from typing import Any
@@ -22,6 +23,8 @@ from aionet._tasks import Tasks
 _log = get_logger(__name__)
 
 _THIS_HOST = {"tcp://localhost", "tcp://127.0.0.1", "tcp://[::1]", "tcp://0.0.0.0", "tcp://[::]"}
+
+_LATE_BYTES = 1 << 16
 
 _hosted: dict["Host", asyncio.AbstractEventLoop] = {}
 
@@ -147,7 +150,7 @@ class Host:
         make_way: Callable[[str, int], bool] | None = None,
     ) -> None:
         self._listener = Listener(
-            address, settings, service=service, on_channel=self._accept, make_way=make_way
+            address, _patient(settings), service=service, on_channel=self._accept, make_way=make_way
         )
         self._protocol = service.partition("/")[0]
         self._serve = serve
@@ -180,6 +183,11 @@ class Host:
             await conversation.tasks.close()
 
 
+def _patient(settings: ChannelSettings) -> ChannelSettings:
+    """Here acknowledgements only free memory, so some may be late without making anybody busy."""
+    return dataclasses.replace(settings, late_bytes=min(settings.queue_bytes // 4, _LATE_BYTES))
+
+
 def is_hosted_by_running_loop(address: str) -> bool:
     """Whether this thread's own event loop serves `address`, so that blocking it would hang."""
     running = asyncio._get_running_loop()  # None outside a loop, which is the usual case here
@@ -208,7 +216,9 @@ class Visit:
         name: str | None = None,
         identity: int = 0,
     ) -> None:
-        self._dialer = Dialer(address, settings, service=service, name=name, identity=identity)
+        self._dialer = Dialer(
+            address, _patient(settings), service=service, name=name, identity=identity
+        )
         self._protocol = service.partition("/")[0]
         self._peer_timeout = settings.peer_timeout
 

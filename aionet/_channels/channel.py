@@ -23,6 +23,7 @@ _log = get_logger(__name__)
 
 _BUSY_PEER_RECHECK_SECONDS = 0.5
 _TRIM_SECONDS = 2.0
+_LATE_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,7 @@ class Channel:
         name: the name of the side that dialled.
         identity: what that side goes by in all its sessions, if both agreed on that; or else 0.
         broken_at: since when, by the loop's clock, the connection has been broken, if it is.
+        late_bytes: how much of what it sends the peer allows to be acknowledged late.
         peer: the other side: an address, or a sender's name.
         arrivals: notified when the inbox gains a message or its ending.
         take_messages: if set, it gets the first look at new messages, a loop turn before any task.
@@ -72,6 +74,8 @@ class Channel:
     """
 
     parser_type = FrameParser
+    # Called after each write, with whether the kernel has all that the outbox gave.
+    on_output: Callable[[bool], None] | None = None
 
     def __init__(self, name: str, peer: str, settings: ChannelSettings) -> None:
         self.name, self.peer = name, peer
@@ -92,6 +96,8 @@ class Channel:
         self._deadline: PeerDeadline | None = None
         self.may_share = settings.shared_memory and settings.ssl is None
         self._has_shared = False
+        self.late_bytes = self._bytes_acknowledged = 0
+        self._late_acknowledgement: asyncio.TimerHandle | None = None
         self._trimming: asyncio.TimerHandle | None = None
         self._connections = 0
         self._send_order = asyncio.Lock()
@@ -179,6 +185,7 @@ class Channel:
 
     def write(self) -> None:
         """Write now. What is sent during the rest of this loop turn may wait for the next."""
+        self._bytes_acknowledged = self.parser.received_bytes
         if self._pump is not None:
             self._pump.write()
         if not self.outbox.in_burst:
@@ -234,13 +241,30 @@ class Channel:
             outbox.acknowledge(parser.acknowledged)
             self.progress.notify()
         if parser.received != outbox.received:
-            # At once: whoever gets the message may then compute for long without yielding.
             outbox.received = parser.received
-            self._write_now()
+            if not self._may_acknowledge_later():
+                # At once: whoever gets the message may then compute for long without yielding.
+                self._acknowledge()
             if parser.ended:
                 self.on_end_of_stream()
             elif self.take_messages is None:
                 self.arrivals.notify()
+
+    def _may_acknowledge_later(self) -> bool:
+        """An acknowledgement that rides on the next message saves a write, and a wake-up."""
+        if self.parser.received_bytes - self._bytes_acknowledged >= self.late_bytes:
+            return False
+        if self._late_acknowledgement is None:
+            self._late_acknowledgement = self._loop.call_later(_LATE_SECONDS, self._on_late)
+        return not self.parser.ended
+
+    def _on_late(self) -> None:
+        self._late_acknowledgement = None
+        self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        self._bytes_acknowledged = self.parser.received_bytes
+        self._write_now()
 
     def _on_read(self) -> None:
         self.on_input()
@@ -249,9 +273,6 @@ class Channel:
 
     def on_end_of_stream(self) -> None:
         self._finish_inbox(EndOfStream(f"{self.peer} has ended its stream"))
-
-    def on_output(self, all_taken: bool) -> None:
-        """The outbox was written from. With `all_taken`, the kernel has all that it gave."""
 
     def _on_control(self, frame: bytes) -> None:
         self.on_input()
@@ -393,7 +414,9 @@ class Channel:
     def _detach(self) -> None:
         if self._deadline is not None:
             self._deadline.cancel()
+        if self._late_acknowledgement is not None:
+            self._late_acknowledgement.cancel()
         if self._pump is not None:
             self._pump.close()
-        self._pump = self._deadline = None
+        self._pump = self._deadline = self._late_acknowledgement = None
         self.parser.restart()

@@ -209,6 +209,7 @@ class Dialer:
         channel.outbox.max_message_bytes = min(
             answer.max_message_bytes, self._settings.max_message_bytes
         )
+        channel.late_bytes = answer.late_bytes
         channel.attach(link, answer.received)
 
     async def _shake_hands(self, link: Link, mailbox: str) -> handshake.Welcome:
@@ -224,6 +225,7 @@ class Dialer:
             token=self._settings.token or "",
             identity=self._identity,
             mailbox=mailbox,
+            late_bytes=self._settings.late_bytes,
         )
         await link.write_all(handshake.encode(hello))
         size = handshake.greeting_size(await link.read_exactly(handshake.SIZE.size))

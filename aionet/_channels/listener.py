@@ -173,13 +173,14 @@ class Listener:
             session.channel.identity = 0 if self._make_way is None else hello.identity
         if hello.attempt < session.attempt:
             raise _TryAgain("a newer connection of this session came first")
-        session.attempt = hello.attempt
+        session.attempt, session.channel.late_bytes = hello.attempt, hello.late_bytes
         welcome = handshake.Welcome(
             name=session.channel.name,
             received=session.channel.parser.received,
             max_message_bytes=self._settings.max_message_bytes,
             identity=session.channel.identity,
             shared_memory=sharing.grant(session.channel, link, hello.mailbox),
+            late_bytes=self._settings.late_bytes,
         )
         session.channel.attach(link, hello.received, handshake.encode(welcome))
 

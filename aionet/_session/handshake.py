@@ -46,6 +46,7 @@ class Hello:
     identity: int = 0
     # Asks for shared memory, with the ticket of the mailbox that is to get it.
     mailbox: str = field(default="", repr=False)
+    late_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ class Welcome:
     max_message_bytes: int
     identity: int = 0  # the client's, if it is accepted
     shared_memory: bool = False
+    late_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,7 @@ class Refusal:
 
 
 # Keys that the first release lacks. With these values they are left out.
-_ADDED = {"identity": 0, "mailbox": "", "shared_memory": False}
+_ADDED = {"identity": 0, "mailbox": "", "shared_memory": False, "late_bytes": 0}
 _Greeting = TypeVar("_Greeting", Hello, Welcome, Refusal)
 _KINDS = {Hello: Kind.HELLO, Welcome: Kind.WELCOME, Refusal: Kind.REFUSAL}
 

@@ -33,7 +33,7 @@ class Link:
 
     def __init__(self, sock: socket.socket, peer_timeout: float) -> None:
         self._socket = sock
-        self._descriptor = sock.fileno()
+        self.descriptor = sock.fileno()
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._on_readable: Callable[[], object] | None = None
@@ -76,17 +76,17 @@ class Link:
         if callback != self._on_readable:
             self._on_readable = callback
             if callback is None:
-                self._loop.remove_reader(self._descriptor)
+                self._loop.remove_reader(self.descriptor)
             else:
-                self._loop.add_reader(self._descriptor, callback)
+                self._loop.add_reader(self.descriptor, callback)
 
     def when_writable(self, callback: Callable[[], object] | None) -> None:
         if callback != self._on_writable:
             self._on_writable = callback
             if callback is None:
-                self._loop.remove_writer(self._descriptor)
+                self._loop.remove_writer(self.descriptor)
             else:
-                self._loop.add_writer(self._descriptor, callback)
+                self._loop.add_writer(self.descriptor, callback)
 
     async def secure(self) -> None:
         """Do whatever must precede the first frame."""

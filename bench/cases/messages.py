@@ -1,5 +1,6 @@
-"""Messages between two processes, over loopback TCP."""
+"""Messages between two processes, over loopback TCP or through shared memory."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ LIBRARIES = {
     "aionet": Library("ours"),
     "aionet, recv_many": Library("ours", receiving={"many": True}),
     "aionet, TLS": Library("ours_tls"),
+    "aionet on uvloop": Library("ours", ["uvloop"], "uvloop"),
     "zmq.asyncio": Library("zmq_asyncio", ["pyzmq"]),
     "blocking pyzmq": Library("zmq_blocking", ["pyzmq"]),
     "asyncio streams": Library("streams"),
@@ -31,6 +33,7 @@ LIBRARIES = {
     "DGL": Library("dgl_rpc", ["dgl"]),
 }
 
+OVER_TCP = "aionet, shared_memory=False"
 LEND = {"copy": False}
 FOR_ARRAYS = LIBRARIES | {
     "aionet": Library("ours", sending=LEND),
@@ -39,6 +42,8 @@ FOR_ARRAYS = LIBRARIES | {
     "zmq.asyncio": LIBRARIES["zmq.asyncio"]._replace(sending=LEND),
     "blocking pyzmq": LIBRARIES["blocking pyzmq"]._replace(sending=LEND),
     "bare socket": Library("bare_arrays"),
+    "iceoryx2": Library("iceoryx", ["iceoryx2"]),
+    OVER_TCP: Library("ours", sending=LEND | {"shared_memory": False}),
 }
 # pyzmq sends both sizes faster without a copy, but receives only the larger one faster so.
 FOR_HUGE_ARRAYS = FOR_ARRAYS | {
@@ -88,15 +93,25 @@ def stream(
     )
 
 
-def arrays(count: int, unit: str) -> Case:
-    return stream(
+def arrays(count: int, unit: str, of_iceoryx: float) -> list[Case]:
+    payload = {"kind": "array", "size": count << {"KiB": 10, "MiB": 20}[unit]}
+    title = f"{count} {unit} arrays with copy=False, two processes"
+    shared = stream(
         f"{count}{unit}",
-        f"{count} {unit} arrays with copy=False, two processes",
-        {"kind": "array", "size": count << {"KiB": 10, "MiB": 20}[unit]},
-        [*RIVALS, "bare socket", "DGL", "aionet, copying", "aionet, TLS"],
+        title,
+        payload,
+        ["iceoryx2", OVER_TCP, "aionet, copying"],
+        Ratio(of_iceoryx, ["iceoryx2"]),
+    )
+    over_tcp = stream(
+        f"{count}{unit}-tcp",
+        f"{title}, without shared memory",
+        payload,
+        [*RIVALS, "bare socket", "DGL", "aionet, TLS"],
         Ratio(1, RIVALS),
         Ratio(0.6, ["bare socket"]),
     )
+    return [shared, dataclasses.replace(over_tcp, ours=contender(OVER_TCP, payload))]
 
 
 def round_trip(name: str) -> Contender:
@@ -126,8 +141,8 @@ CASES = [
         [*RIVALS, *BESIDE_SMALL],
         Ratio(1.5, RIVALS),
     ),
-    arrays(256, "KiB"),
-    arrays(16, "MiB"),
+    *arrays(256, "KiB", 0.7),
+    *arrays(16, "MiB", 0.9),
     stream(
         "dict",
         "dicts of five small arrays, two processes; the peers use pickle, or a fixed layout",
@@ -140,8 +155,11 @@ CASES = [
         title="a 64-byte message to another process and back",
         unit=TIME,
         ours=round_trip("aionet"),
-        others=[round_trip(name) for name in ("zmq.asyncio", "blocking pyzmq", *STREAMS)],
-        targets=[Ratio(2, ["zmq.asyncio"])],
+        others=[
+            round_trip(name)
+            for name in ("zmq.asyncio", "blocking pyzmq", *STREAMS, "aionet on uvloop")
+        ],
+        targets=[Ratio(2, ["zmq.asyncio"]), Ratio(1, ["uvloop streams"])],
     ),
     Case(
         name="messages-500-senders",

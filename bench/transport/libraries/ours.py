@@ -14,9 +14,9 @@ ANY_PORT = "tcp://127.0.0.1:0"
 
 @asynccontextmanager
 async def sender(
-    address: str, payload: Payload, copy: bool = True, ssl: SSLContext | None = None
+    address: str, payload: Payload, copy: bool = True, ssl: SSLContext | None = None, **options: Any
 ) -> AsyncIterator[Sending]:
-    async with aionet.Sender(address, ssl=ssl) as outlet:
+    async with aionet.Sender(address, ssl=ssl, **options) as outlet:
 
         async def send_each(messages: list[Any]) -> None:
             for message in messages:
