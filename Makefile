@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := AIONET_COMPILE=0 $(BIN)/pip install --quiet --no-compile -c constraints.txt
 CYTHON_SOURCES := $(sort $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd'))
 
-.PHONY: build dev demo test test-checked test-installs test-released lint bench bench-released interop
+.PHONY: build dev demo test test-sockets test-checked test-installs test-released lint bench bench-released interop
 
 # pip does not byte-compile, so Python must be free to keep the bytecode of what it imports.
 build dev demo test-released: export PYTHONDONTWRITEBYTECODE =
@@ -20,6 +20,11 @@ demo: build
 
 test: dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Peers on one host share memory, so `make test` sends few large arrays through a socket.
+test-sockets: dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-shared-memory \
+		tests/aionet tests/rbcore/service
 
 # The buffers' tests, on a copy that is compiled with bounds checks and AddressSanitizer.
 CHECKED_TESTS ?= tests/rbcore --ignore tests/rbcore/service

@@ -30,7 +30,7 @@ class DglChannel(Channel):
             self.on_end_of_stream()
             self.abort("it has ended its stream")
 
-    def on_output(self, all_taken: bool) -> None:  # type: ignore[override]
+    def on_output(self, all_taken: bool) -> None:
         if all_taken and not self.closed:
             self.outbox.acknowledge(self.outbox.written)
             self.progress.notify()

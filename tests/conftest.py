@@ -44,3 +44,21 @@ def default_sighup():
     old = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
     signal.signal(signal.SIGHUP, old)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-shared-memory", action="store_true", help="send all through sockets")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _sockets_only(request):
+    """One side's refusal is enough, so this also reaches peers in other processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--no-shared-memory"):
+            patch.setattr("aionet._channels.sharing._wants", lambda *_: False)
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--no-shared-memory") and item.get_closest_marker("shares_memory"):
+        pytest.skip("it is about shared memory")
