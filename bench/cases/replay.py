@@ -88,7 +88,7 @@ CASES = [
         "add",
         {**N_STEP, "width": 1},
         FASTEST,
-        3,
+        12,
     ),
     replay(
         "3-step-sample",
@@ -134,7 +134,7 @@ CASES = [
         "add",
         {**AWKWARD, "width": 1},
         FASTEST,
-        8,
+        12,
     ),
     replay(
         "awkward-sample",

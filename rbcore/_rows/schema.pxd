@@ -1,9 +1,11 @@
+cimport cython
 cimport numpy as cnp
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 cdef enum:
     MAX_DIMS = 32
+    INLINE_CELLS = 16
 
 cdef struct Column:
     PyObject* dtype
@@ -17,14 +19,18 @@ cdef struct Column:
 cdef struct Cell:
     char* data  # NULL for a field that was left out
     Py_ssize_t stride
+    PyObject* owner  # the array that `data` was read from, if any
     double scalar[2]
 
 
+@cython.final
 cdef class Rows:
     cdef Schema schema
     cdef Py_ssize_t count
     cdef Cell* cells
-    cdef list arrays
+    cdef Py_ssize_t cell_count
+    cdef Cell[INLINE_CELLS] inline_cells
+    cdef list arrays  # what else it needs, such as a batch's columns; may be None for one row
     cdef bint is_chunk  # then `arrays` are the chunk's, with the frames before the links
     cdef const double* priorities  # NULL, or negative for one row, where none was given
     cdef const int64_t* streams
@@ -35,9 +41,11 @@ cdef class Rows:
 
     cdef int set_priorities(self, priorities, bint single, double limit) except -1
     cdef int set_streams(self, streams, bint single) except -1
+    cdef int keep(self, array) except -1
     cdef int check_range(self, Schema schema, Py_ssize_t start, Py_ssize_t stop) except -1
 
 
+@cython.final
 cdef class Node:
     cdef tuple path
     cdef object key
@@ -45,6 +53,7 @@ cdef class Node:
     cdef list children
 
 
+@cython.final
 cdef class Schema:
     cdef readonly object kind
     cdef bint has_episodes  # the kind's
@@ -57,7 +66,7 @@ cdef class Schema:
     cdef Node root
     cdef object caster
 
-    cdef Rows new_rows(self, Py_ssize_t count)
+    cdef Rows new_rows(self, Py_ssize_t count, bint single=*)
     cdef Rows read(self, data, priorities, streams, bint single, double limit)
     cdef Rows read_some(self, columns, Py_ssize_t count)
     cdef int read_node(self, Node node, data, Rows rows, bint single, bint partial) except -1

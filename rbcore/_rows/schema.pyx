@@ -6,13 +6,15 @@ them have passed, so a bad row changes nothing.
 
 cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_GetItemWithError
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_Check
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_Check
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cpython.object cimport Py_TYPE
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.math cimport INFINITY, fabs, fabsf
 from libc.stdint cimport int8_t, int16_t, int32_t
+from libc.string cimport memcmp
 
 import hashlib
 import math
@@ -31,6 +33,12 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     void scalar_bytes "PyArray_ScalarAsCtype"(object scalar, void* to)
 
+cdef extern from "Python.h":
+    bint PyUnicode_CheckExact(PyObject*)
+    bint PyUnicode_IS_ASCII(PyObject*)
+    Py_ssize_t PyUnicode_GET_LENGTH(PyObject*)
+    void* PyUnicode_DATA(PyObject*)
+
 cdef type numpy_integer = np.integer, numpy_bool = np.bool_, numpy_float32 = np.float32
 
 
@@ -41,7 +49,11 @@ cdef class Rows:
     """Rows that fit a schema. They borrow the arrays that they were read from."""
 
     def __dealloc__(self):
-        PyMem_Free(self.cells)
+        cdef Py_ssize_t field
+        for field in range(self.cell_count):
+            Py_XDECREF(self.cells[field].owner)
+        if self.cells != &self.inline_cells[0]:
+            PyMem_Free(self.cells)
 
     def __len__(self):
         return self.count
@@ -53,7 +65,7 @@ cdef class Rows:
             self.priorities = &self.priority
             return check_priority(self.priority, 0, limit)
         array = read_priorities(priorities, self.count, limit)
-        self.arrays.append(array)
+        self.keep(array)
         self.priorities = <double*>cnp.PyArray_DATA(array)
         return 0
 
@@ -75,8 +87,14 @@ cdef class Rows:
                 f"there are {len(array)} streams for {self.count} rows. "
                 "Give one stream, or one for each row."
             )
-        self.arrays.append(array)
+        self.keep(array)
         self.streams = <int64_t*>cnp.PyArray_DATA(array)
+        return 0
+
+    cdef int keep(self, array) except -1:
+        if self.arrays is None:
+            self.arrays = []
+        self.arrays.append(array)
         return 0
 
     cdef int check_range(self, Schema schema, Py_ssize_t start, Py_ssize_t stop) except -1:
@@ -133,24 +151,25 @@ cdef class Schema:
     def export(self):
         return export_schema(self.given_order)
 
-    cdef Rows new_rows(self, Py_ssize_t count):
+    cdef Rows new_rows(self, Py_ssize_t count, bint single=False):
         cdef Rows rows = Rows.__new__(Rows)
-        cdef Py_ssize_t field
-        rows.cells = <Cell*>PyMem_Malloc(len(self.fields) * sizeof(Cell))
-        if rows.cells == NULL:
-            raise MemoryError
-        for field in range(len(self.fields)):
-            rows.cells[field].data = NULL
+        cdef Py_ssize_t field, fields = len(self.fields)
+        rows.cells = rows.inline_cells
+        if fields > INLINE_CELLS:
+            rows.cells = <Cell*>PyMem_Calloc(fields, sizeof(Cell))
+            if rows.cells == NULL:
+                raise MemoryError
+        for field in range(fields):
             rows.cells[field].stride = self.columns[field].nbytes
-        rows.schema = self
-        rows.count = count
-        rows.arrays = []
+        rows.schema, rows.count, rows.cell_count = self, count, fields
+        if not single:
+            rows.arrays = []
         rows.streams = &rows.stream
         return rows
 
     cdef Rows read(self, data, priorities, streams, bint single, double limit):
         """Check one row, or a batch of columns."""
-        cdef Rows rows = self.new_rows(1 if single else -1)
+        cdef Rows rows = self.new_rows(1 if single else -1, single)
         self.read_node(self.root, data, rows, single, False)
         if priorities is not None:
             rows.set_priorities(priorities, single, limit)
@@ -166,14 +185,17 @@ cdef class Schema:
 
     cdef int read_node(self, Node node, data, Rows rows, bint single, bint partial) except -1:
         cdef Node child
+        cdef PyObject* key
         cdef PyObject* value
-        cdef Py_ssize_t found = 0
+        cdef Py_ssize_t found = 0, position = 0
         if type(data) is not dict and isinstance(data, Mapping):
             data = dict(data.items())
         if type(data) is dict:
             for item in node.children:
                 child = <Node>item
-                value = PyDict_GetItemWithError(data, child.key)
+                # Rows mostly come in the order of the first, which saves looking each key up.
+                if not (PyDict_Next(data, &position, &key, &value) and is_key(key, child.key)):
+                    value = PyDict_GetItemWithError(data, child.key)
                 if value == NULL:
                     continue
                 found += 1
@@ -202,7 +224,8 @@ cdef class Schema:
             array = self.caster.cast(self.fields[field], value, None if single else rows.count)
         if not single:
             rows.count = cnp.PyArray_DIM(<cnp.ndarray>array, 0)
-        rows.arrays.append(array)
+        Py_INCREF(array)
+        cell.owner = <PyObject*>array
         cell.data = cnp.PyArray_BYTES(<cnp.ndarray>array)
         return 0
 
@@ -215,6 +238,22 @@ cdef class Schema:
             if value is not None:
                 result[child.key] = value
         return result
+
+
+cdef inline bint is_key(PyObject* given, object key) noexcept:
+    """False may also mean that only a lookup can tell."""
+    if given == <PyObject*>key:
+        return True
+    if not (is_ascii(given) and is_ascii(<PyObject*>key)):
+        return False
+    cdef Py_ssize_t size = PyUnicode_GET_LENGTH(given)
+    return size == PyUnicode_GET_LENGTH(<PyObject*>key) and not memcmp(
+        PyUnicode_DATA(given), PyUnicode_DATA(<PyObject*>key), size
+    )
+
+
+cdef inline bint is_ascii(PyObject* value) noexcept:
+    return PyUnicode_CheckExact(value) and PyUnicode_IS_ASCII(value)
 
 
 cdef int describe(Column* column, dtype, tuple shape) except -1:
@@ -278,13 +317,13 @@ cdef object rounded(cnp.ndarray array):
 
 cdef inline bint store_scalar(Column* column, value, void* to) except -1:
     """Convert the usual scalars; False leaves the decision to the caster."""
-    if PyFloat_Check(value):
-        return store_float(column, PyFloat_AS_DOUBLE(value), to)
-    if PyLong_Check(value):
-        return store_integer(column, value, to)
     if <PyObject*>Py_TYPE(value) == column.scalar_type:
         scalar_bytes(value, to)
         return True
+    if PyLong_Check(value):
+        return store_integer(column, value, to)
+    if PyFloat_Check(value):
+        return store_float(column, PyFloat_AS_DOUBLE(value), to)
     if type(value) is numpy_float32:
         return store_float(column, value, to)
     if type(value) is numpy_bool or (isinstance(value, numpy_integer) and value.dtype.kind != "m"):
