@@ -3,6 +3,7 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+from rbcore._primitives.lock cimport Lock
 from rbcore._rows.checker cimport Checker
 from rbcore._rows.schema cimport Rows, Schema
 from rbcore._store.indexes cimport Indexes, RunDraw
@@ -14,7 +15,7 @@ from rbcore._store.storage cimport BufferStorage
 @cython.final
 cdef class Core:
     cdef object __weakref__
-    cdef cython.pymutex lock
+    cdef Lock lock
     cdef readonly Checker checker  # its schema is set last, so the storage is open once it has one
     cdef Ledger ledger
     cdef BufferStorage storage

@@ -65,6 +65,9 @@ NO_GROUPS = (
 cdef class Core:
     """Questions, draws and changes. `checker` makes the values that the changes take."""
 
+    def __cinit__(self):
+        self.lock = Lock()
+
     def __init__(self, BufferStorage storage, capacity, sampler, schema, max_uses, seed):
         capacity = as_size("capacity", capacity)
         max_uses = 0 if max_uses is None else as_size("max_uses", max_uses)
@@ -124,8 +127,10 @@ cdef class Core:
         return check_key(by)
 
     cdef int64_t count_held(self) except -1:
-        with self.lock:
-            return self.ledger.held
+        self.lock.acquire()
+        cdef int64_t held = self.ledger.held
+        self.lock.release()
+        return held
 
     @property
     def drawable(self):
@@ -384,7 +389,8 @@ cdef class Core:
         if rows is None:
             raise TypeError("only rows from a Checker can be inserted.")
         rows.check_range(self.checker.schema, start, stop)
-        with self.lock:
+        self.lock.acquire()  # `with` would take as long as storing a row.
+        try:
             if self.moment is not None and wait:
                 self.wait_for_room(INSERT, stop - start)
             first_id = self.ledger.next_id
@@ -395,6 +401,8 @@ cdef class Core:
                 self.storage.store(rows, owner, start, stop)
             if self.indexes is not None:
                 self.indexes.follow_insert(stop - start)
+        finally:
+            self.lock.release()
         self.warn()
         return first_id
 
