@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 
 cdef enum:
     MAX_DIMS = 32
-    INLINE_CELLS = 16
+    INLINE_CELLS = 8
 
 cdef struct Column:
     PyObject* dtype

@@ -159,11 +159,11 @@ cdef class Schema:
             rows.cells = <Cell*>PyMem_Calloc(fields, sizeof(Cell))
             if rows.cells == NULL:
                 raise MemoryError
-        for field in range(fields):
-            rows.cells[field].stride = self.columns[field].nbytes
         rows.schema, rows.count, rows.cell_count = self, count, fields
         if not single:
             rows.arrays = []
+            for field in range(fields):
+                rows.cells[field].stride = self.columns[field].nbytes
         rows.streams = &rows.stream
         return rows
 
