@@ -9,7 +9,7 @@ from aionet._calls.conversation import Conversation, Host, Visit
 from aionet._calls.loop_thread import LoopThread
 from aionet._checks import LARGEST_LIMIT, check_amount, check_count, check_name, check_timeout
 from aionet._codec.segment import unshared
-from aionet._codec.tensors import from_numpy, is_tensor, to_numpy
+from aionet._codec.tensors import check_carrier, from_numpy, is_tensor, to_numpy
 from aionet._errors import ProtocolError
 from aionet._files import locked, replacing, sync_folder
 from aionet._log import get_logger
@@ -84,6 +84,7 @@ __all__ = [  # noqa: RUF022
     "memory_file",
     "unshared",
     # Tensors as arrays, without loading torch.
+    "check_carrier",
     "from_numpy",
     "is_tensor",
     "to_numpy",

@@ -10,6 +10,7 @@ from rbcore._snapshot import write as write_snapshot
 from rbcore.service._holder import Holder, QueueFacts
 from rbcore.service._server.server import until_journal_fails
 from rbcore.service._table.saving import restore_table, save_table
+from rbcore.service._weights.limits import MAX_WEIGHT_BYTES
 
 __all__ = [  # noqa: RUF022
     # A `ReplayBuffer` or a `TransitionBuffer`, and its way into and out of a checkpoint.
@@ -23,6 +24,8 @@ __all__ = [  # noqa: RUF022
     "Holder",
     "QueueFacts",
     "until_journal_fails",
+    # A default that `aionet serve` shares.
+    "MAX_WEIGHT_BYTES",
     # Every sampler by its name, and the settings that it takes.
     "SAMPLERS",
     "settings_of",

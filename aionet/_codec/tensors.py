@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 # NumPy has no such types, so they travel as integers of the same width.
@@ -48,6 +49,11 @@ def from_numpy(array: NDArray[Any], dtype_name: str) -> torch.Tensor:
 
     if not dtype_name:
         return torch.from_numpy(array)
-    if _CARRIERS.get(dtype_name) != array.dtype.name:
-        raise ValueError(f"a {dtype_name!r} tensor cannot travel as {array.dtype}")
+    check_carrier(array.dtype, dtype_name)
     return torch.from_numpy(array).view(getattr(torch, dtype_name))
+
+
+def check_carrier(dtype: np.dtype[Any], dtype_name: str) -> None:
+    """Raise ValueError unless `to_numpy` could have given the two."""
+    if dtype_name and _CARRIERS.get(dtype_name) != dtype.name:
+        raise ValueError(f"a {dtype_name!r} tensor cannot travel as {dtype}")

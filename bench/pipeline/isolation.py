@@ -1,6 +1,6 @@
-"""A network of its own for Reverb, which listens on every interface.
+"""A network of its own for Reverb, which listens on every interface, and for Ray.
 
-TensorFlow would also look for a cloud's metadata server.
+TensorFlow and Ray would also look for a cloud's metadata server.
 """
 
 import os

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 
+import numpy as np
 import pytest
 
 from rbcore.service import ReplayClient
@@ -173,3 +174,15 @@ async def test_leases_from_a_released_server_are_refused_with_the_fix(old):
 async def test_a_released_client_sees_no_difference_in_a_server_with_a_journal(old, kind):
     seen = await play_operations(old, WORKING_TREE, kind, "saved", "journal")
     assert seen == await play_operations(old, old, kind)
+
+
+async def test_a_released_server_fills_into_and_refuses_weights_with_the_fix(old):
+    async with (
+        started(program(old, "replay_server", ANY_PORT)) as serving,
+        ReplayClient(await serving.hear(), token=TOKEN) as client,
+    ):
+        own = np.zeros((2, 3), np.float32)
+        _, weights = await client.latest("policy", into={"layer": {"w": own}, "round": 0})
+        assert (own.tolist(), weights["round"]) == ([[0, 1, 2], [3, 4, 5]], 1)
+        with pytest.raises(ValueError, match=r"too old to take weights.*Upgrade the server"):
+            await client.publish("policy", weights)

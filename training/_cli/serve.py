@@ -35,6 +35,9 @@ the server's keys, above the first table (paths count from the file's folder):
   peer_timeout       seconds that a client may stay away (default: 30)
   queue_bytes        the bound on each of a client's queues (default: 16 MiB)
   max_message_bytes  the largest chunk or batch (default: 1 GiB)
+  accept_weights     true lets clients publish weights (default: false)
+  max_weight_bytes   the largest set of weights (default: max_message_bytes if
+                     that is set, or else 32 GiB)
 
 each table's keys, under [tables.NAME] (the first choice is the default):
   capacity           the rows that it holds; required
@@ -107,6 +110,8 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
         token=token,
         ssl=context,
         shared_memory=config.shared_memory,
+        accept_weights=config.accept_weights,
+        max_weight_bytes=config.max_weight_bytes,
     )
     return server, tables
 

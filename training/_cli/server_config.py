@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import rbcore
 from aionet._internal import LARGEST_LIMIT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
-from rbcore._internal import SAMPLERS, settings_of
+from rbcore._internal import MAX_WEIGHT_BYTES, SAMPLERS, settings_of
 from rbcore.service import MinSize, Queue, SamplesPerInsert, Table
 from training._errors import InputError
 from training._recipes.settings import apply, read_toml, setting
@@ -50,6 +50,10 @@ class ServerConfig:
         MAX_MESSAGE_BYTES, "The largest chunk or batch", above=0, at_most=LARGEST_LIMIT
     )
     shared_memory: bool = setting(True, "Pass large arrays through memory on this host")
+    accept_weights: bool = setting(False, "Let clients publish weights")
+    max_weight_bytes: int = setting(
+        MAX_WEIGHT_BYTES, "The largest set of weights", above=0, at_most=LARGEST_LIMIT
+    )
     tables: dict[str, TableConfig] = setting({}, "The tables, by name")  # noqa: RUF009
 
 
@@ -79,6 +83,8 @@ def read_config(path: Path) -> ServerConfig:
             raise InputError(f"{path}: {key} has no effect without {needed}. Set that too.")
     if config.journal and config.snapshot_dir is None:
         raise InputError(f"{path}: journal needs snapshot_dir, the folder to keep it in. Set that.")
+    if "max_message_bytes" in values and "max_weight_bytes" not in values:
+        config = dataclasses.replace(config, max_weight_bytes=config.max_message_bytes)
     paths: dict[str, Any] = {}
     for key in filter(values.__contains__, _PATHS):
         if not values[key] or not values[key].isprintable():

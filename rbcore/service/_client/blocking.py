@@ -9,17 +9,19 @@ from numpy.typing import ArrayLike
 
 from aionet._internal import (
     CONNECT_TIMEOUT,
-    MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
     QUEUE_BYTES,
     LoopThread,
     check_amount,
+    check_name,
     check_timeout,
 )
 from rbcore import Batch
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES
+from rbcore.service._weights.thawing import Filling
 
 
 class BlockingReplayClient:
@@ -40,12 +42,13 @@ class BlockingReplayClient:
         max_pending_rows: int = 8192,
         prefetch: int = 2,
         queue_bytes: int = QUEUE_BYTES,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: int = DEFAULT_MESSAGE_BYTES,
         connect_timeout: float = CONNECT_TIMEOUT,
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
         shared_memory: bool = True,
+        max_weight_bytes: int | None = None,
     ) -> None:
         self._client = ReplayClient(
             address,
@@ -59,6 +62,7 @@ class BlockingReplayClient:
             token=token,
             ssl=ssl,
             shared_memory=shared_memory,
+            max_weight_bytes=max_weight_bytes,
         )
         self._writers = self._client._writers
         self._subscriber = self._client._session.subscriber
@@ -221,6 +225,13 @@ class BlockingReplayClient:
         """Return what `ReplayServer.status` does."""
         return self._call(self._client.status, timeout=timeout)
 
+    def publish(
+        self, name: str, weights: Any, *, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Make a copy of `weights` the newest version under `name`, and return its number."""
+        frozen = self._client._session.publisher.plan(weights).freeze()
+        return self._call(self._client.publish, name, frozen, version=version, timeout=timeout)
+
     def latest(
         self,
         name: str,
@@ -228,22 +239,33 @@ class BlockingReplayClient:
         newer_than: int | None = None,
         tensors: bool = False,
         timeout: float | None = None,
+        into: Any = None,
     ) -> tuple[int, Any]:
-        """Return the newest version under `name` and its weights, once there is one."""
-        latest = self._client.latest
-        return self._call(latest, name, newer_than=newer_than, tensors=tensors, timeout=timeout)
+        """Return the newest version under `name` and its weights, once there is one.
 
-    def poll_latest(self, name: str, *, tensors: bool = False) -> tuple[int, Any] | None:
+        The caller's own thread fills `into`, and Ctrl-C waits for a filling that has begun.
+        """
+        form = bool(tensors) if into is None else None
+        version, weights = self._call(self._client._latest, name, newer_than, form, timeout)
+        return version, weights if into is None else Filling(weights, into).run()
+
+    def poll_latest(
+        self, name: str, *, tensors: bool = False, into: Any = None
+    ) -> tuple[int, Any] | None:
         """Return what `latest` would, if a version has arrived since the last poll, or else None.
 
         It never waits for the server, and is cheap enough for every step. From the first call on,
         the client's thread fetches each new version, and keeps only the newest. It logs a warning
-        if there is none within ten seconds.
+        if there is none within ten seconds. `into` changes only during a poll.
         """
-        key = (name, tensors)
-        if self._thread.is_open and key in self._subscriber.followed:
-            return self._subscriber.take(key)
-        return self._call(self._client.poll_latest, name, tensors=tensors)
+        key, subscriber = (name, bool(tensors) if into is None else None), self._subscriber
+        if not (self._thread.is_open and key in subscriber.followed):
+            key = (check_name("the weights", name), key[1])
+            self._call(self._client._follow, key)
+        if (news := subscriber.take(key)) is None or into is None:
+            return news
+        with subscriber.unread_on_failure(key, news):
+            return news[0], Filling(news[1], into).run()
 
     def _draw(
         self, table: str, draw: Draw, beta: float | None, timeout: float | None

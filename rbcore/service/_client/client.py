@@ -1,4 +1,4 @@
-"""Writes to, samples from and reads weights from a replay server."""
+"""Writes to, samples from and exchanges weights with a replay server."""
 
 from collections.abc import Callable, Mapping
 from ssl import SSLContext
@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from aionet._internal import (
     CONNECT_TIMEOUT,
-    MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
     QUEUE_BYTES,
     ChannelSettings,
@@ -25,8 +24,10 @@ from rbcore.service._client.connection import Wait
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._client.remote_table import Checked
 from rbcore.service._client.session import ClientSession
+from rbcore.service._client.subscriber import Key, fill
 from rbcore.service._client.writer import Writer
 from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES, Limits
 
 _NO_IDS = np.empty(0, np.int64)
 
@@ -64,6 +65,8 @@ class ReplayClient:
             as drawn unless they are dropped, and do not reflect later changes by others. Only
             `Uniform` and `Prioritized` tables without `max_uses` are prefetched, and not by a
             client that writes to them.
+        max_weight_bytes: the largest set of weights that it publishes or receives. By default it
+            is `max_message_bytes` if that is given, and otherwise 32 GiB.
         queue_bytes, max_message_bytes, connect_timeout, peer_timeout, token, ssl,
             shared_memory: as for
             `aionet.Sender`.
@@ -77,12 +80,13 @@ class ReplayClient:
         max_pending_rows: int = 8192,
         prefetch: int = 2,
         queue_bytes: int = QUEUE_BYTES,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: int = DEFAULT_MESSAGE_BYTES,
         connect_timeout: float = CONNECT_TIMEOUT,
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
         shared_memory: bool = True,
+        max_weight_bytes: int | None = None,
     ) -> None:
         settings = ChannelSettings(
             queue_bytes=queue_bytes,
@@ -95,7 +99,8 @@ class ReplayClient:
         )
         max_pending_rows = check_count("max_pending_rows", max_pending_rows)
         prefetch = check_count("prefetch", prefetch, least=0)
-        self._session = ClientSession(address, settings, name, max_pending_rows, prefetch)
+        limits = Limits.of(max_weight_bytes, max_message_bytes)
+        self._session = ClientSession(address, settings, name, max_pending_rows, prefetch, limits)
         self._max_message_bytes = settings.max_message_bytes
         self._entered = False
         # Kept at hand for `add`.
@@ -345,6 +350,31 @@ class ReplayClient:
         connection = await self._session.begin()
         return dict(await connection.call(wait, "status"))
 
+    async def publish(
+        self, name: str, weights: Any, *, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Make a copy of `weights` the server's newest version under `name`, and return its number.
+
+        Weights of over 64 MiB are copied off the loop, so leave them unchanged until it returns.
+        The client keeps its copy, and publishes that again by itself after a restart.
+
+        If it is cancelled or times out, they are published whole or not at all.
+
+        Args:
+            name: what subscribers ask for.
+            weights: anything that `aionet` can send, such as a `state_dict()`, on any device.
+            version: their number, which must be above the last. By default it is the next.
+            timeout: how many seconds to wait; None for no limit.
+
+        Raises:
+            TypeError: the weights hold something that cannot be sent.
+            ValueError: they are larger than either side's `max_weight_bytes`, `version` does not
+                rise, or the server lacks `accept_weights=True` or is too old to take weights.
+        """
+        name, publisher = check_name("the weights", name), self._session.publisher
+        connection = await self._session.begin()
+        return await publisher.publish(connection, name, weights, version, timeout)
+
     async def latest(
         self,
         name: str,
@@ -352,22 +382,34 @@ class ReplayClient:
         newer_than: int | None = None,
         tensors: bool = False,
         timeout: float | None = None,
+        into: Any = None,
     ) -> tuple[int, Any]:
         """Return the newest version published under `name`, and a copy of its weights.
 
-        It waits for the first version, or for one above `newer_than`. Arrays and tensors all
-        arrive as NumPy arrays (bfloat16 as float32), or with `tensors=True` all as tensors.
-
         Whatever a restarted server publishes counts as newer than the lost one's versions.
 
-        Cancelling it changes nothing.
-        """
-        name = check_name("the weights", name)
-        after = 0 if newer_than is None else check_count("newer_than", newer_than, least=0)
-        connection = await self._session.begin()
-        return await self._session.subscriber.fetch(connection, name, after, tensors, timeout)
+        Cancelling it changes nothing, except that a filling of `into` that has begun is finished.
 
-    async def poll_latest(self, name: str, *, tensors: bool = False) -> tuple[int, Any] | None:
+        Args:
+            name: what they were published under. It waits for the first version.
+            newer_than: wait for a version above this one.
+            tensors: give arrays and tensors all as tensors. Otherwise all are NumPy arrays, with
+                bfloat16 as float32.
+            timeout: how many seconds to wait; None for no limit.
+            into: tensors or arrays to fill and return in place of a copy, such as a model's
+                `state_dict()`. Over 64 MiB are filled off the loop, so do not use them meanwhile.
+
+        Raises:
+            ValueError: `into` has another key, shape or dtype, and is unchanged; or the weights
+                are larger than `max_weight_bytes`.
+        """
+        form = bool(tensors) if into is None else None
+        version, weights = await self._latest(name, newer_than, form, timeout)
+        return version, weights if into is None else await fill(weights, into)
+
+    async def poll_latest(
+        self, name: str, *, tensors: bool = False, into: Any = None
+    ) -> tuple[int, Any] | None:
         """Return what `latest` would, if a version has arrived since the last poll, or else None.
 
         It never waits for the server, and is cheap enough for every step. From the first call on,
@@ -375,11 +417,31 @@ class ReplayClient:
         a warning if there is none within ten seconds.
 
         Cancelling it loses nothing.
+
+        Args:
+            name, tensors: as for `latest`.
+            into: as for `latest`. It changes only during a poll that has a version to give.
         """
-        session, key = self._session, (check_name("the weights", name), bool(tensors))
+        key = (check_name("the weights", name), bool(tensors) if into is None else None)
+        await self._follow(key)
+        subscriber = self._session.subscriber
+        if (news := subscriber.take(key)) is None or into is None:
+            return news
+        with subscriber.unread_on_failure(key, news):
+            return news[0], await fill(news[1], into)
+
+    async def _latest(
+        self, name: str, newer_than: int | None, tensors: bool | None, timeout: float | None
+    ) -> tuple[int, Any]:
+        key = (check_name("the weights", name), tensors)
+        after = 0 if newer_than is None else check_count("newer_than", newer_than, least=0)
+        connection = await self._session.begin()
+        return await self._session.subscriber.fetch(connection, key, after, timeout)
+
+    async def _follow(self, key: Key) -> None:
+        session = self._session
         await session.connection.pace()
         session.subscriber.follow(session.connection, key, session.tasks)
-        return session.subscriber.take(key)
 
     async def _draw(
         self,

@@ -33,6 +33,7 @@ class Connection:
 
     Attributes:
         is_ready: whether the server is known to fit this client's tables.
+        has_pieces: whether the server has the operations that move weights in pieces.
         refusal: why the server takes no changes, for as long as it lives.
         reported: notified when the server reports on written rows, and when a session ends.
     """
@@ -41,6 +42,7 @@ class Connection:
         self.caller = Caller(conversation, unpack_error)
         self.pacer = pacer
         self.is_ready = False
+        self.has_pieces = True
         self.refusal: aionet.Error | None = None
         self.receipts = Receipts()
         self.reported = Signal()

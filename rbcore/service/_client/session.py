@@ -17,10 +17,13 @@ from aionet._internal import (
     time_limit,
 )
 from rbcore.service._client.connection import Connection, Wait
+from rbcore.service._client.loans import Loans
+from rbcore.service._client.publisher import Publisher
 from rbcore.service._client.remote_table import RemoteTable
 from rbcore.service._client.subscriber import Subscriber
 from rbcore.service._client.writer import Loss, Writer
 from rbcore.service._protocol import SERVICE, ServerFinished, ServerRestarted
+from rbcore.service._weights.limits import Limits
 
 _log = get_logger(__name__)
 
@@ -43,11 +46,14 @@ class ClientSession:
         name: str | None,
         max_pending: int,
         prefetch: int,
+        weight_limits: Limits,
     ) -> None:
         self.writers: dict[str, Writer] = {}
-        self.subscriber = Subscriber()
         self.pacer = Pacer()
         self.tasks = Tasks()
+        loans = Loans(self.tasks)
+        self.subscriber = Subscriber(weight_limits, loans)
+        self.publisher = Publisher(weight_limits, loans)
         self.tenure = 0
         self.has_journal = False
         self._identity = 1 + secrets.randbits(52)  # JSON carries that exactly, in any language
@@ -95,6 +101,8 @@ class ClientSession:
                 table.fetcher.stop_prefetching()
         self._end(connection, RuntimeError(_NOT_OPEN))
         self._open = None
+        self.subscriber.close()
+        self.publisher.close()
         for name, table in self._tables.items():
             if table.writer and table.writer.pending:
                 log = _log.warning if self._parting is None else _log.info
@@ -340,6 +348,7 @@ class ClientSession:
             self.subscriber.restart()
             self._report_restart(loss, Loss(*map(sum, zip(Loss(0, 0, 0), *losses, strict=True))))
         connection.go_on()
+        self.publisher.restart(connection, self.tasks)
         for writer in self.writers.values():
             writer.refresh()
 
@@ -352,6 +361,9 @@ class ClientSession:
             answer = await _ask(connection, listening, seconds, "join")
             self.has_journal = answer["journal"]
             self._membership = answer["membership"] if self.has_journal else None
+            connection.has_pieces = answer.get("pieces", False)
+        else:
+            connection.has_pieces = False
 
     def _report_restart(self, cause: aionet.PeerLost, loss: Loss) -> None:
         if loss.unconfirmed:

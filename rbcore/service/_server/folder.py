@@ -33,7 +33,7 @@ from rbcore.service._table.changes import LOCAL, Clear, Leave, Settle
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.ids import AFTER_A_CRASH
 from rbcore.service._table.saving import Dealings, freeze_table, until_freezable
-from rbcore.service._weights import WeightStore
+from rbcore.service._weights.store import WeightStore
 
 _log = get_logger(__name__)
 

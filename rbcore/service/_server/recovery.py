@@ -27,7 +27,7 @@ from rbcore.service._server.snapshot_file import (
 from rbcore.service._table.changes import Change
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.saving import fill_table, start_afresh
-from rbcore.service._weights import Version
+from rbcore.service._weights.store import Version
 
 # A table's name, or None for the server itself; what happened; its author; and that one's call.
 Record = list[tuple[str | None, Change | Join | Part | Version, int, int]]

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import aionet
 from aionet._internal import (
-    MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
     QUEUE_BYTES,
     ChannelSettings,
@@ -35,7 +34,8 @@ from rbcore.service._server.session import ServerSession
 from rbcore.service._server.status import Meter
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.table import Table
-from rbcore.service._weights import WeightStore
+from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES, Limits
+from rbcore.service._weights.store import WeightStore
 
 _log = get_logger(__name__)
 
@@ -68,11 +68,14 @@ class ReplayServer:
             once its streams are closed. The error's `peer` is the client's name.
         queue_bytes: the bound on each of a client's queues: incoming messages, outgoing
             messages, and the rows that each table's limiter holds back.
-        max_message_bytes: the largest chunk, batch or set of weights.
+        max_message_bytes: the largest chunk or batch.
         peer_timeout: how many seconds a client with a broken connection has to come back.
         token: a secret that clients must know.
         ssl: a server-side context, for TLS.
         shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
+        accept_weights: whether clients may `publish`. Any of them can then replace any weights.
+        max_weight_bytes: the largest set of weights. By default it is `max_message_bytes` if that
+            is given, and otherwise 32 GiB.
     """
 
     def __init__(
@@ -85,11 +88,13 @@ class ReplayServer:
         journal: bool = False,
         on_peer_lost: Callable[[aionet.PeerLost], object] | None = None,
         queue_bytes: int = QUEUE_BYTES,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: int = DEFAULT_MESSAGE_BYTES,
         peer_timeout: float = PEER_TIMEOUT,
         token: str | None = None,
         ssl: SSLContext | None = None,
         shared_memory: bool = True,
+        accept_weights: bool = False,
+        max_weight_bytes: int | None = None,
     ) -> None:
         self._tables = _check_tables(tables)
         self._gates = {name: table._gate for name, table in self._tables.items()}
@@ -103,7 +108,13 @@ class ReplayServer:
             shared_memory=shared_memory,
         )
         self._host = Host(address, self._settings, SERVICE, self._serve, self._make_way)
-        self._weights = WeightStore()
+        if not isinstance(accept_weights, bool):
+            raise TypeError(f"accept_weights must be True or False, not {accept_weights!r:.100}.")
+        self._weights = WeightStore(
+            Limits.of(max_weight_bytes, max_message_bytes),
+            accepts=accept_weights,
+            may_share=shared_memory and ssl is None,
+        )
         self._members = Members(self._gates)
         interval = check_amount("snapshot_interval", snapshot_interval) or None
         _check_journal(journal, snapshot_dir, self._tables)
@@ -207,6 +218,7 @@ class ReplayServer:
             if not failing:  # else it is in the log, and must not hide the block's own error
                 raise
         finally:
+            self._weights.close()
             for identity in list(self._members.joined):  # the folder keeps them, if anything does
                 self._members.part(identity, for_good=False)
 
@@ -264,18 +276,22 @@ class ReplayServer:
             "journal": None if self._journal is None else self._journal.status(),
         }
 
-    async def publish(self, name: str, weights: Any) -> int:
+    async def publish(self, name: str, weights: Any, *, version: int | None = None) -> int:
         """Make a copy of `weights` the newest version under `name`, and return its number.
 
-        Weights are anything that `aionet` can send, such as a `state_dict()`, on any device.
-        Versions count from 1. It never waits for clients: a slow one skips versions.
+        It never waits for clients: a slow one skips versions.
 
         Weights of over 64 MiB are copied off the loop, so leave them unchanged until it returns.
         Cancelling it publishes nothing.
 
+        Args:
+            name: what subscribers ask for.
+            weights: anything that `aionet` can send, such as a `state_dict()`, on any device.
+            version: their number, which must be above the last. By default they count from 1.
+
         Raises:
             TypeError: the weights hold something that cannot be sent.
-            ValueError: they are larger than `max_message_bytes`.
+            ValueError: they are larger than `max_weight_bytes`, or `version` does not rise.
         """
         name = check_name("the weights", name)
         if self._closing:
@@ -283,7 +299,7 @@ class ReplayServer:
         if self._pacer.due():
             await asyncio.sleep(0)
             self._pacer.reset()
-        return await self._weights.publish(name, weights, self._settings.max_message_bytes)
+        return await self._weights.publish(name, weights, version)
 
     async def _until_journal_fails(self) -> None:
         while self._journal is None or self._journal.failure is None:

@@ -13,7 +13,6 @@ from aionet._internal import (
     Conversation,
     ProtocolError,
     Request,
-    check_count,
     get_logger,
     unshared,
 )
@@ -21,20 +20,24 @@ from rbcore.service._journal.journal import Journal
 from rbcore.service._protocol import CALLER_ERRORS, pack_error
 from rbcore.service._server.members import Join
 from rbcore.service._server.table_port import TablePort
+from rbcore.service._server.weight_port import WeightPort
 from rbcore.service._table.changes import NO_CALL
 from rbcore.service._table.draws import DRAWS
 from rbcore.service._table.gate import Gate
-from rbcore.service._weights import WeightStore
+from rbcore.service._weights.store import WeightStore
 
 _log = get_logger(__name__)
 
-# Each is a method of `TablePort`, of `Access` or of `ServerSession`. Every argument is untrusted.
+# Each is a method of `TablePort`, `Access`, `WeightPort` or `ServerSession`, and trusts no input.
 PORT_OPERATIONS = frozenset({"open", "size", "get", "settle", "recall", "refund"})
 DRAW_OPERATIONS = frozenset({"draw", "take"})
 CHANGE_OPERATIONS = frozenset(
     {"update_priorities", "update", "delete", "clear", "ack", "release", "release_all"}
 )
-SESSION_OPERATIONS = frozenset({"join", "latest", "status", "explain"})
+WEIGHT_OPERATIONS = frozenset(
+    {"latest", "weights", "piece", "share", "drop", "draft", "upload", "publish"}
+)
+SESSION_OPERATIONS = frozenset({"join", "status", "explain"})
 
 # With a journal, these are answered only once all that came before is on disk. The first kind
 # promises just that. The second keeps its place behind the first, or tells of what is on its way.
@@ -65,7 +68,7 @@ class ServerSession:
         slots = (4 if member.identity > 0 else 2) * CALL_SLOTS + len(gates)
         self._answerer = Answerer(conversation, self._start, _describe, slots=slots, copy=False)
         self._ports: dict[str, TablePort] = {}
-        self._awaited_weights: list[str] = []
+        self._weight_port = WeightPort(weights, conversation)
         self._finished = self._is_closing = False
 
     async def run(self) -> aionet.PeerLost | None:
@@ -74,6 +77,7 @@ class ServerSession:
             ending = await self._conversation.run(self._handle)
         finally:
             self._stop_serving()
+            self._weight_port.close()
             for port in self._ports.values():
                 port.let_go()
         return ending if isinstance(ending, aionet.PeerLost) else None
@@ -117,7 +121,7 @@ class ServerSession:
             "waiting_for": [
                 *(f"room in {port.name!r}" for port in ports if port.rows_waiting),
                 *(f"a batch from {port.name!r}" for port in ports if port.open_draws),
-                *(f"weights {name!r:.100}" for name in dict.fromkeys(self._awaited_weights)),
+                *(f"weights {name!r:.100}" for name in dict.fromkeys(self._weight_port.awaited)),
             ],
         }
 
@@ -125,19 +129,11 @@ class ServerSession:
         """A client that finds the same `membership` as in its last session can go on from that."""
         if self._journal is not None and self._journal.failure is not None:
             self.report_failure()
-        return {"membership": self.member.owner, "journal": self._journal is not None}
-
-    async def latest(self, name: str, newer_than: int, inherited: bool) -> tuple[Any, ...]:
-        newer_than = check_count("newer_than", newer_than, least=0)
-        if newer_than >= 1 << 62:
-            raise ValueError(f"newer_than={newer_than} is no version. Pass one that latest gave.")
-        self._awaited_weights.append(name)
-        try:
-            await self._weights.wait(name, newer_than, bool(inherited))
-        finally:
-            self._awaited_weights.remove(name)
-        await self._conversation.until_idle()
-        return tuple(self._weights.newest(name))
+        return {
+            "membership": self.member.owner,
+            "journal": self._journal is not None,
+            "pieces": True,
+        }
 
     async def status(self) -> dict[str, Any]:
         await self._conversation.until_idle()
@@ -191,6 +187,8 @@ class ServerSession:
         elif operation in DRAWS:
             port = self._port(*args[:1])
             work = port.draw_with_weights(operation, args[1:-2], *args[-2:], call=call)
+        elif operation in WEIGHT_OPERATIONS:
+            work = getattr(self._weight_port, operation)(*args)
         elif operation in SESSION_OPERATIONS:
             work = getattr(self, operation)(*args)
         else:

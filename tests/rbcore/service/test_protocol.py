@@ -19,6 +19,7 @@ from rbcore.service._server.session import (
     DRAW_OPERATIONS,
     PORT_OPERATIONS,
     SESSION_OPERATIONS,
+    WEIGHT_OPERATIONS,
 )
 from rbcore.service._table.draws import DRAWS
 from tests.aionet.channels import ScriptedListener
@@ -132,6 +133,8 @@ async def test_the_recording_has_every_operation_and_the_manual_describes_each()
     calls = {m[2] for m in (await decode(recorded(CLIENT)))[1:] if m[0] == "call"}
     served = {*PORT_OPERATIONS, *CHANGE_OPERATIONS, *DRAWS, *DRAW_OPERATIONS, *SESSION_OPERATIONS}
     later = {"join", "draw", "take", "ack", "release", "release_all", "settle", "recall", "refund"}
+    served |= WEIGHT_OPERATIONS
+    later |= {"weights", "piece", "share", "drop", "draft", "upload", "publish"}
     assert served - calls == later
     page = (ROOT / "docs/service-protocol.md").read_text()
     assert served <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))

@@ -14,7 +14,8 @@ import rbcore
 from rbcore import _snapshot
 from rbcore.service import ReplayClient, ReplayServer, SamplesPerInsert, Table
 from rbcore.service._table.saving import restore_table, save_table
-from rbcore.service._weights import WeightStore
+from rbcore.service._weights.limits import Limits
+from rbcore.service._weights.store import WeightStore
 from tests.rbcore.service.rig import LOOPBACK, cancel, held, numbers, served, step, table_of
 from tests.waiting import PATIENCE, until
 
@@ -278,10 +279,10 @@ async def test_a_restore_closes_the_streams_of_old_writers(tmp_path):
 
 @pytest.mark.parametrize(("restored", "seen"), [(False, 1), (False, 57), (True, 57)])
 async def test_a_version_from_an_earlier_server_does_not_wait_for_ever(restored, seen):
-    store = WeightStore()
+    store = WeightStore(Limits())
     if restored:
         store.restore({"policy": 50})
-    await store.publish("policy", 7, 1 << 20)
+    await store.publish("policy", 7)
     await store.wait("policy", seen, inherited=not restored)
     assert store.newest("policy")[:2] == (seen + 1, 7)
 

@@ -255,3 +255,12 @@ def test_a_malformed_address_is_wrong_input(tmp_path):
     (tmp_path / "server.toml").write_text(f'address = "7000"\n{TABLE}')
     assert_one_line(aionet("serve", "server.toml", cwd=tmp_path), 2, "'7000'")
     assert_one_line(aionet("status", "7000", cwd=tmp_path), 2, "'7000'")
+
+
+def test_clients_publish_weights_if_the_file_allows_it(tmp_path):
+    text = "accept_weights = true\nmax_weight_bytes = 1_000_000\n" + TABLE
+    with serving(tmp_path, text) as (_, address), BlockingReplayClient(address) as client:
+        assert client.publish("policy", np.arange(100_000)) == 1
+        with pytest.raises(ValueError, match="max_weight_bytes is 1000000"):
+            client.publish("policy", np.arange(200_000))
+        assert client.latest("policy")[1].tolist() == list(range(100_000))

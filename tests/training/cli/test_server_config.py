@@ -37,6 +37,7 @@ def test_a_file_of_the_first_release_keeps_its_meaning():
     files = (config.snapshot_dir, config.tls_cert, config.tls_key)
     assert files == tuple(str(path.parent / name) for name in ("saved", "cert.pem", "key.pem"))
     assert (config.peer_timeout, config.queue_bytes, config.max_message_bytes) == (9, 2**20, 2**24)
+    assert (config.accept_weights, config.max_weight_bytes) == (False, 2**24)
     rows, steps, queue, stack = build_tables(config, path).values()
     assert (rows.buffer.sampler.alpha, rows.buffer.max_uses) == (0.7, 3)
     assert rows.buffer.schema == {"obs": ("float32", (17,)), "reward": ("float32", ())}

@@ -1,0 +1,1 @@
+"""Weights from a learner into the models of its actors."""

@@ -1,0 +1,1 @@
+"""Published weights, as both ends hold them."""
