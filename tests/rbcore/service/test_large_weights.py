@@ -1,6 +1,6 @@
 """Weights in pieces, in shared memory and as differences, and `into=`.
 
-AIONET_WEIGHT_BYTES=3221225472 gives the long form, which needs about 16 GiB of memory.
+AIONET_WEIGHT_BYTES=3221225472 gives the long form, which needs about 14 GiB of memory.
 """
 
 import asyncio
