@@ -278,3 +278,19 @@ async def test_a_filling_that_is_cancelled_or_interrupted_is_finished(monkeypatc
         with pytest.raises(KeyboardInterrupt):
             thawing.Filling((await client._latest("policy", None, None, None))[1], into).run()
         assert sum(map(sum, into)) == 5
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+async def test_into_fills_tensors_that_numpy_cannot_view_and_those_for_inference(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    weights = [
+        torch.tensor([1 + 2j], device=device).conj(),
+        torch.ones(2, device=device).bfloat16(),
+    ]
+    with torch.inference_mode():
+        into = [torch.zeros_like(weights[0]).conj(), torch.zeros_like(weights[1])]
+    async with served(table_of()) as (server, client):
+        await server.publish("policy", weights)
+        await client.latest("policy", into=into)
+    assert [each.tolist() for each in into] == [[1 - 2j], [1, 1]]
