@@ -19,7 +19,7 @@ MALFORMED = (
 
 
 def _flatten(array: Any) -> tuple[str, tuple[int, ...], memoryview]:
-    return array.dtype.str, array.shape, np.ascontiguousarray(array).reshape(-1).view("u1").data
+    return array.dtype.str, array.shape, np.ascontiguousarray(array).data
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_flatten).encode

@@ -5,14 +5,15 @@ import contextlib
 import copy
 import itertools
 import math
+import queue
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import aionet
-from aionet._internal import Signal, get_logger, to_the_end
+from aionet._internal import Signal, get_logger, on_thread, to_the_end
 from rbcore.service._journal.segments import SegmentWriter
 
 _log = get_logger(__name__)
@@ -34,7 +35,7 @@ class Journal:
     Attributes:
         appended, synced: how many entries there have been, and how many of them are on disk.
         ceiling: the size of all the files at which writers have to wait.
-        changed: notified after each sync, and on failure.
+        changed: notified when a file has grown, begun or vanished, and on failure.
     """
 
     def __init__(self, folder: Path, lineage: int, segment: int, sizes: dict[int, int]) -> None:
@@ -44,18 +45,20 @@ class Journal:
         self.sync_seconds: float | None = None
         self.failure: JournalFailed | None = None
         self.changed = Signal()
+        self._progress = Signal()  # notified after each write too
         self._folder = folder
         self._sizes = dict(sizes)  # of each file, by its number
         self._entries: list[bytes | None] = []  # None begins the next segment
         self._backlog = self._written = 0
         self._first = self._removed = 0  # the first segment that is needed, and the last to vanish
         self._waiters: deque[tuple[int, Callable[[], object]]] = deque()
-        self._is_due = asyncio.Event()
+        self._is_due = self._is_idle = False
         self._timer: asyncio.TimerHandle | None = None
-        self._thread = ThreadPoolExecutor(1, "aionet-journal")
         self._writer: SegmentWriter | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._is_closing = False
+        self._thread: threading.Thread | None = None
+        # One batch of entries at a time, with its share of the backlog. None ends the thread.
+        self._batches: queue.SimpleQueue[tuple[list[bytes | None], int] | None]
+        self._batches = queue.SimpleQueue()
 
     @property
     def size(self) -> int:
@@ -85,23 +88,24 @@ class Journal:
 
     async def open(self) -> None:
         """Begin a segment, or raise `OSError`. Whatever happens, `close` must follow."""
-        loop = asyncio.get_running_loop()
-        await to_the_end(loop.run_in_executor(self._thread, self._begin, self.segment))
+        await on_thread(lambda: self._begin(self.segment))
         assert self._writer is not None
-        self._sizes[self.segment] = self._writer.length
-        self._task = loop.create_task(self._write_until_closed())
+        self._sizes[self.segment] = self._writer.size
+        loop = asyncio.get_running_loop()
+        thread = threading.Thread(target=self._run, args=[loop], name="aionet-journal", daemon=True)
+        thread.start()
+        self._thread, self._is_idle = thread, True
+        if self._is_due:
+            self._write_soon()
 
     async def close(self) -> None:
         """Write what is left, and stop. Cancelling waits for that."""
-        self._is_closing = True
-        self._is_due.set()
         try:
-            if self._task is not None:
-                await to_the_end(self._task)
+            if self._thread is not None:
+                await to_the_end(self._end_thread(self._thread))
         finally:
             if self._timer is not None:
                 self._timer.cancel()
-            self._thread.shutdown()
             if self._writer is not None:
                 self._writer.close()
                 self._writer = None
@@ -119,9 +123,9 @@ class Journal:
         self._entries.append(entry)
         self._backlog += len(entry) + _ENTRY_OVERHEAD
         if self._backlog >= _LINGER_BYTES:
-            self._is_due.set()
+            self._write_soon()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._is_due.set)
+            self._timer = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._on_timer)
 
     def after_sync(self, callback: Callable[[], object]) -> None:
         """Call back, in the order asked, once all entries so far are on disk or never will be."""
@@ -129,24 +133,25 @@ class Journal:
             callback()
         else:
             self._waiters.append((self.appended, callback))
-            self._is_due.set()
+            self._write_soon()
 
     async def sync(self) -> None:
         """Return once all entries so far are on disk. Cancelling it changes nothing."""
         target = self.appended
         if self.synced < target:
-            self._is_due.set()
+            self._write_soon()
         while self.synced < target and self.failure is None:
-            await self.changed.wait()
+            await self._progress.wait()
         if self.synced < target:
             self.check()
 
     def cut(self) -> int:
         """Put all later entries into a new segment, and return its number."""
-        self._entries.append(None)
+        if self.failure is None:
+            self._entries.append(None)
         self.appended += 1
         self.segment += 1
-        self._is_due.set()
+        self._write_soon()
         return self.segment
 
     def skip(self) -> None:
@@ -164,6 +169,7 @@ class Journal:
         self._sizes = {number: size for number, size in self._sizes.items() if number >= first}
         self._first = first
         self._confirm()
+        self.changed.notify()
 
     def fail(self, cause: object) -> None:
         """Confirm nothing more. A sync is never tried again, since Linux may have dropped pages."""
@@ -176,40 +182,66 @@ class Journal:
             self._entries, self._backlog = [], 0
             while self._waiters:
                 self._waiters.popleft()[1]()
+            self._progress.notify()
             self.changed.notify()
 
-    async def _write_until_closed(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self.failure is None and (self._entries or not self._is_closing):
-            await self._is_due.wait()
-            if not self._is_closing:
-                self._is_due.clear()
-            if self._timer is not None:
-                self._timer.cancel()
-            entries, backlog = self._entries, self._backlog
-            self._entries, self._timer = [], None
-            if not entries:
-                continue
-            try:
-                sizes, removed = await loop.run_in_executor(self._thread, self._write, entries)
-            except Exception as error:
-                self.fail(getattr(error, "strerror", None) or repr(error))
-                return
-            if self.failure is None:
+    def _write_soon(self) -> None:
+        """Give the thread all that has gathered: now, or else once it has ended its last write."""
+        self._is_due = bool(self._entries)
+        if self._is_due and self._is_idle:
+            self._batches.put((self._entries, self._backlog))
+            self._entries, self._is_due, self._is_idle = [], False, False
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._write_soon()
+
+    def _on_written(self, count: int, backlog: int, sizes: dict[int, int], removed: int) -> None:
+        self._is_idle = True
+        if self.failure is None:
+            if removed or not sizes.items() <= self._sizes.items():
                 self._sizes |= {key: size for key, size in sizes.items() if key >= self._first}
-                self._backlog -= backlog
-                self._written += len(entries)
-                self._removed = max(self._removed, removed)
-                self._confirm()
+                self.changed.notify()
+            self._backlog -= backlog
+            self._written += count
+            self._removed = max(self._removed, removed)
+            if self._is_due:
+                self._write_soon()
+        self._confirm()
+
+    def _on_error(self, cause: str) -> None:
+        self._is_idle = True
+        self.fail(cause)
+        self._progress.notify()
+
+    async def _end_thread(self, thread: threading.Thread) -> None:
+        while self._entries or not self._is_idle:
+            self._write_soon()
+            await self._progress.wait()
+        self._thread, self._is_idle = None, False
+        self._batches.put(None)
+        thread.join()  # it has nothing left to do
 
     def _confirm(self) -> None:
         if not self.is_removed and self.failure is None:
             self.synced = self._written
             while self._waiters and self._waiters[0][0] <= self.synced:
                 self._waiters.popleft()[1]()
-        self.changed.notify()
+        self._progress.notify()
 
     # On the thread
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        while (batch := self._batches.get()) is not None:
+            entries, backlog = batch
+            try:
+                written = len(entries), backlog, *self._write(entries)
+            except Exception as error:
+                cause = getattr(error, "strerror", None) or repr(error)
+                loop.call_soon_threadsafe(self._on_error, cause)
+            else:
+                loop.call_soon_threadsafe(self._on_written, *written)
+            del batch, entries  # or their memory would be held until the next
 
     def _write(self, entries: list[bytes | None]) -> tuple[dict[int, int], int]:
         """Return the sizes of the segments that it wrote, and the last that has been removed."""
@@ -224,7 +256,7 @@ class Journal:
                 started = time.perf_counter()
                 self._writer.append([entry for entry in group if entry is not None])
                 self.sync_seconds = time.perf_counter() - started
-            sizes[self._writer.number] = self._writer.length
+            sizes[self._writer.number] = self._writer.size
             removed = self._writer.number if self._writer.is_removed else removed
         return sizes, removed
 

@@ -26,6 +26,11 @@ _MARKS_AT = _PREAMBLE.size + _PLACE.size + _CHECKSUM.size
 _RECORDS_AT = _MARKS_AT + 2 * _MARK_BYTES
 _LIST = struct.Struct(">BI")  # how MessagePack begins a list, after the byte 0xDD
 
+# A sync that lengthens its file takes about twice as long, so zeros are written ahead of records.
+_MOST_AHEAD = 1 << 20
+_AHEAD_SHARE = 1 / 8  # of the file
+_LEAST_RECORDS_AHEAD = 6  # for fewer, writing everything twice costs more than it saves
+
 
 class SegmentHeader(NamedTuple):
     lineage: int  # shared by a snapshot and the segments that follow from it
@@ -69,10 +74,16 @@ def sync_segment(path: Path) -> None:
 
 
 class SegmentWriter:
-    """A new segment, which is on disk, under its name, once this has been made."""
+    """A new segment, which is on disk, under its name, once this has been made.
+
+    Attributes:
+        length: where its records end.
+        size: where the file ends, after any zeros.
+    """
 
     def __init__(self, folder: Path, lineage: int, number: int, previous_length: int) -> None:
-        self.number, self.length = number, _RECORDS_AT
+        self.number = number
+        self.length = self.size = _RECORDS_AT
         self.path = segment_path(folder, number)
         self._lineage, self._records = lineage, 0
         header = _PREAMBLE.pack(_MAGIC, _VERSION) + _PLACE.pack(lineage, number, previous_length)
@@ -88,29 +99,33 @@ class SegmentWriter:
 
     def append(self, entries: Sequence[bytes]) -> None:
         """Put the entries on disk, as one record. After an error, only `close` may follow."""
-        parts = [_LIST.pack(0xDD, len(entries)), *entries]
-        checksum = _seed(self._lineage, self.number, self.length)
-        for part in parts:
-            checksum = zlib.crc32(part, checksum)
-        size = _LENGTH.pack(sum(map(len, parts)))
-        record = b"".join([size, _CHECKSUM.pack(checksum), *parts])
+        # Few calls, since after each this thread has to win the GIL back from the loop.
+        record = bytearray().join([bytes(_MARK_BYTES), _LIST.pack(0xDD, len(entries)), *entries])
+        seed, end = _seed(self._lineage, self.number, self.length), self.length + len(record)
+        _LENGTH.pack_into(record, 0, len(record) - _MARK_BYTES)
+        checksum = zlib.crc32(memoryview(record)[_MARK_BYTES:], seed)
+        _CHECKSUM.pack_into(record, _LENGTH.size, checksum)
+        if end > self.size:
+            ahead = min(int(end * _AHEAD_SHARE), _MOST_AHEAD)
+            if ahead >= _LEAST_RECORDS_AHEAD * len(record):
+                record += bytes(ahead)
         try:
             self._write(record, self.length)
             os.fdatasync(self._descriptor)
             # This lets a reader tell damage from a torn end. The next sync takes it along.
-            mark = _checked(_LENGTH.pack(self.length + len(record)))
+            mark = _checked(_LENGTH.pack(end))
             self._write(mark, _MARKS_AT + self._records % 2 * _MARK_BYTES)
         except OSError:
             with contextlib.suppress(OSError):  # so that a change that raised does not come back
                 os.ftruncate(self._descriptor, self.length)
             raise
-        self.length += len(record)
+        self.length, self.size = end, max(self.size, self.length + len(record))
         self._records += 1
 
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _write(self, data: bytes, offset: int) -> None:
+    def _write(self, data: bytes | bytearray, offset: int) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[os.pwrite(self._descriptor, rest, offset + len(data) - len(rest)) :]

@@ -18,6 +18,7 @@ from rbcore.service._table.changes import (
     CloseUp,
     Count,
     Delete,
+    Ids,
     JumpIds,
     Leave,
     Release,
@@ -29,7 +30,7 @@ from rbcore.service._table.changes import (
     Update,
     UseUp,
 )
-from rbcore.service._table.leases import Leases, as_ids
+from rbcore.service._table.leases import Leases
 
 _MOST_DEPARTED = 10_000
 
@@ -151,14 +152,15 @@ class Contents:
             case Ack() | Delete():
                 held = len(self.buffer)
                 core.delete(change.ids)
-                leases.end(change.ids.tolist() if leases else ())
+                if leases:
+                    leases.end(change.ids)
                 self.acked += held - len(self.buffer) if isinstance(change, Ack) else 0
             case Release(ids=None):
                 self._give_back(leases.end(leases.rows_of(author, drawn=False)))
             case Release():
                 assert change.ids is not None
                 core.count_stale(change.ids)
-                self._give_back(leases.end(change.ids.tolist(), author))
+                self._give_back(leases.end(change.ids, author))
             case Update():
                 core.update(change.ids, change.columns)
             case Clear():
@@ -191,13 +193,13 @@ class Contents:
         if (lease := self.leases.get(author, call)) is None:
             return
         if not delivered:
-            self._give_back(self.leases.end(list(lease.rows)))
+            self._give_back(self.leases.end(lease.rows))
         elif lease.drawn:
-            self.core.use_up(as_ids(self.leases.end(list(lease.rows))))
+            self.core.use_up(self.leases.end(lease.rows))
 
-    def _give_back(self, rows: list[int]) -> None:
-        if rows:
-            self.core.release(as_ids(rows))
+    def _give_back(self, rows: Ids) -> None:
+        if len(rows):
+            self.core.release(rows)
             self.sampled -= len(rows)
 
     def _leave(self, author: int, for_good: bool) -> None:

@@ -14,7 +14,6 @@ from rbcore.service._table.changes import Ids
 from rbcore.service._table.contents import Account
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.ids import Tag
-from rbcore.service._table.leases import as_ids
 from rbcore.service._table.table import Table
 
 
@@ -40,7 +39,7 @@ class Dealings(msgspec.Struct, array_like=True):
             author: msgspec.structs.replace(account, batches=dict(account.batches))
             for author, account in gate.contents.accounts.items()
         }
-        leases = [(e.holder, e.call, as_ids(e.rows), e.drawn) for e in gate.contents.leases]
+        leases = [(e.holder, e.call, e.rows, e.drawn) for e in gate.contents.leases]
         return cls(gate.tag, accounts, leases)
 
     def restore(self, gate: Gate) -> None:
@@ -65,7 +64,7 @@ def freeze_table(gate: Gate) -> _snapshot.Frozen:
     """Straight after `until_freezable`: return the table as it is now, to write and then close."""
     contents = gate.contents
     written = {author: each.written for author, each in contents.accounts.items() if author > 0}
-    sampled = contents.sampled - sum(len(lease.rows) for lease in contents.leases)
+    sampled = contents.sampled - sum(lease.count for lease in contents.leases)
     counters = Counters(contents.inserted, sampled, contents.acked, contents.departed | written)
     return _snapshot.freeze(contents.buffer, msgspec.to_builtins(counters))
 

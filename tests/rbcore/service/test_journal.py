@@ -425,6 +425,19 @@ async def test_snapshots_cut_a_long_journal_short(tmp_path, monkeypatch):
         assert all_rows(site.table)["n"].tolist() == list(range(290, 300))
 
 
+async def test_small_records_go_into_zeros_that_were_written_ahead_and_outlive_kills(tmp_path):
+    async with Site(tmp_path, lambda: {"t": table_of(1000)}) as site:
+        for first in (0, 200):
+            sizes = set()
+            for n in range(first, first + 200):
+                await site.table.add({"n": n})
+                await site.table.flush()
+                sizes.add(max(segments_in(site.folder).items())[1].stat().st_size)
+            assert len(sizes) < 100
+            await site.restart()
+        assert all_rows(site.table)["n"].tolist() == list(range(400))
+
+
 async def test_a_table_that_is_added_later_is_journalled_too(tmp_path):
     tables = [plain(), *[plain() | {"new": table_of()} for _ in range(2)]]
     tables[1]["new"].buffer.add({"n": 1})

@@ -205,7 +205,13 @@ async def first_fault(tmp_path, monkeypatch, skipped):
     return None
 
 
-async def test_a_restart_after_a_power_cut_holds_all_that_was_confirmed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_zeros_ahead", [False, True])
+async def test_a_restart_after_a_power_cut_holds_all_that_was_confirmed(
+    tmp_path, monkeypatch, has_zeros_ahead
+):
+    if has_zeros_ahead:  # which a journal this short would not get
+        monkeypatch.setattr("rbcore.service._journal.segments._AHEAD_SHARE", 2)
+        monkeypatch.setattr("rbcore.service._journal.segments._LEAST_RECORDS_AHEAD", 0)
     assert await first_fault(tmp_path, monkeypatch, set()) is None
 
 
