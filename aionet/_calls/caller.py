@@ -1,7 +1,7 @@
 """The calling end of numbered calls. docs/calls.md describes the messages."""
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +51,7 @@ class Caller:
         self.changed = Signal()
         self._unpack = unpack
         self._numbers = itertools.count()
-        self._taken: Counter[Hashable] = Counter()
+        self._taken: defaultdict[Hashable, int] = defaultdict(int)
 
     def has_slot(self, pool: Hashable = None) -> bool:
         return self._taken[pool] < CALL_SLOTS
@@ -103,10 +103,10 @@ class Caller:
                 type(kind) is str and kind == "result" and type(number) is int
             ) and number in self.open:
                 self.finish(self.open[number], value)
+            case (kind, *_) if type(kind) is str and kind not in ("result", "error"):
+                return False
             case (str("error"), int(number), str(kind), str(text)) if number in self.open:
                 self.finish(self.open[number], error=self._unpack(kind, text))
-            case (str(kind), *_) if kind not in ("result", "error"):
-                return False
             case _:
                 raise ProtocolError("it sent a message of an unknown form")
         return True

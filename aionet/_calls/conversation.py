@@ -68,7 +68,7 @@ class Conversation:
 
     def report(self, key: Hashable, message: object) -> None:
         """Post news that outdates the last with this `key`. A busy peer gets only the latest."""
-        if not self.busy:
+        if self.channel.outbox.has_room(1):
             self._post_report(message)
             return
         if not self._reports:
@@ -191,7 +191,7 @@ def _patient(settings: ChannelSettings) -> ChannelSettings:
 def is_hosted_by_running_loop(address: str) -> bool:
     """Whether this thread's own event loop serves `address`, so that blocking it would hang."""
     running = asyncio._get_running_loop()  # None outside a loop, which is the usual case here
-    if running is None:
+    if running is None or not _hosted:
         return False
     name, _, port = address.rpartition(":")
     bound = [

@@ -9,8 +9,10 @@ import contextlib
 import functools
 import os
 import selectors
+import socket
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -22,19 +24,47 @@ _T = TypeVar("_T")
 _SIGNAL_CHECK_SECONDS = 0.2
 
 
-class _IdleSelector(selectors.DefaultSelector):
-    """Lets go of `lock` while the event loop has nothing to do."""
+class _Selector(selectors.DefaultSelector):
+    """Lets go of `lock` while the event loop has nothing to do, and takes other threads' requests.
+
+    It calls those before the loop's turn begins, so a task that one starts runs in that very turn.
+    """
 
     def __init__(self, lock: threading.Lock) -> None:
         super().__init__()
         self._lock = lock
+        self._requests: deque[Callable[[], object]] = deque()
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._alarm_key = self.register(self._alarm, selectors.EVENT_READ)
+
+    def request(self, callback: Callable[[], object]) -> None:
+        """From any thread: have the loop's thread call this, unless the loop has closed."""
+        self._requests.append(callback)
+        try:  # noqa: SIM105
+            self._bell.send(b"\0")
+        except OSError:  # it is closed, or full of earlier calls to wake up
+            pass
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         self._lock.release()
         try:
-            return super().select(timeout)
+            events = super().select(timeout)
         finally:
             self._lock.acquire()
+        for index, (key, _) in enumerate(events):
+            if key is self._alarm_key:
+                del events[index]
+                self._alarm.recv(256)
+                while self._requests:
+                    self._requests.popleft()()
+                break
+        return events
+
+    def close(self) -> None:
+        super().close()
+        self._bell.close()
+        self._alarm.close()
 
 
 class _Job:
@@ -101,7 +131,8 @@ class LoopThread:
         _started.add(self)
         self._entering.acquire()
         self._running.acquire()
-        self._loop = asyncio.SelectorEventLoop(_IdleSelector(self.lock))
+        selector = _Selector(self.lock)
+        self._loop, self._schedule = asyncio.SelectorEventLoop(selector), selector.request
         self._leaving: asyncio.Future[BaseException | None] = self._loop.create_future()
         self._main = self._loop.create_task(self._hold_open())
         try:
@@ -175,10 +206,6 @@ class LoopThread:
         if job.error is not None:
             raise job.error
         return job.value
-
-    def _schedule(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed already
-            self._loop.call_soon_threadsafe(callback)
 
     def _wait_for(self, lock: threading.Lock) -> bool:
         """Return True once the loop's thread has released `lock`, or False if it never will."""

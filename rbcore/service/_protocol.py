@@ -72,7 +72,10 @@ class ServerFinished(aionet.Error):
 
 
 def chunk_cost(arrays: Sequence[NDArray[Any]]) -> int:
-    return _CHUNK_OVERHEAD + sum(array.nbytes for array in arrays)
+    cost = _CHUNK_OVERHEAD
+    for array in arrays:
+        cost += array.nbytes
+    return cost
 
 
 def pack_error(error: BaseException) -> tuple[str, str]:

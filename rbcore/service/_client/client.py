@@ -147,7 +147,7 @@ class ReplayClient:
         if timeout is not None:
             check_timeout(timeout)
         writer = self._writers.get(table)
-        if writer is None or writer.stalled or self._pacer.due():
+        if writer is None or writer.stalled or (self._pacer.due() and writer.must_yield()):
             writer = await self._prepare_to_add(table, (row, priority, stream, True), timeout)
         if writer.builder.add(row, priority, stream) >= writer.mark:
             writer.advance()

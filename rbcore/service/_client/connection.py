@@ -9,6 +9,7 @@ import aionet
 from aionet._internal import Call, Caller, Conversation, Pacer, Signal, check_timeout
 from rbcore.service._client.lane import Lane, pool_of
 from rbcore.service._client.receipts import Receipts
+from rbcore.service._client.tempo import running_tempo
 from rbcore.service._protocol import unpack_error
 
 # How long past a time-out the server gets to say what the wait was for.
@@ -18,10 +19,12 @@ GRACE = 0.5
 class Wait:
     """What one public call waits for, and the deadline that all its steps share."""
 
+    __slots__ = ("deadline", "grace_end", "operation", "table", "timeout")
+
     def __init__(self, operation: str, table: str | None, timeout: float | None) -> None:
         self.operation = operation
         self.table = table
-        self.timeout = check_timeout(timeout)
+        self.timeout = None if timeout is None else check_timeout(timeout)
         self.grace_end: float | None = None
         self.deadline: float | None = None
         if self.timeout is not None:
@@ -40,7 +43,7 @@ class Connection:
 
     def __init__(self, conversation: Conversation, address: str, pacer: Pacer) -> None:
         self.caller = Caller(conversation, unpack_error)
-        self.pacer = pacer
+        self.pacer, self.tempo = pacer, running_tempo()
         self.is_ready = False
         self.has_pieces = True
         self.refusal: aionet.Error | None = None
@@ -48,13 +51,13 @@ class Connection:
         self.reported = Signal()
         self._address = address
         self._lanes: dict[str | None, Lane] = {}
-        self._has_held_back = False
+        self._has_held_back = self._is_yielding = False
 
     def lane(self, table: str | None) -> Lane:
         """The way to one table, or with None to the server itself."""
-        if table not in self._lanes:
-            self._lanes[table] = Lane(table, self.caller, self.can_send, self.fail)
-        return self._lanes[table]
+        if (lane := self._lanes.get(table)) is None:
+            lane = self._lanes[table] = Lane(table, self.caller, self.can_send, self.fail)
+        return lane
 
     def can_send(self) -> bool:
         """False while the connection is broken. What is kept back is safe if the server is lost."""
@@ -93,10 +96,23 @@ class Connection:
         self.caller.fail(error)
         self.reported.notify()
 
+    def must_yield(self) -> bool:
+        """Once the pacer is due: False if the loop is known to have had a turn just now."""
+        if self._is_yielding or self.tempo.due():  # no call may pass one that yields
+            return True
+        self.pacer.reset()
+        return False
+
     async def pace(self) -> None:
         """Let other tasks run, if they have not for a while."""
-        if self.pacer.due():
-            await asyncio.sleep(0)
+        if self.pacer.due() and self.must_yield():
+            self._is_yielding = True
+            self.tempo.reset()
+            try:
+                await asyncio.sleep(0)
+            finally:
+                self._is_yielding = False
+            self.tempo.reset()
             self.pacer.reset()
 
     def has_slot(self, operation: str) -> bool:
@@ -136,6 +152,12 @@ class Connection:
             TimeoutError: the deadline passed. It gives the server's reason, if that answers.
             aionet.PeerLost: the server has gone, and no other has come.
         """
+        if wait.deadline is None:
+            while not ready():
+                self.caller.check()
+                await changed.wait()
+                self.tempo.reset()
+            return
         if ready() or await self._in_time(ready, changed, wait.deadline):
             return
         # The answer comes after those to earlier calls, so timeout=0 means "if possible now".
@@ -145,14 +167,12 @@ class Connection:
                 f"{wait.operation} at {self._address} timed out after {wait.timeout:g} s: {reason}."
             )
 
-    async def _in_time(
-        self, ready: Callable[[], bool], changed: Signal, deadline: float | None
-    ) -> bool:
-        limit = contextlib.nullcontext() if deadline is None else asyncio.timeout_at(deadline)
+    async def _in_time(self, ready: Callable[[], bool], changed: Signal, deadline: float) -> bool:
         with contextlib.suppress(TimeoutError):
-            async with limit:
+            async with asyncio.timeout_at(deadline):
                 while not ready() and self.caller.failure is None:
                     await changed.wait()
+                    self.tempo.reset()
         if ready():
             return True
         self.caller.check()

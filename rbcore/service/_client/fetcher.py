@@ -145,14 +145,14 @@ class Fetcher:
             self._prefetch = 0
 
     def _queue(self, key: Draw | None) -> deque[Call]:
-        if key not in self._unclaimed:
+        if (queue := self._unclaimed.get(key)) is None:
             # Rows that a draw has used up are never dropped.
             if len(self._unclaimed) >= _KEPT_SHAPES and not self._consumes:
                 shortest = min(self._unclaimed, key=lambda k: len(self._unclaimed[k]))
                 for call in self._unclaimed.pop(shortest):
                     self._drop(call)
-            self._unclaimed[key] = deque()
-        return self._unclaimed[key]
+            queue = self._unclaimed[key] = deque()
+        return queue
 
     async def _draw_rows(self, draw: Draw, wait: Wait) -> list[Drawn]:
         """Rows that a draw has used up exist nowhere else, so they go to a call of any size."""
@@ -185,7 +185,8 @@ class Fetcher:
             if self._settles:
                 call.on_done.append(functools.partial(self._confirm, call))
         try:
-            await self._connection.until(lambda: call.done, call.finished, wait)
+            if not call.done:
+                await self._connection.until(lambda: call.done, call.finished, wait)
         except BaseException:
             if call.pool == "waiting":
                 self._connection.caller.withdraw(call)

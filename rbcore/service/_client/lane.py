@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 import aionet
@@ -23,16 +23,17 @@ def pool_of(operation: str) -> str:
     return "following" if operation in FOLLOWING_OPERATIONS else "plain"
 
 
-@dataclass(eq=False, slots=True)
-class Chunk:
+class Chunk(msgspec.Struct, eq=False):
     rows: int
     arrays: list[Any]
+    cost: int
     end: int = 0  # once sent: how many rows the lane has sent with it
 
     def without(self, rows: int) -> "Chunk":
         """What is left after its first rows. The fingerprint and any frames stay whole."""
         by_row = [array[rows:] for array in self.arrays[1:4]]
-        return Chunk(self.rows - rows, [self.arrays[0], *by_row, *self.arrays[4:]])
+        arrays = [self.arrays[0], *by_row, *self.arrays[4:]]
+        return Chunk(self.rows - rows, arrays, chunk_cost(arrays))
 
 
 class Lane:
@@ -64,8 +65,9 @@ class Lane:
         self._is_probing = False
 
     def add_chunk(self, rows: int, arrays: list[Any]) -> None:
-        self.cost_waiting += chunk_cost(arrays)
-        self._waiting.append(Chunk(rows, arrays))
+        cost = chunk_cost(arrays)
+        self.cost_waiting += cost
+        self._waiting.append(Chunk(rows, arrays, cost))
         self.advance()
 
     def confirm(self, rows: int, cost: int) -> None:
@@ -73,7 +75,8 @@ class Lane:
         self.cost_done = cost
         while self._unconfirmed and self._unconfirmed[0].end <= rows:
             del self._sent[self._unconfirmed.popleft()]
-        self.advance()
+        if self._waiting:
+            self.advance()
 
     def add_call(self, call: Call) -> None:
         call.on_done.append(self._forget)
@@ -122,7 +125,7 @@ class Lane:
             if isinstance(each, Chunk):
                 if each.end > rows:
                     rest = each.without(max(0, each.rows - (each.end - rows)))
-                    self.cost_waiting += chunk_cost(rest.arrays)
+                    self.cost_waiting += rest.cost
                     self._waiting.appendleft(rest)
             elif each.pool == "waiting":
                 self._caller.finish(each, LOST)
@@ -137,10 +140,9 @@ class Lane:
         self._caller.send(call)
 
     def _send_chunk(self, chunk: Chunk) -> None:
-        cost = chunk_cost(chunk.arrays)
         self.rows_sent = chunk.end = self.rows_sent + chunk.rows
-        self.cost_waiting -= cost
-        self.cost_sent += cost
+        self.cost_waiting -= chunk.cost
+        self.cost_sent += chunk.cost
         self._sent[chunk] = False
         self._unconfirmed.append(chunk)
         try:

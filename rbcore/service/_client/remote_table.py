@@ -78,9 +78,14 @@ class RemoteTable:
         self, operation: str, wait: Wait, check: Callable[[Checker], Checked] | None = None
     ) -> Any:
         """Make any other call, with the arguments that `check` gives."""
-        async with self._turn(wait):
-            args, outdated = ((), None) if check is None else check(await self._open(wait))
-            call = await self._connection.submit(wait, operation, *args)
+        connection, checker = self._connection, self._checker
+        if not self._line and checker and checker.has_schema and connection.has_slot(operation):
+            args, outdated = ((), None) if check is None else check(checker)
+            call = await connection.submit(wait, operation, *args)  # which has no need to wait
+        else:
+            async with self._turn(wait):
+                args, outdated = ((), None) if check is None else check(await self._open(wait))
+                call = await connection.submit(wait, operation, *args)
 
         def discard(_: Call) -> None:
             if self.fetcher is not None and (outdated is None or len(outdated)):
@@ -88,7 +93,7 @@ class RemoteTable:
 
         if operation != "size":
             call.on_done.append(discard)  # even if nobody waits for it by then
-        return await self._connection.outcome(call, wait)
+        return await connection.outcome(call, wait)
 
     def restart(self, info: dict[str, Any] | None) -> None:
         """Go on with a server that does not know this client. Without `info`, ask again later."""

@@ -140,7 +140,8 @@ class ClientSession:
     async def begin(self, *, alive: bool = True) -> Connection:
         """Start any call but a write, behind the rows that were written before it."""
         connection = self.connection
-        await connection.pace()
+        if connection.pacer.due():
+            await connection.pace()
         if connection.receipts:
             connection.receipts.collect()
         if self._warning is not None:
@@ -168,7 +169,7 @@ class ClientSession:
         wait = Wait("", None, timeout)
         await self.begin(alive=False)
         told = self._told  # so that every flush that is open at a restart raises
-        for writer, target in [(each, each.rows_accepted) for each in self.writers.values()]:
+        for writer, target in [(each, each.rows_sealed) for each in self.writers.values()]:
             await writer.wait_until_done(target, wait)
         for writer in self.writers.values():
             writer.raise_rejection()

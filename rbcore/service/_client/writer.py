@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ class Loss(NamedTuple):
 class Writer:
     """Rows go straight into `builder`, unless `stalled`. Call `advance` once it holds `mark` rows.
 
-    Those two attributes are all that the client's `add` reads for most rows.
+    `stalled` and `mark` are all that the client's `add` reads for most rows.
     """
 
     def __init__(
@@ -45,14 +44,15 @@ class Writer:
         self.mark = 1
         self.stalled = False
         self.schema = info["layout"]["schema"]
+        self.rows_sealed = 0
         self.rows_done = 0  # confirmed, rejected or in doubt
+        self.must_yield = connection.must_yield
         self._table = table
         self._connection = connection
         self._max_pending = max_pending
         self._max_bytes = max_bytes
         self._lane = connection.lane(table)
         self._lane.on_sent = self.refresh
-        self._rows_sealed = 0
         self._rows_before_session = 0
         self._kept_before_session: int | None = info.get("written")  # by the server's own count
         self._rejected_before_session = 0
@@ -88,13 +88,9 @@ class Writer:
         return None if segment is None else segment.draft(shape, np.dtype(np.uint8))
 
     @property
-    def rows_accepted(self) -> int:
-        return self._rows_sealed + len(self.builder)
-
-    @property
     def pending(self) -> int:
         """The rows that have been accepted from the caller, and not confirmed by the server."""
-        return self.rows_accepted - self.rows_done
+        return self.rows_sealed + len(self.builder) - self.rows_done
 
     @property
     def _room(self) -> int:
@@ -103,7 +99,7 @@ class Writer:
         lane = self._lane
         if lane.cost_waiting and lane.cost_sent - lane.cost_done + lane.cost_waiting >= lane.window:
             return 0
-        return self._max_pending - self.pending
+        return self._max_pending - self.rows_sealed - len(self.builder) + self.rows_done
 
     async def wait_for_room(self, rows: int, wait: Wait) -> None:
         """Return, with no suspension since, when that many rows may be accepted."""
@@ -111,7 +107,9 @@ class Writer:
         if self._room < rows:
             if len(self.builder) == self.pending:
                 self.seal()  # no confirmation is coming that could make room
-            await self._until(lambda: self._room >= rows or self._is_refused, wait)
+            await self._connection.until(
+                lambda: self._room >= rows or self._is_refused, self._connection.reported, wait
+            )
             self._connection.pacer.reset()
         self.raise_rejection()
         self._check_refusal()
@@ -125,7 +123,8 @@ class Writer:
         wait = None
         while taken < total:
             stop = min(total, taken + piece)
-            if self.stalled or self._room < stop - taken or self._connection.pacer.due():
+            is_held = self.stalled or self._room < stop - taken
+            if is_held or (self._connection.pacer.due() and self.must_yield()):
                 wait = wait or Wait("", self._table, timeout)
                 wait.operation = f"writing to table {self._table!r} ({taken} of {total} rows taken)"
                 await self.wait_for_room(stop - taken, wait)
@@ -152,7 +151,11 @@ class Writer:
         wait.table = self._table
         wait.operation = f"flushing {target - self.rows_done} rows to table {self._table!r}"
         connection = self._connection
-        await self._until(lambda: self.rows_done >= target or bool(connection.refusal), wait)
+        await connection.until(
+            lambda: self.rows_done >= target or connection.refusal is not None,
+            connection.reported,
+            wait,
+        )
         if self.rows_done < target:
             self._check_refusal()
 
@@ -164,26 +167,28 @@ class Writer:
         if self._connection.refusal is not None:
             raise self._connection.refusal.with_traceback(None)
 
-    async def _until(self, ready: Callable[[], bool], wait: Wait) -> None:
-        await self._connection.until(ready, self._connection.reported, wait)
-
     def advance(self) -> None:
         """Send the gathered rows if they are enough or are due, or else see that they will be."""
         held = len(self.builder)
-        if held >= self._chunk_rows or (held and time.monotonic() - self._last_sealed >= LINGER):
+        if held >= self._chunk_rows or (held and self._is_due()):
             self.seal()
             return
         if held and self._timer is None and not self._stopped:
             self._timer = self._loop.call_later(LINGER, self._on_timer)
         self.refresh()
 
+    def _is_due(self) -> bool:
+        now, tempo = time.monotonic(), self._connection.tempo
+        return now - self._last_sealed >= LINGER and tempo.allows_early_chunk(now, LINGER)
+
     def seal(self) -> None:
         """Make a chunk of the gathered rows, which leaves as soon as there is credit."""
         if held := len(self.builder):
-            self._rows_sealed += held
+            self.rows_sealed += held
             self._last_sealed = time.monotonic()
             self._lane.add_chunk(held, self.builder.take())
-            self.refresh()
+            if self._lane.cost_waiting:  # or else the lane has called it
+                self.refresh()
 
     def confirm(self, rows_done: int, cost_done: int) -> None:
         self.rows_done = self._rows_before_session + rows_done
@@ -244,8 +249,8 @@ class Writer:
 
     def _on_timer(self) -> None:
         self._timer = None
+        self.mark = 1
         self.seal()
-        self.refresh()
 
     def refresh(self) -> None:
         """Bring `stalled` and `mark` up to date."""

@@ -163,10 +163,17 @@ class ServerSession:
                         self._conversation.tasks.start(self._ports[name].settle(call, delivered))
             return
         match message:
-            case (str("chunk"), str(name), int(count), list(arrays)):
-                if name not in self._gates:
+            # Class patterns would cost every message a microsecond or two more.
+            case (kind, table, count, arrays) if (
+                type(kind) is str
+                and type(table) is str
+                and kind == "chunk"
+                and isinstance(count, int)
+                and type(arrays) is list
+            ):
+                if table not in self._gates:
                     raise ProtocolError("it sent rows for a table that does not exist")
-                self._port(name).receive(count, arrays)
+                self._port(table).receive(count, arrays)
             case _:
                 self._answerer.handle(message)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections import deque
+from collections.abc import Awaitable
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from rbcore.service._table.gate import Feed, Gate
 _MOST_UNSETTLED = 2 * CALL_SLOTS  # the table keeps their batches
 _MESSAGE_OVERHEAD = 1024
 _ARRAYS_WITHOUT_FRAMES = 3
+_ONLY_ARRAYS = frozenset({np.ndarray})
 _ID_AND_WEIGHT_BYTES = 17  # and a window's mask
 
 
@@ -124,7 +126,7 @@ class TablePort:
         """Take a chunk within the client's credit. Its rows are confirmed as they go in."""
         if self._cost_received - self._cost_done >= self._settings.queue_bytes:
             raise ProtocolError("it sent more rows than it had credit for")
-        if not 0 < count < 1 << 32 or not all(isinstance(each, np.ndarray) for each in arrays):
+        if not 0 < count < 1 << 32 or not _ONLY_ARRAYS.issuperset(map(type, arrays)):
             raise ProtocolError("it sent a malformed chunk")
         # The client may still change what is shared, so only the rows' own values may stay there.
         # A journal has to repeat which frames were found equal.
@@ -198,14 +200,14 @@ class TablePort:
         self._check_size(np.size(ids), max_bytes)
         return await self.access.get(ids)
 
-    async def draw(
+    def draw(
         self, operation: str, args: tuple[Any, ...], wait: bool, max_bytes: int, *, call: int
-    ) -> list[Drawn] | None:
+    ) -> Awaitable[list[Drawn] | None]:
         """Draw with masses, from which the client gets the table's own weights for any beta."""
-        return await self._draw(DRAWS[operation].of(*args), self._use, call, wait, max_bytes)
+        return self._draw(DRAWS[operation].of(*args), self._use, call, wait, max_bytes)
 
-    async def take(self, count: int, max_bytes: int, *, call: int) -> list[Drawn] | None:
-        return await self._draw(Draw.of(count, False), Use.TAKEN, call, True, max_bytes)
+    def take(self, count: int, max_bytes: int, *, call: int) -> Awaitable[list[Drawn] | None]:
+        return self._draw(Draw.of(count, False), Use.TAKEN, call, True, max_bytes)
 
     async def settle(self, draw_call: int, delivered: bool) -> None:
         """Out of turn, since it must not wait behind a draw that waits for it."""
@@ -243,7 +245,9 @@ class TablePort:
         self, draw: Draw, use: Use, call: int, wait: bool, max_bytes: int
     ) -> list[Drawn] | None:
         def choose() -> list[Drawn]:
-            most = self._check_size(draw.rows, max_bytes)  # it may have had no schema before
+            # It may have had no schema before.
+            is_checked = self._core.batch_row_bytes == row_bytes
+            most = allowed if is_checked else self._check_size(draw.rows, max_bytes)
             if not isinstance(draw, GroupDraw):
                 return draw.choose(self._core)
             try:
@@ -262,7 +266,7 @@ class TablePort:
         account = self._gate.contents.accounts.get(self.access.author)
         if account is not None and len(account.batches) >= _MOST_UNSETTLED:
             raise ValueError(f"{_MOST_UNSETTLED} of this client's draws are not settled. Do that.")
-        self._check_size(draw.rows, max_bytes)
+        allowed, row_bytes = self._check_size(draw.rows, max_bytes), self._core.batch_row_bytes
         self.open_draws += 1
         try:
             drawn = await self.access.draw(draw, use, call=call, wait=wait, choose=choose)
@@ -278,10 +282,10 @@ class TablePort:
         self, rows: int, max_bytes: int, batches: int = 1, *, at_least: bool = False
     ) -> int:
         """Refuse a batch that is too large, and return the most rows that one may have."""
-        what = f"a batch of {rows}{' or more' if at_least else ''} rows"
+        more = " or more" if at_least else ""
         if rows > MAX_BATCH_ROWS:
             raise ValueError(
-                f"{what} is over the limit of {MAX_BATCH_ROWS} for one call. "
+                f"a batch of {rows}{more} rows is over the limit of {MAX_BATCH_ROWS} for one call. "
                 "Ask for smaller batches."
             )
         limit = min(check_count("max_message_bytes", max_bytes), self._settings.max_message_bytes)
@@ -289,7 +293,7 @@ class TablePort:
         size = rows * row_bytes + batches * _MESSAGE_OVERHEAD
         if size > limit:
             raise ValueError(
-                f"{what} takes about {size} bytes, but max_message_bytes is "
+                f"a batch of {rows}{more} rows takes about {size} bytes, but max_message_bytes is "
                 f"{limit}. Ask for smaller batches, or raise it on the server and the client."
             )
         return min(MAX_BATCH_ROWS, (limit - _MESSAGE_OVERHEAD) // row_bytes)

@@ -177,7 +177,7 @@ class Access:
             self._check_queue("take")
         draw.check(self._contents.buffer)
         gate.limiter._check_draw(draw.rows, draw.least)
-        while not await self._is_next(draw):
+        while not (self._is_next(draw) if self._is_ready_for(draw) else await self._in_turn(draw)):
             if not wait:
                 return []
             await gate.until_next(draw, self.name)
@@ -215,12 +215,18 @@ class Access:
         offset = 0 if self._tag is None else self._tag.offset
         return first is not None and int(ids.max(initial=-1)) >= first + offset
 
-    def _is_next(self, draw: Draw) -> Awaitable[bool]:
-        def step() -> bool:
-            if self.gate.consumes:
-                self.check_journal()
-            return self.gate.is_next(draw)
+    def _is_ready_for(self, draw: Draw) -> bool:
+        """Whether `_in_turn` would have no need to wait, for the commonest kind of draw."""
+        outlet = self._outlet
+        return type(draw) is Draw and self.is_free and not (outlet and outlet.busy)
 
+    def _is_next(self, draw: Draw) -> bool:
+        if self.gate.consumes:
+            self.check_journal()
+        return self.gate.is_next(draw)
+
+    def _in_turn(self, draw: Draw) -> Awaitable[bool]:
+        step = functools.partial(self._is_next, draw)
         if (index := draw.index) is None:
             return self.in_order(step, makes_batch=True)
         fits = functools.partial(self._core.is_indexed, *index)

@@ -1,8 +1,8 @@
 """Requests for rows, windows and groups, which tables and clients check and answer alike."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,8 +17,7 @@ Key = str | tuple[str, ...]
 Drawn = tuple[dict[str, Any], Ids, NDArray[Any] | None, NDArray[np.bool_] | None]
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
+class Draw(msgspec.Struct, frozen=True, gc=False):
     """A request for `count` rows. Its subclasses ask for as many windows or groups.
 
     Whatever it asks for, the answer is a list of `Drawn`, with one item unless they are groups.
@@ -71,7 +70,7 @@ class Draw:
 
     def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
         ((columns, ids, masses, mask),) = drawn
-        weights = np.ones(len(ids), np.float32) if masses is None else _weights(masses, beta)
+        weights = _ones(len(ids)) if masses is None else _weights(masses, beta)
         return [Batch(columns, ids, weights, mask)]
 
     def _check_capacity(self, buffer: ArrayBuffer, distinct: int) -> None:
@@ -88,8 +87,7 @@ class Draw:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class WindowDraw(Draw):
+class WindowDraw(Draw, frozen=True):
     operation: ClassVar[str] = "sample_windows"
 
     length: int
@@ -135,8 +133,7 @@ class WindowDraw(Draw):
         return ids[ids >= 0]
 
 
-@dataclass(frozen=True, slots=True)
-class GroupDraw(Draw):
+class GroupDraw(Draw, frozen=True):
     operation: ClassVar[str] = "sample_groups"
 
     by: Key
@@ -178,6 +175,12 @@ class GroupDraw(Draw):
 
 
 DRAWS: dict[str, type[Draw]] = {kind.operation: kind for kind in (Draw, WindowDraw, GroupDraw)}
+
+
+def _ones(count: int) -> NDArray[np.float32]:
+    ones = np.empty(count, np.float32)  # np.ones takes three times as long
+    ones.fill(1)
+    return ones
 
 
 def _weights(masses: NDArray[Any], beta: float) -> NDArray[np.float32]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -165,7 +164,9 @@ class Gate:
             waiter.turn.notify()
 
     def counts(self) -> Counts:
-        return Counts(self._held, self.contents.inserted, self.contents.sampled)
+        contents = self.contents
+        held = self._held_at_pause if self.paused else len(contents.buffer)
+        return Counts(held, contents.inserted, contents.sampled)
 
     # Ids
 
@@ -263,8 +264,10 @@ class Gate:
 
     def _disk_room(self) -> int:
         core, journal = self.contents.core, self.contents.journal
-        spare = sys.maxsize if journal is None else int(journal.spare_bytes)
-        return min(core.spare_rows(), -(-spare // (core.batch_row_bytes + 1)))
+        rows = core.spare_rows()
+        if journal is None:
+            return rows
+        return min(rows, -(-int(journal.spare_bytes) // (core.batch_row_bytes + 1)))
 
     def _close_gaps(self) -> bool:
         counts, core = self.counts(), self.contents.core

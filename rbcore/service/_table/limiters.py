@@ -3,14 +3,15 @@
 import math
 import sys
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+
+import msgspec
 
 from aionet._internal import check_amount, check_count
 from rbcore._buffer import ArrayBuffer
 from rbcore._core import Core
 
 
-class Counts(NamedTuple):
+class Counts(msgspec.Struct, frozen=True, gc=False):
     """What a limiter knows of its table, in rows."""
 
     size: int

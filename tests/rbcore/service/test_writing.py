@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import re
 import time
 
@@ -60,6 +61,31 @@ async def test_actor_that_computes_between_rows_keeps_none_back():
         time.sleep(2 * LINGER)
         await client.add("t", {"n": 3})
         assert len(client._writers["t"].builder) == 0
+
+
+async def test_a_crowd_on_one_loop_gathers_its_rows_and_needs_no_further_call(monkeypatch):
+    monkeypatch.setattr("rbcore.service._client.tempo._EARLY_CHUNKS", 0)
+    table = table_of()
+    async with served(table) as (server, _), contextlib.AsyncExitStack() as stack:
+        crowd = [await stack.enter_async_context(ReplayClient(server.address)) for _ in range(20)]
+        for n, client in enumerate(crowd):
+            await client.add("t", {"n": n})
+            assert len(client._writers["t"].builder) == 1
+        await until(lambda: len(table) == 20)
+    assert sorted(held(table)) == list(range(20))
+
+
+async def test_no_call_passes_one_that_yields_to_the_loop():
+    async with served(table_of()) as (_, client):
+        await client.add("t", {"n": 0})
+        await client.size("t")
+
+        async def clear_when_due():
+            time.sleep(LINGER)
+            await client.clear("t")
+
+        _, size = await asyncio.gather(clear_when_due(), client.size("t"))
+        assert size == 0
 
 
 async def test_rows_travel_in_chunks_and_frames_cross_once(monkeypatch):
