@@ -9,7 +9,7 @@ from bench.harness import PEERS, RATE, SHARE, TIME, Case, Contender, Limit, Prog
 OURS, NO_JOURNAL = "rbcore.service", "rbcore.service, no journal"
 ONLY_REDIS = shutil.which("redis-server") and not shutil.which("valkey-server")
 PEER, COMMAND = ("Redis", "redis-server") if ONLY_REDIS else ("Valkey", "valkey-server")
-ASYNC_PEER = f"{PEER}, asyncio"
+ASYNC_PEER, LAX_PEER = f"{PEER}, asyncio", f"{PEER}, everysec"
 GIGABYTE_ROWS = 10**9 // 170
 
 
@@ -20,6 +20,15 @@ def queue(name: str, measure: str, params: Mapping[str, Any]) -> Contender:
         return Contender(name, Program(entry, params, own_network=True))
     options = {"command": COMMAND, "blocking": name == PEER}
     params = {**params, "library": f"{libraries}.valkey_streams", "options": options}
+    return Contender(name, Program(entry, params, PEERS, ["valkey", "hiredis"], own_network=True))
+
+
+def adder(name: str) -> Contender:
+    entry, libraries = "bench.journal.round_trip:adds", "bench.journal.libraries"
+    if name == NO_JOURNAL:
+        params = {"library": f"{libraries}.ours", "options": {}}
+        return Contender(name, Program(entry, params, own_network=True))
+    params = {"library": f"{libraries}.valkey_streams", "options": {"command": COMMAND}}
     return Contender(name, Program(entry, params, PEERS, ["valkey", "hiredis"], own_network=True))
 
 
@@ -82,6 +91,7 @@ CASES = [
         "writes",
         {"clients": 32, "width": 64},
         [ASYNC_PEER],
+        [Ratio(2, [ASYNC_PEER])],
     ),
     rate(
         "take",
@@ -89,6 +99,15 @@ CASES = [
         "takes",
         {"width": 256},
         [PEER, ASYNC_PEER],
+        [Ratio(2, [PEER, ASYNC_PEER])],
+    ),
+    Case(
+        name="journal-blocking-add",
+        title="one row from a blocking client, until the server has it in memory",
+        unit=TIME,
+        ours=adder(NO_JOURNAL),
+        others=[adder(LAX_PEER)],
+        targets=[Ratio(1 / 2, [LAX_PEER])],
     ),
     pauses("save-journalled", journal=True),
     pauses("save-plain", journal=False),

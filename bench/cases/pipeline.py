@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bench.harness import PEERS, RATE, Case, Contender, Program, Ratio
+from bench.harness import PEERS, RATE, TIME, Case, Contender, Program, Ratio
 
 OURS, ZMQ, REVERB = "rbcore.service", "pyzmq + pickle + cpprb", "Reverb"
 ZMQ_FRAMES, ZMQ_GATHERING = "pyzmq + cpprb, out of band", "pyzmq + cpprb, batched in the actor"
 REVERB_AHEAD, REVERB_STREAMS = "Reverb, 8,192 in flight", "Reverb, interleaved"
 REVERB_WRITERS = [REVERB, REVERB_AHEAD]
+
+FIRST_RELEASE = "9b0bc4c"
 
 # The options of each role.
 REVERBS: dict[str, dict[str, dict[str, int]]] = {
@@ -67,7 +69,7 @@ def inserts(
     )
 
 
-def batches(schema: str, rows: str, zmq: Sequence[str]) -> Case:
+def batches(schema: str, rows: str, zmq: Sequence[str], targets: Sequence[Ratio] = ()) -> Case:
     params = {"schema": schema, "capacity": SAMPLED_CAPACITY, "width": 64}
     return Case(
         name=f"pipeline-learner-{schema}",
@@ -75,9 +77,16 @@ def batches(schema: str, rows: str, zmq: Sequence[str]) -> Case:
         unit=RATE,
         ours=contender(OURS, "batches", params),
         others=[contender(other, "batches", params) for other in (*zmq, REVERB, REVERB_STREAMS)],
+        targets=targets,
         seconds=0.5,
         timeout=180,
     )
+
+
+def crowd(clients: int, release: str | None = None) -> Contender:
+    params = {"clients": clients, "release": release}
+    program = Program("bench.pipeline.crowd:adds", params, own_network=True)
+    return Contender(release or OURS, program)
 
 
 CASES = [
@@ -106,6 +115,17 @@ CASES = [
         [ZMQ_GATHERING],
     ),
     inserts("atari-chunks", "Atari frames in chunks of 64", "atari", 64, [], [ZMQ, ZMQ_FRAMES]),
-    batches("vector", "vector rows", [ZMQ]),
+    batches("vector", "vector rows", [ZMQ], [Ratio(2, [ZMQ])]),
     batches("atari", "Atari frames", [ZMQ, ZMQ_FRAMES]),
+    Case(
+        name="pipeline-400-clients",
+        title="rows from 400 clients in one process, which yield after each `add`",
+        unit=RATE,
+        ours=crowd(400),
+        others=[crowd(400, FIRST_RELEASE)],
+        targets=[Ratio(3, [FIRST_RELEASE])],
+        extra_units={"server's CPU a row": TIME},
+        seconds=0.5,
+        timeout=900,  # the release may have to be compiled first
+    ),
 ]

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.cases import journal
+from bench.cases import journal, pipeline
 from bench.harness import Corrupt
 from bench.journal.rows import ROW, Source, checked_numbers, require_each_once
 from tests.bench.test_contenders import run_briefly
 
 RATES = [
     pytest.param(contender, id=f"{case.name}: {contender.name}")
-    for case in journal.CASES[:3]
+    for case in journal.CASES[:4]
     for contender in case.contenders
 ]
 
@@ -21,6 +21,7 @@ RATES = [
     "contender",
     [
         *RATES,
+        pytest.param(pipeline.crowd(8), id="a crowd of clients"),
         pytest.param(journal.saving(10_000, journal=True), id="save with a journal"),
         pytest.param(journal.saving(10_000, journal=False), id="save without one"),
         pytest.param(journal.restart(10_000, saved=False), id="restart from the journal"),

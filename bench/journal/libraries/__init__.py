@@ -1,4 +1,7 @@
-"""Durable queues. Each module has `serve(folder, **options)`, which yields a `Service`."""
+"""Durable queues. Each module has `serve(folder, **options)`, which yields a `Service`.
+
+Its `adding(folder, **options)` yields the `Adder` that `round_trip.py` times.
+"""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager

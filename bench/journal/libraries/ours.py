@@ -1,14 +1,15 @@
 """A `Queue` of rbcore.service."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
 from bench.journal.libraries import CAPACITY, Service
+from bench.journal.round_trip import MOST_ROWS
 from bench.journal.server import TABLE, running
 from bench.replay.rows import Columns
-from rbcore.service import ReplayClient
+from rbcore.service import BlockingReplayClient, ReplayClient
 
 
 class Client:
@@ -38,3 +39,24 @@ async def serve(folder: Path, journal: bool) -> AsyncIterator[Service]:
 
     with running(folder, "queue", CAPACITY, journal) as server:
         yield Service(partial(connect, server.call("address")), compact)
+
+
+class Adder:
+    def __init__(self, client: BlockingReplayClient) -> None:
+        self._client = client
+
+    def add(self, row: Columns) -> None:
+        self._client.add(TABLE, row)
+        self._client.flush()
+
+    def drain(self) -> Columns:
+        return self._client.sample(TABLE, self._client.size(TABLE))
+
+
+@contextmanager
+def adding(folder: Path) -> Iterator[Adder]:
+    with (
+        running(folder, "queue", MOST_ROWS, journal=False) as server,
+        BlockingReplayClient(server.call("address")) as client,
+    ):
+        yield Adder(client)

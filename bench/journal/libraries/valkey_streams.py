@@ -1,4 +1,4 @@
-"""A Valkey stream with one consumer group, which syncs before each answer."""
+"""A Valkey stream with one consumer group. It syncs before each answer, except in `adding`."""
 
 import asyncio
 import shutil
@@ -82,8 +82,28 @@ async def serve(folder: Path, command: str, blocking: bool) -> AsyncIterator[Ser
         yield Service(partial(connect, port, blocking), compact)
 
 
+class Adder:
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    def add(self, row: Columns) -> None:
+        self._connection.xadd(STREAM, {FIELD: np.array(tuple(row.values()), ROW).tobytes()})
+
+    def drain(self) -> Columns:
+        entries = self._connection.xrange(STREAM)
+        self._connection.xtrim(STREAM, maxlen=0, approximate=False)
+        rows = np.frombuffer(b"".join(fields[FIELD] for _, fields in entries), ROW)
+        return {name: rows[name] for name in NAMES}
+
+
 @contextmanager
-def running(command: str, folder: Path) -> Iterator[int]:
+def adding(folder: Path, command: str) -> Iterator[Adder]:
+    with running(command, folder, "everysec") as port, valkey.Valkey(HOST, port) as connection:
+        yield Adder(connection)
+
+
+@contextmanager
+def running(command: str, folder: Path, syncs: str = "always") -> Iterator[int]:
     """Yield the port of a new server, once that listens."""
     if shutil.which(command) is None:
         raise NotMeasured(
@@ -100,7 +120,7 @@ def running(command: str, folder: Path) -> Iterator[int]:
         "dir": str(folder),
         "logfile": str(log),
         "appendonly": "yes",
-        "appendfsync": "always",
+        "appendfsync": syncs,
         # Ours takes no snapshot during a round either.
         "save": "",
         "auto-aof-rewrite-percentage": "0",
