@@ -24,7 +24,7 @@ LIBRARIES = {
     "aionet": Library("ours"),
     "aionet, recv_many": Library("ours", receiving={"many": True}),
     "aionet, TLS": Library("ours_tls"),
-    "aionet on uvloop": Library("ours", ["uvloop"], "uvloop"),
+    "aionet on uvloop": Library("ours", loop="uvloop"),
     "zmq.asyncio": Library("zmq_asyncio", ["pyzmq"]),
     "blocking pyzmq": Library("zmq_blocking", ["pyzmq"]),
     "asyncio streams": Library("streams"),
