@@ -137,7 +137,8 @@ def unshared(value):
         return tuple([unshared(part) for part in <tuple>value])
     if type(value) is dict:
         return {key: unshared(part) for key, part in (<dict>value).items()}
-    return value.clone() if is_tensor(value) else value
+    is_plain = value is None or type(value) in (int, str, bool, float)
+    return value.clone() if not is_plain and is_tensor(value) else value
 
 
 cdef _Loan _unsent_draft(Segment segment, cnp.ndarray array):

@@ -180,7 +180,8 @@ async def test_client_that_stops_reading_is_owed_little_and_holds_up_nobody():
     ):
         for number in range(200):
             await channel.send(("call", number, "sample", ("t", 1, True, True, 1 << 30)))
-        await channel.flush()
+        # Not `flush`, whose acknowledgement may be behind an answer that nobody reads.
+        await until(lambda: any(each.channel.parser.received == 200 for each in server._sessions))
         for _ in range(20):
             await client.get("t", [0])
         assert table.rows_sampled <= 4
