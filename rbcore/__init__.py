@@ -4,6 +4,7 @@ from rbcore._batch import Batch
 from rbcore._buffer import ReplayBuffer, TransitionBuffer
 from rbcore._deque_buffer import DequeBuffer
 from rbcore._errors import NotEnoughData, SchemaError, SnapshotError
+from rbcore._rows.ragged import Ragged
 from rbcore._samplers.heap import MaxHeap, MinHeap
 from rbcore._samplers.ordered import Fifo, Lifo
 from rbcore._samplers.prioritized import Prioritized
@@ -23,6 +24,7 @@ __all__ = [
     "MinHeap",
     "NotEnoughData",
     "Prioritized",
+    "Ragged",
     "ReplayBuffer",
     "SchemaError",
     "SnapshotError",

@@ -14,16 +14,18 @@ _ENDINGS = {"done", "dones", "terminated", "truncated", "discounts"}
 class Batch(Mapping[str, Any]):
     """Rows from a buffer: a mapping from each field to a C-contiguous array that the caller owns.
 
-    A nested field is a dict of such arrays. As for any mapping, `len` counts the fields.
+    A nested field is a dict of such arrays. One whose length varies is a `Ragged`, and `str` and
+    `bytes` are lists. As for any mapping, `len` counts the fields.
 
     Attributes:
         ids: each row's id, for `update_priorities`, `get`, `update` and `delete`.
         weights: each row's importance weight; all 1 unless rows were drawn by priority.
             Windows have one weight each.
         mask: for windows, true where there is a row and false in the padding. Otherwise None.
+        streams: for steps from `scan`, the stream of each. Otherwise None.
     """
 
-    __slots__ = ("_columns", "ids", "mask", "weights")
+    __slots__ = ("_columns", "ids", "mask", "streams", "weights")
 
     def __init__(
         self,
@@ -31,11 +33,14 @@ class Batch(Mapping[str, Any]):
         ids: NDArray[np.int64],
         weights: NDArray[np.float32],
         mask: NDArray[np.bool_] | None = None,
+        *,
+        streams: NDArray[np.int64] | None = None,
     ) -> None:
         self._columns = columns
         self.ids = ids
         self.weights = weights
         self.mask = mask
+        self.streams = streams
 
     def __getitem__(self, field: str) -> Any:
         try:
