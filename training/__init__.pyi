@@ -6,7 +6,7 @@ from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, 
 from ._metrics.recorder import ErrorRecorder
 from ._recipes import load_policy
 from ._trainer.trainer import Trainer
-from .sources._replay import ReplayLoader
+from .sources._replay import MixedLoader, ReplayLoader
 
 __all__ = [
     "AUC",
@@ -21,6 +21,7 @@ __all__ = [
     "LogLoss",
     "Mean",
     "Metric",
+    "MixedLoader",
     "NonFiniteError",
     "RankError",
     "ReplayLoader",

@@ -9,12 +9,14 @@ from training._metrics.base import Outputs
 def count_rows(batch: Any, outputs: Outputs) -> float:
     if (rows := outputs.get("rows")) is not None:
         return float(rows)
+    if (known := _known_rows(batch)) is not None:
+        return float(known)
     return float(next(_lengths(batch), 0) or next(_lengths(outputs), 1))
 
 
 def doubt_about_rows(batch: Any, outputs: Outputs) -> str | None:
     """Say why `count_rows` is a guess, if it is one."""
-    if outputs.get("rows") is not None:
+    if outputs.get("rows") is not None or _known_rows(batch) is not None:
         return None
     lengths = set(_lengths(batch))
     if len(lengths) > 1:
@@ -23,6 +25,11 @@ def doubt_about_rows(batch: Any, outputs: Outputs) -> str | None:
     if lengths or (type(stated) is int and stated == count_rows(batch, outputs)):
         return None
     return "a batch has no array to count by"
+
+
+def _known_rows(batch: Any) -> int | None:
+    """Return the count that a replay batch states, if its fields are not all arrays."""
+    return batch._row_count if hasattr(type(batch), "_row_count") else None
 
 
 def _lengths(value: Any) -> Iterator[int]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rbcore import Ragged
 from training._errors import SetupError
 from training._metrics.base import Outputs
 
@@ -78,6 +79,8 @@ def finish_reading(outputs: Outputs) -> None:
 
 def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
     """Apply `convert` to all within `value` that has a `to` method, and keep every type."""
+    if isinstance(value, Ragged):
+        return Ragged(_converted(value.values, convert), _converted(value.offsets, convert))
     if callable(getattr(value, "to", None)):
         return convert(value)
     if isinstance(value, list | tuple):

@@ -2,5 +2,6 @@
 
 from training.sources._replay.batch import ReplayBatch
 from training.sources._replay.loader import ReplayLoader
+from training.sources._replay.mixed import MixedLoader
 
-__all__ = ["ReplayBatch", "ReplayLoader"]
+__all__ = ["MixedLoader", "ReplayBatch", "ReplayLoader"]

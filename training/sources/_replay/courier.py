@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aionet._internal import Tasks, get_logger
 from rbcore._internal import Holder
 from training._epochs.thread import RunThread
-
-Ids = NDArray[np.int64]
+from training.sources._replay.batch import Ids
 
 _PATIENCE_SECONDS = 5.0
 

@@ -2,19 +2,17 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Literal
-
-import numpy as np
-from numpy.typing import NDArray
 
 from rbcore import ReplayBuffer, TransitionBuffer
 from rbcore._internal import Holder
 from rbcore.service import BlockingReplayClient, ReplayClient, Table
 from training._epochs.supplies import RunFacts, Supply
 from training._errors import SetupError, SetupTypeError, whole_number
-from training.sources._replay.batch import ReplayBatch, as_batch, one_for_each_row
+from training.sources._replay.batch import Ids, Priorities, ReplayBatch, as_batch, pair_with_ids
 from training.sources._replay.supplies import CheckpointSupply, Order, StepSupply
+from training.sources._replay.windows import WindowHolder, check_windows
 
 _SERVED = (Table, ReplayClient, BlockingReplayClient)
 
@@ -30,9 +28,13 @@ class ReplayLoader:
     not use. It samples instead outside a runner, from a server that is too old to lease, and from
     a queue that is too small for every rank's `prefetch + accumulate` batches and one more.
 
+    With `length` it draws windows, as the source's `sample_windows` does, and gives `batch.mask`.
+    The step then returns one priority for each window, which goes to `batch.ids[:, burn_in]`.
+    Windows are never leased.
+
     Args:
         source: a buffer, a `Table`, a `ReplayClient` or a `BlockingReplayClient`.
-        batch_size: the rows in each batch.
+        batch_size: the rows in each batch, or the windows.
         batches: the batches in each epoch.
         table: the table's name, for a client.
         beta: the exponent of the importance weights, or a function that gives it from the
@@ -41,6 +43,12 @@ class ReplayLoader:
             With "checkpoint", once a checkpoint has that step, so that each row is in the final
             model exactly once, whatever is killed. That needs a `run_dir`, and a journalled queue
             without `lease=` that holds what all ranks take between two checkpoints.
+        length: the rows in each window, after those of `burn_in`. None draws single rows.
+        by: the integer field whose value a window's rows share; a tuple of keys if it is nested.
+            A `TransitionBuffer` knows its episodes, and takes none.
+        pad: let a window run past its episode's end, where it has zeros and `mask` is false.
+        stride: windows start at every this many rows of an episode.
+        burn_in: how many earlier rows come first. Before the episode's start they are padding.
 
     Raises:
         SetupError: the arguments do not fit together.
@@ -55,6 +63,11 @@ class ReplayLoader:
         table: str | None = None,
         beta: float | Callable[[int], float] = 0.4,
         ack: Literal["step", "checkpoint"] = "step",
+        length: int | None = None,
+        by: str | tuple[str, ...] | None = None,
+        pad: bool = False,
+        stride: int = 1,
+        burn_in: int = 0,
     ) -> None:
         kind = type(source).__name__
         if not (hasattr(source, "sample") and hasattr(source, "update_priorities")):
@@ -72,6 +85,9 @@ class ReplayLoader:
             raise SetupError(
                 f'ack="checkpoint" needs a Table or a client, and the source is a {kind}.'
             )
+        self._windows = check_windows(length, by, pad, stride, burn_in)
+        if length is not None:
+            _check_source_of_windows(source, by, ack)
         self._ack = ack
         self._source: Any = source
         self._table = () if table is None else (table,)
@@ -120,11 +136,15 @@ class ReplayLoader:
         return beta
 
     def _sample(self) -> Any:
-        return self._source.sample(*self._table, self._batch_size, beta=self._next_beta())
+        windows = self._windows
+        draw = self._source.sample if windows.length is None else self._source.sample_windows
+        return draw(*self._table, self._batch_size, beta=self._next_beta(), **windows.options)
 
-    def _write_back(self, batch: ReplayBatch, priorities: NDArray[np.float64]) -> Any:
-        priorities = one_for_each_row(batch, priorities)
-        return self._source.update_priorities(*self._table, batch.ids, priorities)
+    def _write_back(self, batch: ReplayBatch, priorities: Priorities) -> Any:
+        return self._prioritize(*pair_with_ids(batch, priorities, self._windows.burn_in))
+
+    def _prioritize(self, ids: Ids, priorities: Priorities) -> Any:
+        return self._source.update_priorities(*self._table, ids, priorities)
 
     def _refuse_checkpoint_acks(self) -> None:
         if self._ack == "checkpoint":
@@ -134,21 +154,29 @@ class ReplayLoader:
             )
 
     def _holder(self) -> Holder:
-        return Holder(self._source, self._table[0] if self._table else None)
+        table = self._table[0] if self._table else None
+        if self._windows.length is None:
+            return Holder(self._source, table)
+        return WindowHolder(self._source, table, self._windows)
 
-    def _supply(self, run: RunFacts) -> Supply:
+    @property
+    def _is_plain(self) -> bool:
+        """A subclass that iterates in its own way need not give one batch for each draw."""
         kind = type(self)
-        # A subclass that iterates in its own way need not give one batch for each draw.
-        is_plain = (kind.__iter__, kind.__aiter__) == (
-            ReplayLoader.__iter__,
-            ReplayLoader.__aiter__,
-        )
-        if not (is_plain and isinstance(self._source, _SERVED)):
+        return (kind.__iter__, kind.__aiter__) == (ReplayLoader.__iter__, ReplayLoader.__aiter__)
+
+    @property
+    def _is_served(self) -> bool:
+        return isinstance(self._source, _SERVED)
+
+    def _supply(self, run: RunFacts, mix: Sequence["ReplayLoader"] = ()) -> Supply:
+        if not (self._is_plain and self._is_served):
             return Supply(self)
         order = Order(
             batch_size=self._batch_size,
+            burn_in=self._windows.burn_in,
             draws=self._draws,
-            room=self._room(run),
+            room=self._room(run, mix or [self]),
             prefetches_samples=not self._in_memory,
             next_beta=self._next_beta,
             set_epoch=self.set_epoch,
@@ -157,19 +185,40 @@ class ReplayLoader:
         supply = CheckpointSupply if self._ack == "checkpoint" else StepSupply
         return supply(self._holder(), order, run.thread)
 
-    def _room(self, run: RunFacts) -> int:
+    def _room(self, run: RunFacts, mix: Sequence["ReplayLoader"]) -> int:
         """Return the most rows of this table that the run can need at once."""
-        if self._ack == "step":
-            return self._own_room(run)
-        loaders = (each for each in run.loaders if isinstance(each, ReplayLoader))
+        loaders = mix if self._ack == "step" else _replay_loaders(run.loaders)
         sharing = (e for e in loaders if e._source is self._source and e._table == self._table)
         return sum(each._own_room(run) for each in sharing)
 
     def _own_room(self, run: RunFacts) -> int:
-        group = run.accumulate if self is run.trained else 1
+        group = run.accumulate if any(self is e for e in _replay_loaders([run.trained])) else 1
         if self._ack == "step":
             return (run.ranks * (run.prefetch + group) + 1) * self._batch_size
         batches = self._batches
         if self is run.trained and run.checkpoint_every_steps is not None:
             batches = min(batches, run.checkpoint_every_steps * group + run.prefetch)
         return run.ranks * batches * self._batch_size
+
+
+def _replay_loaders(loaders: Sequence[object]) -> list[ReplayLoader]:
+    """Return the `ReplayLoader`s among these, and within any `MixedLoader`."""
+    found: list[ReplayLoader] = []
+    for loader in loaders:
+        if isinstance(loader, ReplayLoader):
+            found.append(loader)
+        elif hasattr(type(loader), "_supply"):
+            found += getattr(loader, "_parts", ())
+    return found
+
+
+def _check_source_of_windows(source: object, by: object, ack: str) -> None:
+    if ack == "checkpoint":
+        raise SetupError(
+            'ack="checkpoint" needs leases, and windows are not leased. Leave out length= or ack=.'
+        )
+    buffer = source.buffer if isinstance(source, Table) else source
+    if isinstance(buffer, ReplayBuffer) and by is None:
+        raise SetupError("windows of a ReplayBuffer need by=, the field that names an episode.")
+    if isinstance(buffer, TransitionBuffer) and by is not None:
+        raise SetupError("a TransitionBuffer knows its own episodes. Leave out by=.")

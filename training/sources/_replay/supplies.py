@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from aionet._internal import get_logger
 from rbcore import Batch
@@ -15,8 +14,8 @@ from rbcore._internal import Holder
 from training._epochs.supplies import Supply
 from training._epochs.thread import RunThread
 from training._errors import SetupError
-from training.sources._replay.batch import ReplayBatch, as_batch, one_for_each_row
-from training.sources._replay.courier import Courier, Ids
+from training.sources._replay.batch import Ids, Priorities, ReplayBatch, as_batch, pair_with_ids
+from training.sources._replay.courier import Courier
 
 T = TypeVar("T")
 
@@ -28,6 +27,7 @@ class Order:
     """What a loader wants from its table."""
 
     batch_size: int
+    burn_in: int
     draws: Callable[[], range]
     room: int
     """The size of queue in which the run's leases cannot block each other."""
@@ -73,8 +73,11 @@ class _TableSupply(Supply):
         self._unended.append(batch.ids.copy())  # The step may do anything to its own.
         return batch
 
-    def _write_back(self, batch: ReplayBatch, priorities: NDArray[np.float64]) -> Awaitable[None]:
-        return self._holder.update_priorities(batch.ids, one_for_each_row(batch, priorities))
+    def _write_back(self, batch: ReplayBatch, priorities: Priorities) -> Awaitable[None]:
+        return self._prioritize(*pair_with_ids(batch, priorities, self._order.burn_in))
+
+    def _prioritize(self, ids: Ids, priorities: Priorities) -> Awaitable[None]:
+        return self._holder.update_priorities(ids, priorities)
 
     def _release_unended(self) -> None:
         self._courier.send(release=list(self._unended))
