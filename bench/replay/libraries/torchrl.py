@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDict  # type: ignore[import-not-found]
+from tensordict import TensorDict  # type: ignore[import-not-found, unused-ignore]
 from torchrl import data  # type: ignore[import-not-found]
 
 from bench.replay.libraries import call_with_each
