@@ -45,18 +45,28 @@ class VectorRecorder:
         """Reset the environments, and return their observations and info.
 
         `options={"reset_mask": mask}` resets only some. An unfinished episode counts as truncated.
+        So do the others, if the environment ignores the mask and resets them all.
         """
         mask = np.array((options or {}).get("reset_mask", np.ones(self._count)), bool)
         if self._obs is None and not mask.all():
             raise RuntimeError("call the recorder's reset() without a reset_mask first.")
         before, self._obs = self._obs, None
         # Gymnasium removes the mask from the dict that it is given.
-        obs, info = self._envs.reset(seed=seed, options=None if options is None else dict(options))
+        given = None if options is None else dict(options)
+        obs, info = self._envs.reset(seed=seed, options=given)
         after = _copy(obs, self._envs.single_observation_space)
+        restarted = mask
         if not mask.all():
-            _assign(after, ~mask, _select(before, ~mask))
+            kept = _select(before, ~mask)
+            if "reset_mask" not in (given or {}) or _is_same(kept, _select(after, ~mask)):
+                _assign(after, ~mask, kept)
+            else:
+                # The mask was ignored, or a wrapper changed the observations. As it may be either,
+                # an environment that had ended still gives no row for its next step.
+                restarted = np.ones_like(mask)
         # On its old stream, an episode that starts where the last one stopped would continue it.
-        self._streams = np.where(mask & ~self._ended, _new_streams(self._count), self._streams)
+        cut = restarted & ~self._ended
+        self._streams = np.where(cut, _new_streams(self._count), self._streams)
         self._ended &= ~mask
         self._obs = after
         return obs, info
@@ -154,6 +164,12 @@ def _select(columns: Any, where: Any) -> Any:
     if isinstance(columns, Mapping):
         return {key: _select(column, where) for key, column in columns.items()}
     return np.asarray(columns)[where]
+
+
+def _is_same(columns: Any, others: Any) -> bool:
+    if isinstance(columns, Mapping):
+        return all(_is_same(column, others[key]) for key, column in columns.items())
+    return np.array_equal(columns, others, equal_nan=columns.dtype.kind in "fc")
 
 
 def _assign(columns: Any, where: Any, values: Any) -> None:

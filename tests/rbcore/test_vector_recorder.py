@@ -137,6 +137,25 @@ def test_a_natively_vectorised_environment_is_recorded_through_wrappers():
     assert (batch["discount"] == 0).sum() == ends > 0
 
 
+@pytest.mark.parametrize("chance", [0, 0.1])
+def test_an_environment_that_ignores_the_reset_mask_gives_no_impossible_row(chance):
+    buffer = rbcore.TransitionBuffer(2000)
+    recorder = rbcore.VectorRecorder(buffer, gym.make_vec("CartPole-v1", 4))
+    recorder.reset(seed=0)
+    random, resets = np.random.default_rng(0), 0
+    for _ in range(500):
+        _, _, terminated, truncated, _ = recorder.step(random.integers(2, size=4))
+        mask = random.random(4) < chance if chance else terminated | truncated
+        if mask.any():
+            recorder.reset(options={"reset_mask": mask})
+            resets += 1
+    assert resets > 20
+    assert len(buffer) > 1900 if chance else len(buffer) == 2000
+    batch = buffer.get(range(len(buffer)))
+    moved = batch["obs"][:, ::2] + 0.02 * batch["obs"][:, 1::2]  # one step of Euler's method
+    np.testing.assert_allclose(batch["next_obs"][:, ::2], moved, atol=1e-6)
+
+
 def test_misuse_is_refused_before_anything_is_stepped():
     buffer = rbcore.TransitionBuffer(10)
     with make((0, 1), (50, 9), autoreset_mode=AutoresetMode.DISABLED) as envs:

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from functools import partial
 
 from training._errors import InputError
+from training.sources.timesplit._encodings import encoding_fault
 from training.sources.timesplit._notation import expand_ranges
 
 _MAX_LINE_BYTES = 1 << 20
@@ -76,7 +77,10 @@ def execute(arguments: argparse.Namespace) -> int:
     # Its own buffer: PYTHONUNBUFFERED would cost a system call a line.
     with open(sys.stdout.fileno(), "wb", 1 << 16, closefd=False) as output:
         for number, line in enumerate(lines, 1):
-            line = line.removeprefix(codecs.BOM_UTF8) if number == 1 else line
+            if number == 1:
+                if fault := encoding_fault(line):
+                    raise InputError(f"standard input: {fault}.")
+                line = line.removeprefix(codecs.BOM_UTF8)
             try:
                 output.write(_convert(line, arguments.slots, arguments.form, absent))
             except InputError as error:

@@ -4,6 +4,7 @@ msgspec checks each value against its field's type and limits. Only the wording 
 """
 
 import dataclasses
+import re
 import tomllib
 import types
 import typing
@@ -19,6 +20,8 @@ from training._text import decoded
 T = TypeVar("T")
 
 _MAX_FILE_BYTES = 1 << 20
+_SHOWN_CHARACTERS = 60  # on each side of a fault
+_SECRET = re.compile("secret|token|passw|key|credential|ugi", re.IGNORECASE)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 # What msgspec calls each limit.
 _LIMITS = {"at_least": "ge", "above": "gt", "at_most": "le"}
@@ -57,10 +60,33 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Parse a settings file."""
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{str(path)!r} is not valid TOML: {error}.") from None
+        shown = _faulty_line(text, str(error))
+        raise InputError(f"{str(path)!r} is not valid TOML: {error}.{shown}") from None
+
+
+def _faulty_line(text: str, error: str) -> str:
+    """Show the line that an error names, escaped: a pasted character may look like a plain one."""
+    place = re.search(r"at line (\d+), column (\d+)\)$", error)
+    lines = text.split("\n")
+    line = lines[int(place[1]) - 1] if place else lines[-1]
+    column = int(place[2]) if place else len(line)
+    if secret := _SECRET.search(line):
+        name, equals, value = line[secret.end() :].partition("=")
+        hidden = name + equals + _starred(value) if equals else _starred(name)
+        line = line[: secret.end()] + hidden
+    part = line[max(0, column - _SHOWN_CHARACTERS) : column + _SHOWN_CHARACTERS]
+    if not part.strip(" \t"):
+        return ""
+    advice = "" if part.isascii() else " Outside text, use only plain spaces, quotes and hyphens."
+    return f" The line has {part!a}.{advice}"
+
+
+def _starred(text: str) -> str:
+    return re.sub(r"\w", "*", text)
 
 
 def apply(settings: T, values: Mapping[str, object], source: str, prefix: str = "") -> T:

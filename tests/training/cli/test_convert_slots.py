@@ -150,3 +150,10 @@ def test_rows_that_end_in_carriage_returns_are_not_joined_into_one():
     run = convert(b"a:1 b:2\ra:3 b:4\r", "--slots", "a,b")
     assert (run.returncode, run.stdout) == (2, b"")
     assert b"line 1: a carriage return" in run.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_a_log_in_utf_16_is_said_not_to_be_utf_8(encoding):
+    done = convert("click:1 1:5\r\nclick:0 1:6\r\n".encode(encoding), "--slots", "click,1")
+    assert (done.returncode, done.stdout) == (2, b"")
+    assert b"not UTF-8 text" in done.stderr

@@ -80,3 +80,23 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path, contents, message)
     path.write_bytes(contents)
     with pytest.raises(InputError, match=rf"mine\.toml.*{message}"):
         read_toml(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("actors =\u00a03", r"'actors =\xa03'. Outside text, use only plain spaces"),
+        ("env = \u201cPong\u201d", r"'env = \u201cPong\u201d'"),
+        ("goal = \u2212200", r"'goal = \u2212200'"),
+        ("\u200bseed = 1", r"'\u200bseed = 1'"),
+        ("secret = \u201chunter2\u201d", r"'secret = \u201c*******\u201d'"),
+        ("seed =", "'seed ='."),
+    ],
+)
+@pytest.mark.parametrize("ending", ["", "\r\ngamma = 1\r\n"])
+def test_a_line_that_is_not_toml_is_shown_escaped(tmp_path, line, shown, ending):
+    path = tmp_path / "mine.toml"
+    path.write_bytes(f"# one\u2028line\r\n{line}{ending}".encode())
+    with pytest.raises(InputError) as caught:
+        read_toml(path)
+    assert f"The line has {shown}" in str(caught.value)

@@ -156,14 +156,20 @@ class TimeSplitDataset:
         is_local = self._settings.protocol == "file"
         paths = self._settings.done_files(request)
         for number, path in enumerate(paths, 1):
-            wait.awaited = (
+            wait.awaited = awaited = (
                 f"waiting for {shown(path)}, done-file {number} of {len(paths)} in {request}"
             )
             began = time.monotonic()
             next_reminder = 0.0
             while not self._storage.exists(path, stop):
                 if (waited := time.monotonic() - began) >= next_reminder:
-                    _log.info("waiting for a done-file", path=path, waited_seconds=round(waited))
+                    facts: dict[str, Any] = {"path": path, "waited_seconds": round(waited)}
+                    if fault := self._storage.root_fault(stop):
+                        facts["cause"] = fault
+                    wait.awaited = f"{awaited}; {fault}" if fault else awaited
+                    # On a disk, the producer may just not have made the folder yet.
+                    log = _log.warning if fault and not is_local else _log.info
+                    log("waiting for a done-file", **facts)
                     next_reminder = waited + _REMINDER_SECONDS
                 stop.wait(_LOCAL_POLL_SECONDS if is_local else _REMOTE_POLL_SECONDS)
 

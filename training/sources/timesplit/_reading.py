@@ -15,6 +15,7 @@ from typing import IO, cast
 from aionet._internal import get_logger
 from training._errors import DataError
 from training.sources._threads import Stop
+from training.sources.timesplit._encodings import encoding_fault
 from training.sources.timesplit._parser import SlotFormatError
 from training.sources.timesplit._settings import DatasetSettings
 from training.sources.timesplit._slots import SlotBatch, SlotParser
@@ -70,7 +71,9 @@ def _unpacked(file: OpenFile) -> Generator[bytes, None, None]:
 def _parsed(text: Iterator[bytes], settings: DatasetSettings) -> Iterator[SlotBatch]:
     parser = SlotParser(settings.slots)
     unreported_bytes = 0
-    for chunk in text:
+    for number, chunk in enumerate(text):
+        if number == 0 and (fault := encoding_fault(chunk)):
+            raise SlotFormatError(1, None, fault)
         parser.feed(chunk)
         unreported_bytes += len(chunk)
         if settings.streams and unreported_bytes >= _CHUNK_BYTES:

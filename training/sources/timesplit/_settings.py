@@ -90,6 +90,12 @@ class DatasetSettings:
             )
         return folders
 
+    @property
+    def done_root(self) -> str:
+        """The deepest folder that holds every done-file."""
+        folder, slash, _ = self.data_donefile.partition("%")[0].rpartition("/")
+        return folder + slash or "."
+
     def check_other_day(self, begin: datetime, first: datetime) -> None:
         """A template without a whole date is fine until it gives an earlier day's folder again."""
         earlier = datetime.combine(first.date(), begin.time())
@@ -238,7 +244,9 @@ def _hdfs_options(fs_name: str, fs_ugi: str) -> dict[str, Any]:
             host = None
         if not host or address.scheme != "hdfs":
             raise SetupError(f"fs_name must look like 'hdfs://host:port', not {fs_name!r}.")
-        options |= {"host": host, "port": port or 0}
+        # `hostname` is in lower case, but Hadoop looks a name service up as it is written.
+        written = address.netloc.rpartition("@")[2].removeprefix("[")
+        options |= {"host": written[: len(host)], "port": port or 0}
     if fs_ugi:
         options |= {"user": fs_ugi.partition(",")[0], "extra_conf": {"hadoop.job.ugi": fs_ugi}}
     return options

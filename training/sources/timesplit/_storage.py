@@ -69,6 +69,24 @@ class LogStorage:
             return False
         return True
 
+    def root_fault(self, stop: Stop) -> str | None:
+        """Say why the folder above all done-files cannot be listed, if it cannot.
+
+        Arrow reports an HDFS that is down, or that refuses, as a file that is not found.
+        """
+        if self._filesystem().async_impl:  # An object store raises those, and has no folders.
+            return None
+        root = self._settings.done_root
+        try:
+            with _naming(root):
+                self._call(stop, "ls", root)
+        except OSError as error:
+            return (
+                f"the root cannot be listed either ({error}). "
+                "Check data_path, and that the storage is up and lets this user read"
+            )
+        return None
+
     def files(self, request: WindowRequest, is_ready: bool, stop: Stop) -> list[str]:
         """Return the node's share of the window's files, by partition and then by name."""
         done_names = {posixpath.basename(path) for path in self._settings.done_files(request)}

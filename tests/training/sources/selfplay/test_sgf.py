@@ -200,6 +200,47 @@ def test_the_written_form_is_stable():
     )
 
 
+def test_numbers_are_written_as_sgf_has_them(save):
+    numbers = {"values": [3e-05, np.nan], "rewards": [-2.5e7, np.inf]}
+    visits = [[1e-7, 0, 0, 2e10, 0], [0] * 5]
+    text = format_game(2, 1e-5, [0, 4], result=1e6, visits=visits, **numbers)
+    assert text.endswith(
+        "KM[0.00001]RE[B+1000000];B[aa]P[2:0.0000001,1:20000000000]V[0.00003]R[-25000000];W[])\n"
+    )
+    [game] = read_games(save(text))
+    np.testing.assert_array_equal(game.values, np.float32([3e-05, np.nan]))
+    np.testing.assert_array_equal(game.visits(), np.float32(visits))
+
+
+@pytest.mark.parametrize(
+    ("record", "black"),
+    [
+        ("SZ[19]HA[4];W[qf];B[nc];W[fq]", "dd dp nc pd pp"),
+        ("HA[2];W[qf]", "dp pd"),
+        ("HA[3];W[qf]", "dd dp pd"),
+        ("HA[3];W[dd]", "dp pd pp"),
+        ("HA[5];W[qf]", "dd dp jj pd pp"),
+        ("HA[6];W[qf]", "dd dj dp pd pj pp"),
+        ("HA[9];W[qf]", "dd dj dp jd jj jp pd pj pp"),
+        ("SZ[13]HA[2];W[aa]", "dj jd"),
+        ("SZ[9]HA[5];W[aa]", "cc cg ee gc gg"),
+        ("HA[2]AB[aa][bb];W[qf]", "aa bb"),
+        ("HA[2];B[aa];B[bb];W[qf]", "aa bb"),
+        ("HA[2];W[pd]", ""),
+        *((f"{root};W[aa]", "") for root in ["HA[1]", "HA[25]", "HA[x]", "SZ[5]HA[2]"]),
+    ],
+)
+def test_a_handicap_without_its_stones_takes_the_fixed_points(save, record, black):
+    [game] = read_games(save(f"(;GM[1]{record})"))
+    stones = np.argwhere(game.final_board().T == 1) + ord("a")
+    assert [bytes(stone).decode() for stone in stones.tolist()] == black.split()
+
+
+@pytest.mark.parametrize("written", [750, 375])
+def test_komi_is_read_as_written(save, written):
+    assert read_games(save(f"(;GM[1]AP[foxwq]KM[{written}];B[aa])"))[0].komi == written
+
+
 @pytest.mark.parametrize(("size", "result"), [(2, 1), (5, -1), (19, 0), (25, None)])
 def test_written_games_read_back(save, size, result):
     moves = random.Random(size).sample(range(size**2 + 1), size**2 + 1)

@@ -150,3 +150,18 @@ async def test_a_broken_link_is_not_passed_over(tmp_path):
     (write(tmp_path, "0000", {"part-0": [1]}) / "part-1").symlink_to(tmp_path / "gone")
     with pytest.raises(FileNotFoundError, match="0000/part-1"):
         await read(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+async def test_a_wide_encoding_is_named_and_a_converter_can_mend_it(tmp_path, encoding):
+    write(tmp_path, "0000", {"part": CLEAN.decode().replace("\n", "\r\n").encode(encoding)})
+    with pytest.raises(DataError, match="part, line 1: it is not UTF-8 text"):
+        await read(tmp_path)
+    command = f"iconv -f {encoding.replace('-le', 'le').replace('-be', 'be')} -t utf-8"
+    assert await read(tmp_path, data_converter=command) == [1, 2, 3]
+
+
+async def test_gzip_under_a_plain_name_is_named(tmp_path):
+    write(tmp_path, "0000", {"part": PACKED})
+    with pytest.raises(DataError, match="looks like gzip"):
+        await read(tmp_path)

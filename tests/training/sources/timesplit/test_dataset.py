@@ -9,7 +9,9 @@ import weakref
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.memory import MemoryFileSystem
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import training
 from tests.training.sources.timesplit.logs import (
@@ -233,15 +235,42 @@ async def test_fs_name_and_fs_ugi_become_the_hdfs_settings(monkeypatch, path):
             opened_with.update(options)
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", {"hdfs": Recording}.get)
-    logs = dataset(path, fs_name="hdfs://namenode:9000", fs_ugi="reader,secret")
+    logs = dataset(path, fs_name="hdfs://ProdCluster:9000", fs_ugi="reader,secret")
     assert not await logs.check_ready("20260101", 5)
     assert opened_with == {
-        "host": "namenode",
+        "host": "ProdCluster",
         "port": 9000,
         "user": "reader",
         "extra_conf": {"hadoop.job.ugi": "reader,secret"},
         "use_listings_cache": False,
     }
+
+
+@pytest.mark.parametrize("is_up", [True, False])
+async def test_a_wait_on_hdfs_says_when_the_root_cannot_be_listed(
+    monkeypatch, tmp_path, caplog, is_up
+):
+    class Arrow(ArrowFSWrapper):
+        """Arrow's own file system, on a disk. It too calls whatever it cannot reach not found."""
+
+        cachable = False
+
+        def __init__(self, **options):
+            super().__init__(SubTreeFileSystem(str(tmp_path), LocalFileSystem()))
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path).lstrip("/")
+
+    if is_up:
+        (tmp_path / "logs").mkdir()
+    monkeypatch.setattr(fsspec, "get_filesystem_class", {"hdfs": Arrow}.get)
+    caplog.set_level(logging.INFO)
+    async with dataset("hdfs:///logs") as logs:
+        message = await time_out(logs, params(), lambda _: "waiting for a done" in caplog.text)
+    assert "done-file 1 of 1" in message
+    assert ("cannot be listed either (cannot read hdfs:///logs/" in caplog.text) != is_up
+    assert ("WARNING" in caplog.text) != is_up
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The main line of one Go record: as it is read, and as self-play writes it."""
 
+import math
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import groupby
 from operator import itemgetter
 
@@ -108,9 +110,12 @@ def format_game(
             raise ValueError(f"visits must have a row for each of the {len(played)} moves")
     for name, numbers in (("V", values), ("R", rewards)):
         if numbers is not None:
-            columns.append([f"{name}[{number:.6g}]" for number in np.asarray(numbers).tolist()])
+            columns.append(
+                [_real_property(name, number) for number in np.asarray(numbers).tolist()]
+            )
     nodes = "".join(map("".join, zip(*columns, strict=True)))
-    return f"(;GM[1]FF[4]CA[UTF-8]SZ[{size}]KM[{komi:g}]{_result_property(result)}{nodes})\n"
+    root = f"SZ[{size}]{_real_property('KM', komi)}{_result_property(result)}"
+    return f"(;GM[1]FF[4]CA[UTF-8]{root}{nodes})\n"
 
 
 def _check_forms(
@@ -142,7 +147,7 @@ def _visit_properties(visits: ArrayLike, size: int) -> list[str]:
     if table.shape[1:] != (len(ids),) or not (np.isfinite(table) & (table >= 0)).all():
         raise ValueError(f"visits must have {len(ids)} finite counts for each move, none negative")
     rows = (
-        ",".join([f"{ids[move]}:{count:.9g}" for move, count in enumerate(row) if count])
+        ",".join([f"{ids[move]}:{_real(count, 9)}" for move, count in enumerate(row) if count])
         for row in table.tolist()
     )
     return [f"P[{row}]" if row else "" for row in rows]
@@ -151,4 +156,14 @@ def _visit_properties(visits: ArrayLike, size: int) -> list[str]:
 def _result_property(result: float | None) -> str:
     if result is None:
         return ""
-    return f"RE[{'B' if result > 0 else 'W'}+{abs(result):g}]" if result else "RE[0]"
+    return f"RE[{'B' if result > 0 else 'W'}+{_real(abs(result))}]" if result else "RE[0]"
+
+
+def _real_property(name: str, number: float) -> str:
+    return f"{name}[{_real(number)}]" if math.isfinite(number) else ""
+
+
+def _real(number: float, digits: int = 6) -> str:
+    """SGF's numbers have no exponent."""
+    text = f"{number:.{digits}g}"
+    return f"{Decimal(text):f}" if "e" in text else text

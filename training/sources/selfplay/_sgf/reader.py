@@ -1,5 +1,7 @@
 """Finds the games in a file, and says where each fault is."""
 
+import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from training._errors import DataError
 from training.sources.selfplay._sgf import properties
 from training.sources.selfplay._sgf.encoding import with_ascii_syntax
 from training.sources.selfplay._sgf.game import Game
+from training.sources.selfplay._sgf.handicap import handicap_layouts
 from training.sources.selfplay._sgf.properties import RecordError, parse_moves, parse_setup
 from training.sources.selfplay._sgf.search import parse_reals, parse_visits
 from training.sources.selfplay._sgf.tree import MainLine
@@ -135,5 +138,22 @@ def _build_game(line: MainLine, wanted_size: int | None) -> Game:
         values=parse_reals(line.values),
         rewards=parse_reals(line.rewards),
     )
+    if not len(points) and line.colors[:1] == [-1]:
+        for layout in handicap_layouts(line.header, size):
+            with contextlib.suppress(RecordError):  # a move shows that they stood elsewhere
+                return _checked(_with_black_stones(game, layout))
+    return _checked(game)
+
+
+def _with_black_stones(game: Game, points: list[int]) -> Game:
+    return dataclasses.replace(
+        game,
+        _setup_points=np.array(points, np.int16),
+        _setup_colors=np.ones(len(points), np.int8),
+        _setup_before=np.zeros(len(points), np.int32),
+    )
+
+
+def _checked(game: Game) -> Game:
     game.final_board()  # refuses a move onto a stone
     return game

@@ -30,6 +30,7 @@ cdef enum:
     AW = 0x4157
     FF = 0x4646
     GM = 0x474D
+    HA = 0x4841
     KM = 0x4B4D
     RE = 0x5245
     SZ = 0x535A
@@ -182,7 +183,7 @@ cdef class MainLine:
         if self.name == NO_NAME:
             return self.fail("a value has no property name; repair the record")
         self.after_text = self.name not in (B, W, P, V, R, AB, AW, AE, GM, KM, RE, SZ)
-        if self.keeping and not self.after_text:
+        if self.keeping and (not self.after_text or self.name == HA):
             self.keep(self.text[start:stop])
         return 0
 
