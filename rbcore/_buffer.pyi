@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from os import PathLike
 from typing import Any, Never, SupportsFloat, SupportsIndex
 
@@ -29,15 +29,20 @@ class ArrayBuffer:
         batch_size: int,
         *,
         length: int,
-        by: str | tuple[str, ...],
+        by: str | tuple[str, ...] | None = None,
         pad: bool = False,
         beta: float = 0.4,
         replace: bool = True,
+        stride: int = 1,
+        burn_in: int = 0,
     ) -> Batch: ...
     def sample_groups(
         self, count: int, *, by: str | tuple[str, ...], beta: float = 0.4, replace: bool = True
     ) -> list[Batch]: ...
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None: ...
+    def ids(self) -> NDArray[np.int64]: ...
+    def priorities(self, ids: ArrayLike) -> NDArray[np.float64]: ...
+    def scan(self, batch_size: int = 4096) -> Iterator[Batch]: ...
     def get(self, ids: ArrayLike) -> Batch: ...
     def update(self, ids: ArrayLike, columns: Mapping[str, Any]) -> None: ...
     def delete(self, ids: ArrayLike) -> None: ...
@@ -54,11 +59,12 @@ class ReplayBuffer(ArrayBuffer):
         schema: Mapping[str, Any] | None = None,
         max_uses: int | None = None,
         seed: int | None = None,
+        capacity_bytes: int | None = None,
+        compress: Collection[str | tuple[str, ...]] = (),
+        storage_dir: str | PathLike[str] | None = None,
     ) -> None: ...
     def add(self, row: Mapping[str, Any], *, priority: SupportsFloat | None = None) -> int: ...
-    def extend(
-        self, columns: Mapping[str, Any], *, priorities: ArrayLike | None = None
-    ) -> NDArray[np.int64]: ...
+    def extend(self, columns: Any, *, priorities: ArrayLike | None = None) -> NDArray[np.int64]: ...
 
 class TransitionBuffer(ArrayBuffer):
     def __init__(
@@ -72,6 +78,9 @@ class TransitionBuffer(ArrayBuffer):
         schema: Mapping[str, Any] | None = None,
         max_uses: int | None = None,
         seed: int | None = None,
+        capacity_bytes: int | None = None,
+        compress: Collection[str | tuple[str, ...]] = (),
+        storage_dir: str | PathLike[str] | None = None,
     ) -> None: ...
     @property
     def n_step(self) -> int: ...
@@ -88,14 +97,13 @@ class TransitionBuffer(ArrayBuffer):
     ) -> int: ...
     def extend(
         self,
-        columns: Mapping[str, Any],
+        columns: Any,
         *,
         priorities: ArrayLike | None = None,
         stream: ArrayLike = 0,
     ) -> NDArray[np.int64]: ...
 
-    # These only raise TypeError, so no call passes a type checker.
-    def sample_windows(self, batch_size: Never) -> Never: ...  # type: ignore[override]
+    # It only raises TypeError, so no call passes a type checker.
     def sample_groups(self, count: Never) -> Never: ...  # type: ignore[override]
 
 BUFFERS: dict[str, type[ArrayBuffer]]

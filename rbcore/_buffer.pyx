@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from rbcore._core cimport Core, as_size, empty, integers, weights_of
+from rbcore._core cimport Core, as_burn_in, as_size, empty, integers, weights_of
 from rbcore._rows.schema cimport Rows
 from rbcore._store.groups cimport WHOLE
 from rbcore._store.storage cimport BufferStorage
@@ -15,6 +15,7 @@ import numpy as np
 from aionet._internal import check_count
 from rbcore._batch import Batch
 from rbcore._core import NO_GROUPS
+from rbcore._rows.casting import flat_columns, flat_priorities
 from rbcore._store.episodes import StepStorage
 from rbcore._store.records import RowStorage
 
@@ -28,12 +29,10 @@ cdef class ArrayBuffer:
     cdef object __weakref__
     cdef readonly Core _core  # all that the service and the snapshots use
 
-    cdef int start(
-        self, BufferStorage storage, capacity, sampler, schema, max_uses, seed
-    ) except -1:
+    cdef int start(self, BufferStorage storage, tuple settings) except -1:
         if self._core is not None:
             raise TypeError("a buffer cannot be initialised twice. Make a new one.")
-        self._core = Core(storage, capacity, sampler, schema, max_uses, seed)
+        self._core = Core(storage, *settings)
         return 0
 
     cdef int64_t add_one(self, row, priority, stream) except -1:
@@ -95,9 +94,39 @@ cdef class ArrayBuffer:
         columns, ids, masses, _ = self._core.draw_rows(count, replace, True)
         return Batch(columns, ids, weights_of(masses, count, beta))
 
-    def sample_windows(self, batch_size, **options):
-        """Raise `TypeError`: only a `ReplayBuffer` has windows."""
-        raise TypeError(NO_GROUPS)
+    def sample_windows(
+        self, batch_size, *, length, by=None, bint pad=False, double beta=0.4, bint replace=True,
+        stride=1, burn_in=0,
+    ):
+        """Draw runs of consecutive rows, as arrays of `[batch_size, burn_in + length, ...]`.
+
+        A window never spans a deleted row, and the sampler draws it as it would its first row after
+        the burn-in. `ids` and `mask` have the first two axes, and `weights` the first. A variable
+        field is flat, window after window. The first call builds an index.
+
+        Args:
+            batch_size: how many windows.
+            length: the rows in each, after the burn-in. Under `max_uses`, these count as used.
+            by: in a `ReplayBuffer`, the integer field whose value an episode's rows share, or a
+                tuple of keys if it is nested. A `TransitionBuffer` knows its episodes.
+            pad: let a window start at any row. If it runs out, it ends in zeros, where `mask` is
+                false and `ids` are -1.
+            beta: as for `sample`.
+            replace: if false, no two windows start at the same row. They may still overlap.
+            stride: windows start only at every nth row of an episode.
+            burn_in: how many earlier rows come first. Those that are not there are padding too.
+
+        Raises:
+            NotEnoughData: too few windows can be drawn. Nothing is changed.
+            SchemaError: `by` is not an integer field.
+        """
+        cdef Py_ssize_t count = as_size("batch_size", batch_size)
+        cdef Py_ssize_t rows = as_size("length", length)
+        check_beta(beta)
+        columns, ids, masses, mask = self._core.draw_runs(
+            count, rows, by, pad, replace, True, None, as_size("stride", stride), as_burn_in(burn_in)
+        )
+        return Batch(columns, ids, weights_of(masses, count, beta), mask)
 
     def sample_groups(self, count, **options):
         """Raise `TypeError`: only a `ReplayBuffer` has groups."""
@@ -106,10 +135,38 @@ cdef class ArrayBuffer:
     def update_priorities(self, ids, priorities):
         """Give rows new priorities. Ids that have gone are counted in `stale_updates`.
 
+        Args:
+            ids: of any shape. -1, as in a window's padding, is passed over.
+            priorities: one for each id, or one for all.
+
         Raises:
             ValueError: a priority is negative, NaN or infinite. Nothing is changed.
         """
+        if not is_flat(ids):
+            ids, priorities = flat_priorities(ids, priorities)
         self._core.set_priorities(ids, priorities, True)
+
+    def ids(self):
+        """Return the ids of the rows that are held, oldest first."""
+        return self._core.ids()
+
+    def priorities(self, ids):
+        """Return the priorities of the rows with these `ids`, to within rounding.
+
+        They are 1 under a sampler that ignores them.
+
+        Raises:
+            KeyError: a row has gone.
+        """
+        return self._core.priorities(ids)
+
+    def scan(self, batch_size=4096):
+        """Yield the rows as they were added, oldest first, in batches of up to `batch_size`.
+
+        It uses no row up. Rows that come after this call, or go before their turn, are left out.
+        A `TransitionBuffer` gives single steps, with `batch.streams`.
+        """
+        return scanned(self._core, self._core.ids(), as_size("batch_size", batch_size))
 
     def get(self, ids):
         """Return these rows as `sample` would, with weights of 1. This does not count as a use.
@@ -123,9 +180,15 @@ cdef class ArrayBuffer:
     def update(self, ids, columns):
         """Overwrite some or all fields of these rows. Ids that have gone count as stale.
 
+        Args:
+            ids: of any shape. -1, as in a window's padding, is passed over.
+            columns: the new values, whose first axes are those of `ids`.
+
         Raises:
             SchemaError: a column does not fit. Nothing is changed.
         """
+        if not is_flat(ids):
+            ids, columns = flat_columns(ids, columns)
         self._core.update(ids, columns, True)
 
     def delete(self, ids):
@@ -161,23 +224,35 @@ cdef class ArrayBuffer:
 @cython.auto_pickle(False)
 cdef class ReplayBuffer(ArrayBuffer):
     # A compiled class has no signature for help(), unless its docstring starts in this form.
-    """ReplayBuffer(capacity, *, sampler=None, schema=None, max_uses=None, seed=None)\n--\n
+    """ReplayBuffer(capacity, *, sampler=None, schema=None, max_uses=None, seed=None, \
+capacity_bytes=None, compress=(), storage_dir=None)\n--\n
     Holds the newest `capacity` rows, less those deleted. Threads may share it.
 
-    A row is a dict of numbers, arrays and more such dicts.
+    A row is a dict of numbers, arrays, `str`, `bytes` and more such dicts.
 
     Args:
         capacity: the most rows that it holds.
         sampler: how rows are drawn; `Uniform()` by default.
         schema: each field's dtype, or its dtype and shape, as in
-            `{"obs": ("float32", (4,)), "done": "bool"}`. By default the first row sets it.
+            `{"obs": ("float32", (4,)), "done": "bool"}`. A first axis of `None` may have any
+            length. An entry may also be `str`, `bytes` or a Gymnasium space. By default the first
+            row sets it.
         max_uses: remove a row once it has been drawn this often.
         seed: the same seed and calls give the same batches. Without one, a copy in a child process
             draws batches of its own; with one, call `reseed` there.
+        capacity_bytes: the most that the variable and compressed fields take. The oldest rows
+            give way, and under a `Queue` writers wait.
+        compress: the fields to compress, without loss. A tuple of keys names a nested one.
+        storage_dir: a folder for scratch files that hold the rows, so that they may exceed
+            memory. The files have no name, and go with the buffer.
     """
 
-    def __init__(self, capacity, *, sampler=None, schema=None, max_uses=None, seed=None):
-        self.start(RowStorage(), capacity, sampler, schema, max_uses, seed)
+    def __init__(
+        self, capacity, *, sampler=None, schema=None, max_uses=None, seed=None, capacity_bytes=None,
+        compress=(), storage_dir=None,
+    ):
+        settings = capacity, sampler, schema, max_uses, seed, capacity_bytes, compress, storage_dir
+        self.start(RowStorage(), settings)
 
     def add(self, row, *, priority=None):
         """Copy one row in, and return its id.
@@ -194,34 +269,6 @@ cdef class ReplayBuffer(ArrayBuffer):
         It goes in whole or not at all, and raises what `add` does.
         """
         return self.add_many(columns, priorities, None)
-
-    def sample_windows(
-        self, batch_size, *, length, by, bint pad=False, double beta=0.4, bint replace=True
-    ):
-        """Draw runs of consecutive rows of one group, as arrays of `[batch_size, length, ...]`.
-
-        A window never spans a deleted row, and the sampler draws it as it would its first row.
-        `ids` and `mask` are `[batch_size, length]`, and `weights` is `[batch_size]`. Under
-        `max_uses`, each of its rows counts as used. The first call builds an index.
-
-        Args:
-            batch_size: how many windows.
-            length: the rows in each.
-            by: the integer field whose value a group shares; a tuple of keys if it is nested.
-            pad: let a window start at any row. If it runs out, it ends in zeros, where `mask` is
-                false and `ids` are -1.
-            beta: as for `sample`.
-            replace: if false, no two windows start at the same row. They may still overlap.
-
-        Raises:
-            NotEnoughData: too few windows can be drawn. Nothing is changed.
-            SchemaError: `by` is not an integer field.
-        """
-        cdef Py_ssize_t count = as_size("batch_size", batch_size)
-        cdef Py_ssize_t rows = as_size("length", length)
-        check_beta(beta)
-        columns, ids, masses, mask = self._core.draw_runs(count, rows, by, pad, replace, True)
-        return Batch(columns, ids, weights_of(masses, count, beta), mask)
 
     def sample_groups(self, count, *, by, double beta=0.4, bint replace=True):
         """Draw a list of batches, each with the rows that one group holds now, in the order added.
@@ -241,7 +288,7 @@ cdef class ReplayBuffer(ArrayBuffer):
 @cython.auto_pickle(False)
 cdef class TransitionBuffer(ArrayBuffer):
     """TransitionBuffer(capacity, *, n_step=1, gamma=0.99, frame_stack=1, sampler=None, \
-schema=None, max_uses=None, seed=None)\n--\n
+schema=None, max_uses=None, seed=None, capacity_bytes=None, compress=(), storage_dir=None)\n--\n
     Takes single steps, stores each frame once, and gives n-step transitions of frame stacks.
 
     A step has `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any extra
@@ -257,8 +304,10 @@ schema=None, max_uses=None, seed=None)\n--\n
         n_step: how many rewards to sum. An episode's end, or its newest step, stops the sum early.
         gamma: the discount for each step.
         frame_stack: if above 1, observations get a new leading axis, with the oldest frame first.
-        sampler, schema, max_uses, seed: as for `ReplayBuffer`. A schema need not name `next_obs`,
-            `reward` or the flags.
+        schema: as for `ReplayBuffer`, but only extra fields may vary in length. It need not name
+            `next_obs`, `reward` or the flags. A `reward` that it gives a shape is summed by element.
+        sampler, max_uses, seed, capacity_bytes, compress, storage_dir: as for `ReplayBuffer`.
+            `compress=["obs"]` covers `next_obs` too.
     """
 
     cdef readonly object n_step, gamma, frame_stack
@@ -274,6 +323,9 @@ schema=None, max_uses=None, seed=None)\n--\n
         schema=None,
         max_uses=None,
         seed=None,
+        capacity_bytes=None,
+        compress=(),
+        storage_dir=None,
     ):
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, not {gamma}.")
@@ -286,7 +338,8 @@ schema=None, max_uses=None, seed=None)\n--\n
                 "Raise capacity, or lower frame_stack."
             )
         storage = StepStorage(self.n_step, self.gamma, self.frame_stack)
-        self.start(storage, capacity, sampler, schema, max_uses, seed)
+        settings = capacity, sampler, schema, max_uses, seed, capacity_bytes, compress, storage_dir
+        self.start(storage, settings)
 
     def add(self, row, *, priority=None, stream=0):
         """Copy one step in, and return its id. Give each environment its own `stream`.
@@ -310,6 +363,17 @@ schema=None, max_uses=None, seed=None)\n--\n
 
 # By the kinds that their storages give.
 BUFFERS = {"rows": ReplayBuffer, "steps": TransitionBuffer}
+
+
+def scanned(Core core, ids, Py_ssize_t batch_size):
+    for start in range(0, len(ids), batch_size):
+        columns, held, streams = core.as_added(ids[start : start + batch_size])
+        if len(held):
+            yield Batch(columns, held, weights_of(None, len(held), 0), streams=streams)
+
+
+cdef inline bint is_flat(ids) noexcept:
+    return cnp.PyArray_CheckExact(ids) and cnp.PyArray_NDIM(<cnp.ndarray>ids) < 2
 
 
 cdef inline int check_beta(double beta) except -1:

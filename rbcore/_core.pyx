@@ -12,28 +12,32 @@ cimport cython
 cimport numpy as cnp
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, pow
-from libc.stdint cimport INT32_MAX, uint8_t
+from libc.stdint cimport INT32_MAX, INT64_MAX, uint8_t
 from libc.string cimport memcpy
 
 from rbcore._primitives.kernels cimport LARGE_COPY
 from rbcore._primitives.slotset cimport size_of
 from rbcore._rows.packing cimport RowFormat
-from rbcore._rows.schema cimport read_integers, read_priorities
+from rbcore._rows.schema cimport read_integers, read_priorities, value_bytes
+from rbcore._store.blobs cimport Blobs
 from rbcore._store.gaps cimport close_gaps, find_gap_end
 from rbcore._store.groups cimport NONE, WHOLE
-from rbcore._store.ledger cimport GONE, HIDDEN
+from rbcore._store.ledger cimport GONE, HIDDEN, slot_from_head
 from rbcore._store.moment cimport CLEAR, INSERT, MARK, REWRITE
 
 import functools
 import logging
+import os
 import time
 import warnings
 
 import numpy as np
 
 from aionet._internal import check_count
-from rbcore._errors import NotEnoughData
+from rbcore._errors import NotEnoughData, SchemaError, require_integer
 from rbcore._forks import watch
+from rbcore._primitives.space import Space
+from rbcore._rows.kinds import fields_to_compress
 from rbcore._samplers.base import Sampler
 from rbcore._samplers.uniform import Uniform
 from rbcore._store.ledger import generator_state
@@ -47,6 +51,7 @@ cdef extern from "Python.h":
 cdef enum:
     MOST_SCANNED = 4096
     QUICKLY_INDEXED = 50000
+    SPARE_BYTES = 1048576
 
 LARGEST_ID = 2**62
 REPEATS_PARENT = (
@@ -55,8 +60,12 @@ REPEATS_PARENT = (
     "make the buffer without seed=."
 )
 NO_GROUPS = (
-    "a TransitionBuffer draws single transitions. For windows or groups, store the steps in a "
-    "ReplayBuffer, with an integer field such as 'episode'."
+    "a TransitionBuffer draws single transitions, or windows of one episode, which take no by=. "
+    "For groups, store the steps in a ReplayBuffer, with an integer field such as 'episode'."
+)
+PARENTS_FILES = (
+    "this buffer keeps its rows in storage_dir, in files that belong to the process that this one "
+    "was forked from. Serve it with a ReplayServer, or give the child a pickled copy."
 )
 
 
@@ -68,7 +77,13 @@ cdef class Core:
     def __cinit__(self):
         self.lock = Lock()
 
-    def __init__(self, BufferStorage storage, capacity, sampler, schema, max_uses, seed):
+    def __init__(
+        self, BufferStorage storage, capacity, sampler, schema, max_uses, seed, capacity_bytes=None,
+        compress=(), storage_dir=None,
+    ):
+        if capacity_bytes is not None:
+            self.capacity_bytes = check_count("capacity_bytes", capacity_bytes, most=LARGEST_ID)
+        self.compress = as_paths(compress)
         capacity = as_size("capacity", capacity)
         max_uses = 0 if max_uses is None else as_size("max_uses", max_uses)
         sampler = Uniform() if sampler is None else sampler
@@ -77,8 +92,10 @@ cdef class Core:
         self.storage = storage
         self.ledger = Ledger(capacity, sampler, max_uses, seed)
         storage.ledger = self.ledger
+        storage.space = self.space = Space(storage_dir)
         limit = self.ledger.selector.priority_limit
         self.checker = Checker({"kind": storage.kind, "schema": None, "priority_limit": limit})
+        self.checker.capacity_bytes = self.capacity_bytes
         if schema is not None:
             self.adopt(Schema(storage.kind, schema, False))
         watch(self)
@@ -88,7 +105,9 @@ cdef class Core:
     def description(self):
         """Return, as plain data, what a `Checker` needs in order to stand in for this buffer."""
         cdef Schema schema = self.checker.schema
-        return {
+        limits = {"capacity_bytes": self.capacity_bytes}
+        limits["compressed_bytes"] = self.checker.compressed_bytes
+        return (limits if self.capacity_bytes else {}) | {
             "kind": self.checker.kind,
             "schema": None if schema is None else schema.export(),
             "inferred": schema is None or schema.inferred,
@@ -120,11 +139,52 @@ cdef class Core:
             )
         self.storage.check_queue()
 
-    def check_groups(self, by):
-        """Return what `check_key` does, unless this buffer has no groups."""
-        if not self.storage.rows_stand_alone:
+    def check_groups(self, by, bint whole=False):
+        """Return what `check_key` does, or None for the episodes of steps, which are never `whole`."""
+        if self.storage.rows_stand_alone:
+            return check_key(by)
+        if by is not None or whole:
             raise TypeError(NO_GROUPS)
-        return check_key(by)
+
+    def ids(self):
+        """Return the ids of the rows that are held, oldest first."""
+        cdef cnp.ndarray slots
+        with self.lock:
+            slots = self.ledger.oldest_slots(self.ledger.ring.filled)
+            slots = slots[self.ledger.status_array[slots] != GONE]
+            self.ledger.to_ids(integers(slots), len(slots))
+        return slots
+
+    def priorities(self, ids):
+        """Return these rows' priorities, or raise `KeyError`."""
+        cdef cnp.ndarray slots = read_integers("ids", ids).reshape(-1)
+        cdef Py_ssize_t index
+        with self.lock:
+            for index in range(len(slots)):
+                row_id, integers(slots)[index] = (
+                    integers(slots)[index], self.ledger.slot_of(integers(slots)[index])
+                )
+                if integers(slots)[index] < 0:
+                    raise KeyError(f"row {row_id} is not in the buffer")
+            if not self.ledger.selector.masses:
+                return np.ones(len(slots))
+            return self.ledger.sampler._priorities(self.ledger.selector.mass_array[slots])
+
+    def rows_that_fit(self, Rows rows not None, Py_ssize_t start, Py_ssize_t stop):
+        """Return how many of these can go in before any that is held would have to give way."""
+        rows.check_range(self.checker.schema, start, stop)
+        if self.capacity_bytes is None or self.storage.blobs is None:
+            return stop - start
+        cdef Py_ssize_t row
+        cdef int64_t room = 0
+        with self.lock:
+            self.tidy()
+            room = self.capacity_bytes - self.storage.blobs.heap.held_bytes
+        for row in range(start, stop):
+            room -= self.checker.compressed_bytes + value_bytes(rows, row)
+            if room < 0:
+                return row - start
+        return stop - start
 
     cdef int64_t count_held(self) except -1:
         self.lock.acquire()
@@ -167,57 +227,81 @@ cdef class Core:
         with self.lock:
             return find_gap_end(self.storage, min(wanted, INT32_MAX))
 
-    def is_indexed(self, by, Py_ssize_t length, bint pad):
+    def is_indexed(self, by, Py_ssize_t length, bint pad, Py_ssize_t stride=1):
         """Whether a draw of windows, or of groups if `length` is 0, would have little to build."""
         by = self.check_groups(by)
         # No lock, which `build_index` may be holding.
         cdef Indexes indexes = self.indexes
         if self.checker.schema is None or self.ledger.ring.filled < QUICKLY_INDEXED:
             return True
-        return indexes is not None and indexes.is_built(length, by, pad and length != WHOLE)
+        return indexes is not None and indexes.is_built(length, by, pad and length != WHOLE, stride)
 
-    def build_index(self, by, Py_ssize_t length, bint pad):
+    def build_index(self, by, Py_ssize_t length, bint pad, Py_ssize_t stride=1):
         """Build what `is_indexed` asks about. It lets go of the GIL, but holds the lock."""
         by = self.check_groups(by)
         with self.lock:
-            self.plan(1, length, by, pad and length != WHOLE, True)
+            self.plan(1, length, by, pad and length != WHOLE, True, stride)
 
     def can_sample(self, int64_t count, bint replace):
         with self.lock:
             return self.ledger.can_draw(count, replace)
 
-    def can_sample_windows(self, count, length, by, bint pad, bint replace):
+    def can_sample_windows(self, count, length, by, bint pad, bint replace, stride=1, burn_in=0):
         count, length = as_size("batch_size", count), as_size("length", length)
         by = self.check_groups(by)
         with self.lock:
-            runs = self.plan(count, length, by, pad, replace)
+            runs = self.plan(count, length, by, pad, replace, as_size("stride", stride))
             return runs is not None and runs.is_possible()
 
     def can_sample_groups(self, count, by, bint replace):
-        count, by = as_size("count", count), self.check_groups(by)
+        count, by = as_size("count", count), self.check_groups(by, True)
         with self.lock:
             runs = self.plan(count, WHOLE, by, False, replace)
             return runs is not None and runs.is_possible()
 
     # Draws. They move the generator on, but count no use: `use_up` does. Each gives a `Drawn`.
 
-    def sample(self, count, bint replace):
-        return self.draw_rows(as_size("batch_size", count), replace, False)
+    # With variable fields of over `most_bytes` in all, each raises `OverflowError` with that size.
 
-    def sample_windows(self, count, length, by, bint pad, bint replace):
+    def sample(self, count, bint replace, *, int64_t most_bytes=INT64_MAX):
+        return self.draw_rows(as_size("batch_size", count), replace, False, most_bytes)
+
+    def sample_windows(
+        self, count, length, by, bint pad, bint replace, stride=1, burn_in=0, *,
+        int64_t most_bytes=INT64_MAX,
+    ):
         count, length = as_size("batch_size", count), as_size("length", length)
-        return self.draw_runs(count, length, by, pad, replace, False)
+        stride, burn_in = as_size("stride", stride), as_burn_in(burn_in)
+        return self.draw_runs(count, length, by, pad, replace, False, None, stride, burn_in, most_bytes)
 
-    def sample_groups(self, count, by, bint replace, most_rows=None):
+    def sample_groups(self, count, by, bint replace, most_rows=None, *, int64_t most_bytes=INT64_MAX):
         """Raise `OverflowError`, before any is fetched, for more than `most_rows` rows in all."""
         count = as_size("count", count)
-        groups, masses = self.draw_runs(count, WHOLE, by, False, replace, False, most_rows)
+        groups, masses = self.draw_runs(
+            count, WHOLE, by, False, replace, False, most_rows, 1, 0, most_bytes
+        )
         return [
             (columns, ids, None if masses is None else masses[index : index + 1], None)
             for index, (columns, ids) in enumerate(groups)
         ]
 
-    cpdef get(self, ids):
+    def as_added(self, ids, int64_t most_bytes=INT64_MAX):
+        """Return the columns, the ids and any streams of those of these rows that are held."""
+        cdef cnp.ndarray slots = read_integers("ids", ids).reshape(-1)
+        cdef Py_ssize_t index
+        if self.checker.schema is None:
+            return {}, slots[:0], None
+        given = slots.copy()
+        with self.lock:
+            self.check_owner()
+            for index in range(len(slots)):
+                integers(slots)[index] = self.ledger.slot_of(integers(slots)[index])
+            batch, streams = self.storage.fetch_as_added(slots[slots >= 0])
+            if self.storage.blobs is not None:
+                self.storage.blobs.fill(batch, most_bytes)
+        return BufferStorage.arrange(self.storage, batch), given[slots >= 0], streams
+
+    cpdef get(self, ids, int64_t most_bytes=INT64_MAX):
         """Return these rows' columns, or raise `KeyError`."""
         cdef cnp.ndarray slots = read_integers("ids", ids)
         cdef Py_ssize_t index, count = cnp.PyArray_SIZE(slots)
@@ -235,14 +319,16 @@ cdef class Core:
                     raise KeyError(f"row {row_id} is not in the buffer")
                 if self.ledger.status[slot] == HIDDEN:
                     raise KeyError(f"row {row_id} needs a frame that has been overwritten")
-            self.fetch(integers(slots), batch)
+            self.fetch(integers(slots), batch, most_bytes)
         return self.storage.arrange(batch)
 
-    cdef tuple draw_rows(self, Py_ssize_t count, bint replace, bint spend):
+    cdef tuple draw_rows(
+        self, Py_ssize_t count, bint replace, bint spend, int64_t most_bytes=INT64_MAX
+    ):
         cdef Ledger ledger = self.ledger
         cdef cnp.ndarray ids, masses
         cdef Rows batch
-        cdef bint possible = False
+        cdef bint possible = False, may_fail
         if self.repeats_parent:
             self.warn_of_parent()
         if self.checker.schema is not None:
@@ -251,8 +337,12 @@ cdef class Core:
             with self.lock:
                 possible = ledger.can_draw(count, replace)
                 if possible:
-                    ledger.draw(integers(ids), doubles(masses), count, replace, spend)
-                    self.fetch(integers(ids), batch)
+                    # Fetching blobs can fail, and must then have used no row up.
+                    may_fail = self.storage.blobs is not None or self.is_parents
+                    ledger.draw(integers(ids), doubles(masses), count, replace, spend and not may_fail)
+                    self.fetch(integers(ids), batch, most_bytes)
+                    if may_fail and spend and ledger.max_uses:
+                        ledger.use(integers(ids), count)
                     if self.indexes is not None and spend and ledger.max_uses:
                         self.indexes.follow_removals(integers(ids), count)
                     ledger.to_ids(integers(ids), count)
@@ -277,22 +367,25 @@ cdef class Core:
         bint replace,
         bint spend,
         most_rows=None,
+        Py_ssize_t stride=1,
+        Py_ssize_t burn_in=0,
+        int64_t most_bytes=INT64_MAX,
     ):
         """Return windows as a `Drawn`, or else each group's columns and ids, and all the masses."""
         cdef int64_t available = 0
-        by = self.check_groups(by)
+        by = self.check_groups(by, length == WHOLE)
         drawn = None
         if self.repeats_parent:
             self.warn_of_parent()
         with self.lock:
-            runs = self.plan(count, length, by, pad, replace)
+            runs = self.plan(count, length, by, pad, replace, stride)
             if runs is not None:
                 available = size_of(runs.selector.drawable)
                 if most_rows is not None:
                     runs.most_rows = min(most_rows, runs.most_rows)
                 try:
                     if runs.choose():
-                        drawn = self.fetch_runs(runs)
+                        drawn = self.fetch_runs(runs, burn_in, most_bytes)
                         memcpy(self.ledger.random, runs.random, sizeof(runs.random))
                 finally:
                     if spend and drawn is not None:
@@ -303,22 +396,25 @@ cdef class Core:
         if drawn is not None:
             return drawn
         what = "groups" if length == WHOLE else f"windows of {length}"
-        message = f"cannot draw {count} {what} by {by!r}{'' if replace else ' without replacement'}"
+        what += "" if by is None else f" by {by!r}"
+        message = f"cannot draw {count} {what}{'' if replace else ' without replacement'}"
         message += f": the buffer holds {self.count_held()} rows, in which {available} can be drawn"
         if available and self.ledger.max_uses:
             message += f", and each row can be drawn only max_uses={self.ledger.max_uses} times"
         hint = "" if pad or length == WHOLE else ", or pass pad=True"
         raise NotEnoughData(f"{message}. Add more rows first{hint}.")
 
-    cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace):
+    cdef RunDraw plan(
+        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, Py_ssize_t stride=1
+    ):
         if self.checker.schema is None:
             return None
         if self.indexes is None:
             self.indexes = Indexes(self.storage)
-        return self.indexes.plan(count, length, by, pad, replace)
+        return self.indexes.plan(count, length, by, pad, replace, stride)
 
-    cdef tuple fetch_runs(self, RunDraw runs):
-        cdef cnp.npy_intp[2] shape = [runs.count, runs.length]
+    cdef tuple fetch_runs(self, RunDraw runs, Py_ssize_t burn_in, int64_t most_bytes):
+        cdef cnp.npy_intp[2] shape = [runs.count, burn_in + runs.length]
         cdef Py_ssize_t index, size, start = 0
         cdef cnp.ndarray ids, mask, masses = None
         cdef Rows batch
@@ -330,33 +426,54 @@ cdef class Core:
             for index in range(runs.count):
                 size = runs.ends[index] - start
                 batch, ids = self.storage.allocate(size, 0), empty(size, cnp.NPY_INT64)
-                self.fetch(runs.slots + start, batch)
+                most_bytes -= self.fetch(runs.slots + start, batch, most_bytes)
                 memcpy(integers(ids), runs.slots + start, size * sizeof(int64_t))
                 self.ledger.to_ids(integers(ids), size)
                 groups.append((self.storage.arrange(batch), ids))
                 start += size
             return groups, masses
-        batch = self.storage.allocate(runs.count, runs.length)
-        ids = cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
-        mask = cnp.PyArray_EMPTY(2, shape, cnp.NPY_BOOL, 0)
+        ids, mask = runs.with_earlier(burn_in), cnp.PyArray_EMPTY(2, shape, cnp.NPY_BOOL, 0)
         cdef uint8_t* is_row = <uint8_t*>cnp.PyArray_DATA(mask)
         cdef int64_t* values = integers(ids)
-        self.fetch(runs.slots, batch)
-        memcpy(values, runs.slots, runs.size * sizeof(int64_t))
-        self.ledger.to_ids(values, runs.size)
-        for index in range(runs.size):
-            is_row[index] = runs.slots[index] != NONE
+        if self.storage.rows_stand_alone:
+            batch = self.storage.allocate(shape[0], shape[1])
+            self.fetch(values, batch, most_bytes)
+        else:
+            batch = self.fetch_steps(ids, most_bytes)
+        size = shape[0] * shape[1]
+        for index in range(size):
+            is_row[index] = values[index] != NONE
+        self.ledger.to_ids(values, size)
+        for index in range(size):
             if not is_row[index]:
                 values[index] = -1
         return self.storage.arrange(batch), ids, masses, mask
 
-    cdef int fetch(self, const int64_t* slots, Rows batch) except -1:
-        if batch.count * self.storage.batch_row_bytes >= LARGE_COPY:
+    cdef Rows fetch_steps(self, cnp.ndarray slots, int64_t most_bytes):
+        """Fetch windows as single transitions, with a real one in the place of any padding."""
+        self.check_owner()
+        is_padding = slots == NONE
+        cdef cnp.ndarray real = np.where(is_padding, slots.max(), slots)
+        cdef Rows batch = self.storage.allocate(real.size, 0)
+        self.storage.fetch(integers(real), batch)
+        for index, array in enumerate(batch.arrays):
+            if array is not None:
+                batch.arrays[index] = array = array.reshape(np.shape(slots) + array.shape[1:])
+                array[is_padding] = 0
+        if self.storage.blobs is not None:
+            self.storage.blobs.fill(batch, most_bytes)
+        return batch
+
+    cdef int64_t fetch(self, const int64_t* slots, Rows batch, int64_t most_bytes) except -1:
+        """Return how many bytes its variable fields have."""
+        if self.is_parents:
+            self.check_owner()
+        if batch.count * self.storage.stored_row_bytes * (1 + self.storage.most_hidden) >= LARGE_COPY:
             with nogil:
                 self.storage.fetch(slots, batch)
         else:
             self.storage.fetch(slots, batch)
-        return 0
+        return 0 if self.storage.blobs is None else self.storage.blobs.fill(batch, most_bytes)
 
     # Changes. The same changes in the same order give the same state.
 
@@ -366,12 +483,77 @@ cdef class Core:
             self.adopt(Schema(self.checker.kind, schema, True))
 
     cdef int adopt(self, Schema schema) except -1:
+        cdef Blobs blobs = None
+        cdef Py_ssize_t index, size = 0
+        compressed = fields_to_compress(schema.kind, schema.fields, self.compress)
+        for index, field in enumerate(schema.fields):
+            if field.path in compressed and not field.is_variable:
+                size += schema.columns[index].nbytes
+        if size > min(self.capacity_bytes or INT32_MAX, INT32_MAX):
+            raise SchemaError(
+                f"a row has {size:,} bytes to compress, in {'.'.join(min(compressed))!r} and any "
+                "like it, which is over capacity_bytes or 2 GiB. Raise it, or compress less."
+            )
         with self.lock:
             # Another thread's first row may have come first.
             if self.checker.schema is None:
-                self.storage.open(schema)
+                if compressed or schema.has_variable:
+                    blobs = Blobs(schema, compressed, self.space)
+                    self.ledger.list_gone()
+                self.storage.blobs = blobs
+                try:
+                    self.storage.open(schema if blobs is None else blobs.stored)
+                except BaseException:
+                    self.storage.blobs = None
+                    raise
+                # Its own count is of handles.
+                self.storage.batch_row_bytes += size * (1 + self.storage.most_hidden)
+                self.checker.compressed_bytes = size
                 self.checker.adopt(schema)
         return self.warn()
+
+    cdef int check_owner(self) except -1:
+        if self.is_parents:
+            raise RuntimeError(PARENTS_FILES)
+        return 0
+
+    cdef int tidy(self, int64_t written=0) except -1:
+        """Around a change: let go of the blobs that are not needed, or that are over the limit."""
+        cdef BufferStorage storage = self.storage
+        cdef Ledger ledger = self.ledger
+        if storage.blobs is None:
+            return 0
+        self.check_owner()
+        cdef int64_t slot, limit = INT64_MAX
+        if self.capacity_bytes is not None and written and not self.keeps_rows:
+            limit = self.capacity_bytes
+        while True:
+            while ledger.gone_count:
+                ledger.gone_count -= 1
+                storage.reclaim(ledger.gone[ledger.gone_count])
+            if storage.emptied == ledger.ring.filled:
+                break
+            slot = slot_from_head(ledger, ledger.ring.filled - storage.emptied)
+            if storage.blobs.heap.held_bytes > limit and storage.emptied + 1 < ledger.ring.filled:
+                if ledger.status[slot] != GONE:
+                    ledger.remove(slot)
+            elif not self.keeps_rows or ledger.status[slot] != GONE:
+                break
+            storage.empty(slot)
+            storage.emptied += 1
+            if self.indexes is not None:
+                self.indexes.follow_emptying(slot)
+        heap = storage.blobs.heap
+        if self.moment is not None:
+            self.moment.kept_bytes = heap.unheld_bytes() - self.moment.values["unheld"]
+            return 0
+        heap.collect()
+        if written and heap.unheld_bytes() > heap.held_bytes + SPARE_BYTES:
+            try:
+                storage.sweep(4 * written)
+            except (OSError, MemoryError):
+                pass  # The change has been made, and the blobs can stay where they are.
+        return 0
 
     cdef Rows read(self, data, priorities, streams, bint single):
         """Check a write. The first that has rows sets the schema."""
@@ -385,7 +567,7 @@ cdef class Core:
         self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop, bint wait=False
     ) except -1:
         """Add some of the rows for a writer, and return the first id. Local calls are writer 0."""
-        cdef int64_t first_id
+        cdef int64_t first_id, written = 0
         if rows is None:
             raise TypeError("only rows from a Checker can be inserted.")
         rows.check_range(self.checker.schema, start, stop)
@@ -394,6 +576,13 @@ cdef class Core:
             if self.moment is not None and wait:
                 self.wait_for_room(INSERT, stop - start)
             first_id = self.ledger.next_id
+            if self.is_parents:
+                self.check_owner()
+            if self.storage.blobs is not None and start < stop:
+                self.tidy()
+                written = self.storage.blobs.heap.used_bytes
+                rows = self.storage.stow(rows, owner, start, stop)
+                written = self.storage.blobs.heap.used_bytes - written + 1
             if start < stop and (stop - start) * rows.schema.row_bytes >= LARGE_COPY:
                 with nogil:
                     self.storage.store(rows, owner, start, stop)
@@ -401,6 +590,8 @@ cdef class Core:
                 self.storage.store(rows, owner, start, stop)
             if self.indexes is not None:
                 self.indexes.follow_insert(stop - start)
+            if written:
+                self.tidy(written)
         finally:
             self.lock.release()
         self.warn()
@@ -421,9 +612,16 @@ cdef class Core:
                 self.ledger.stale_updates += count
             return
         cdef Rows rows = self.checker.read_patch(columns, count)
+        cdef int64_t written = 0
         with self.lock:
             if wait:
                 self.wait_for_room(REWRITE, count)
+            self.check_owner()
+            if self.storage.blobs is not None and count:
+                self.tidy()
+                written = self.storage.blobs.heap.used_bytes
+                rows = self.storage.stow(rows, 0, 0, count)
+                written = self.storage.blobs.heap.used_bytes - written + 1
             if count * rows.schema.row_bytes >= LARGE_COPY:
                 with nogil:
                     patch(self.storage, integers(targets), rows)
@@ -433,6 +631,7 @@ cdef class Core:
                 self.storage.moved_breaks, self.indexes = False, None
             if self.indexes is not None:
                 self.indexes.follow_update(integers(targets), rows)
+            self.tidy(written)
 
     cpdef set_priorities(self, ids, priorities, bint wait=False):
         """Give new priorities to the rows that are still held."""
@@ -456,6 +655,7 @@ cdef class Core:
             count = self.ledger.delete(integers(slots), cnp.PyArray_SIZE(slots))
             if self.indexes is not None:
                 self.indexes.follow_removals(integers(slots), count)
+            self.tidy()
 
     def use_up(self, cnp.ndarray ids not None):
         """Count one use for each entry that names a held row, and remove those at `max_uses`."""
@@ -507,6 +707,10 @@ cdef class Core:
         with self.lock:
             if not 0 <= length <= self.ledger.ring.filled:
                 raise ValueError(f"cannot close up {length} of {self.ledger.ring.filled} slots.")
+            self.check_owner()
+            self.tidy()
+            if not self.storage.rows_stand_alone:  # Episodes are cut where steps are dropped.
+                self.indexes = None
             close_gaps(self.storage, self.indexes, length)
 
     def clear(self, bint wait=False):
@@ -519,7 +723,12 @@ cdef class Core:
     cdef int forget(self) except -1:
         self.indexes = None
         self.ledger.clear()
-        return self.storage.clear()
+        self.storage.emptied = 0
+        self.storage.clear()
+        if self.storage.blobs is not None and not self.is_parents:
+            self.storage.blobs.clear()
+            self.tidy()
+        return 0
 
     def end_streams(self, int64_t owner):
         """End a writer's open episodes as truncated."""
@@ -561,6 +770,7 @@ cdef class Core:
         """Give up what was the parent's: a snapshot under way, and its sequence of draws."""
         if self.moment is not None:
             self.thaw(self.moment)
+        self.is_parents = self.space.folder is not None and self.space.process != os.getpid()
         if self.ledger.is_seeded:
             self.repeats_parent = self.draws_at_random
         else:
@@ -588,7 +798,9 @@ cdef class Core:
         """Check the parts' entries in a header, and return how many bytes they announce."""
         schema = self.saved_schema(header)
         format = None if schema is None else RowFormat(schema)
-        return self.ledger.measure(header) + self.storage.measure(header, format)
+        size = self.ledger.measure(header) + self.storage.measure(header, format)
+        has_values = schema is not None and schema.has_variable
+        return size + (require_integer(header, "values", 0, LARGEST_ID) if has_values else 0)
 
     cdef Schema saved_schema(self, header):
         schema, inferred = header["schema"], header["inferred"]
@@ -646,6 +858,12 @@ cdef class Core:
         moment.thread = this_thread()
         with self.lock:
             self.wait_for_thaw()
+            self.check_owner()
+            self.tidy()
+            moment.is_on_disk = self.space.folder is not None
+            if self.storage.blobs is not None:
+                moment.stored_bytes = self.storage.blobs.heap.held_bytes
+                moment.values["unheld"] = self.storage.blobs.heap.unheld_bytes()
             description = self.description()
             moment.header = {"schema": description["schema"], "inferred": description["inferred"]}
             try:
@@ -698,6 +916,7 @@ cdef class Core:
             self.adopt(self.saved_schema(header))
         with self.lock:
             self.wait_for_thaw()
+            self.check_owner()
             if self.ledger.held:
                 raise ValueError("a snapshot loads only into an empty buffer. Clear it first.")
             if self.ledger.ring.filled:  # or else clearing would only touch unused memory
@@ -712,6 +931,22 @@ cdef class Core:
                 raise
             self.ledger.load_counters(header)
             self.repeats_parent = False
+
+
+cdef tuple as_paths(compress):
+    if isinstance(compress, str) or not isinstance(compress, (list, tuple, set, frozenset)):
+        raise TypeError(f"compress must be a list of fields, such as ['obs'], not {compress!r:.100}.")
+    paths = [(name,) if isinstance(name, str) else name for name in compress]
+    for path in paths:
+        if not (isinstance(path, (list, tuple)) and path and all([isinstance(k, str) for k in path])):
+            raise TypeError(f"compress names a field, or a tuple of nested keys, not {path!r:.100}.")
+    return tuple(sorted({tuple(path) for path in paths}))
+
+
+cdef Py_ssize_t as_burn_in(value) except -1:
+    if type(value) is int and value == 0:
+        return 0
+    return check_count("burn_in", value, least=0, most=INT32_MAX)
 
 
 def check_key(by):
@@ -766,6 +1001,6 @@ cdef void patch(BufferStorage storage, const int64_t* ids, Rows rows) noexcept n
     cdef Py_ssize_t row
     cdef int64_t slot
     for row in range(rows.count):
-        slot = storage.ledger.slot_to_change(ids[row])
+        slot = -1 if ids[row] == -1 else storage.ledger.slot_to_change(ids[row])
         if slot >= 0:
             storage.patch(slot, rows, row)

@@ -1,6 +1,6 @@
 """Exact conversion of the values that cannot be copied as they are, and the errors for the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from rbcore._rows.fields import (
     natural_dtype,
 )
 from rbcore._rows.kinds import RowKind
+from rbcore._rows.ragged import Ragged
 
 _UNCHANGED = "Nothing was changed."
 _MOST_FAULTS = 8
@@ -30,6 +31,7 @@ class Caster:
     def __init__(self, kind: RowKind, fields: Sequence[Field], inferred: bool) -> None:
         self._kind = kind
         self._fields = fields
+        self._by_path = {field.path: field for field in fields}
         self._inferred = inferred
 
     def cast(self, field: Field, value: object, count: int | None) -> NDArray[Any]:
@@ -37,7 +39,11 @@ class Caster:
         array = as_array(field.path, value)
         if count is not None and array.shape == (0,):
             array = array.reshape(0, *field.shape)
-        _check_shape(field, array.shape, count)
+        _check_shape(field, array.shape, count, self._length_advice)
+        if array.dtype.name == "bfloat16":
+            if array.dtype == field.dtype:
+                return np.asarray(array, order="C")
+            array = array.astype(np.float32)
         if array.dtype.kind == "O" or (isinstance(value, list | tuple) and _may_round(array)):
             result, lost = _cast_objects(field, np.array(value, dtype=object))
         elif array.dtype.kind in "biufc":
@@ -56,12 +62,66 @@ class Caster:
             )
         return result
 
+    def one_value(self, field: Field, value: object) -> bytes | NDArray[Any]:
+        """Return one row's value of a variable field, as it is stored."""
+        if field.text == "bytes" and isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value)
+        if field.text == "str" and isinstance(value, str):
+            try:
+                return str.encode(value)
+            except UnicodeEncodeError as error:
+                raise SchemaError(
+                    f"{label(field.path)} has text that UTF-8 cannot encode, at character "
+                    f"{error.start}. Store it as bytes, or replace that one. {_UNCHANGED}"
+                ) from None
+        if field.text:
+            raise SchemaError(
+                f"{label(field.path)} holds {field.text}, not {type(value).__name__}. {_UNCHANGED}"
+            )
+        if (shape := as_array(field.path, value).shape) != (0,) and (
+            not shape or shape[1:] != field.shape[1:]
+        ):
+            raise SchemaError(
+                f"{label(field.path)} has shape {shape}, but the buffer stores {field.shape}. "
+                f"{_UNCHANGED}"
+            )
+        return self.cast(field._replace(shape=field.shape[1:]), value, -1)
+
+    def many_values(self, field: Field, column: Any, count: int) -> Ragged | list[Any]:
+        """Return a variable field's column: a checked `Ragged`, or a list of unchecked values."""
+        if isinstance(column, Ragged) and not field.text:
+            values = self.one_value(field, column.values)
+            rows: Any = Ragged(values, _checked_offsets(field, column.offsets, len(values)))
+        elif isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0:
+            rows = list(column)
+        else:
+            raise SchemaError(
+                f"{label(field.path)} is a {type(column).__name__}, but its column must be a list "
+                f"with a value for each row{'' if field.text else ', or a Ragged'}. {_UNCHANGED}"
+            )
+        if count not in (-1, len(rows)):
+            raise SchemaError(
+                f"{label(field.path)} has {len(rows)} rows, but {count} were expected. {_UNCHANGED}"
+            )
+        return rows  # type: ignore[no-any-return]
+
+    def _length_advice(self, field: Field, shape: tuple[int, ...]) -> str:
+        is_alike = len(shape) == len(field.shape) > 0 and shape[1:] == field.shape[1:]
+        if not is_alike or field.path[0] in (*self._kind.implied, *self._kind.fixed):
+            return ""
+        varying = field._replace(shape=(None, *shape[1:]))
+        fields = [varying if f == field else f for f in self._fields]
+        schema = export_schema([f for f in fields if f.path[0] not in self._kind.implied])
+        return f" If its length varies, pass schema={excerpt(schema, _LONGEST_SCHEMA)}"
+
     def _advice(self, field: Field, value: object, array: NDArray[Any]) -> str:
         path, implied = self._kind.declared_as(field), self._kind.implied
         if not self._inferred or path[0] in implied or not is_storable(array.dtype):
             return ""
         wider = natural_dtype(value, array)
-        if wider.kind != "f" or field.dtype.kind in "fc":
+        if field.dtype.name == "bfloat16" or None in (known := self._by_path[path]).shape:
+            return ""
+        if wider.kind != "f" or known.dtype.kind in "fc":
             wider = np.promote_types(wider, field.dtype)
         if _cast(array, wider)[1].any():
             wider = array.dtype
@@ -103,7 +163,59 @@ def as_integers(what: str, values: object) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def _check_shape(field: Field, shape: tuple[int, ...], count: int | None) -> None:
+def flat_priorities(ids: Any, priorities: Any) -> tuple[Any, Any]:
+    """Return ids of any shape along one axis, and likewise priorities that have their shape."""
+    if np.ndim(ids) < 2:
+        return ids, priorities
+    ids, priorities = np.asarray(ids), np.asarray(priorities)
+    if priorities.shape not in (ids.shape, ()):
+        raise ValueError(
+            f"priorities have the shape {priorities.shape}, but the ids have {ids.shape}. "
+            f"For one a window, pass ids[:, burn_in]. {_UNCHANGED}"
+        )
+    return ids.reshape(-1), np.where(ids == -1, 0, priorities).reshape(-1)
+
+
+def flat_columns(ids: Any, columns: Any) -> tuple[Any, Any]:
+    """As `flat_priorities`, for columns. Those of variable fields are flat already."""
+    if np.ndim(ids) < 2:
+        return ids, columns
+    ids = np.asarray(ids)
+
+    def flat(path: Path, column: Any) -> Any:
+        if isinstance(column, Mapping):
+            return {key: flat((*path, key), part) for key, part in column.items()}
+        is_flat = isinstance(column, list) and len(column) == ids.size != len(ids)
+        if is_flat or isinstance(column, Ragged):
+            return column
+        array = as_array(path, column)
+        if array.shape[: ids.ndim] != ids.shape:
+            raise SchemaError(
+                f"{label(path)} has shape {array.shape}, but the ids have {ids.shape}. {_UNCHANGED}"
+            )
+        return array.reshape(ids.size, *array.shape[ids.ndim :])
+
+    return ids.reshape(-1), flat((), columns)
+
+
+def _checked_offsets(field: Field, given: object, length: int) -> NDArray[np.int64]:
+    offsets = np.array(as_array(field.path, given))
+    if offsets.ndim == 1 and offsets.size and offsets.dtype.kind in "iu":
+        offsets = offsets.astype(np.int64)
+        if offsets[0] == 0 and offsets[-1] == length and (offsets[:-1] <= offsets[1:]).all():
+            return offsets
+    raise SchemaError(
+        f"{label(field.path)} has offsets that do not fit its {length} values. They must be "
+        f"integers that rise from 0 to {length}, with one more than there are rows. {_UNCHANGED}"
+    )
+
+
+def _check_shape(
+    field: Field,
+    shape: tuple[int, ...],
+    count: int | None,
+    advise: Callable[[Field, tuple[int, ...]], str],
+) -> None:
     if count is None:
         if shape == field.shape:
             return
@@ -114,7 +226,11 @@ def _check_shape(field: Field, shape: tuple[int, ...], count: int | None) -> Non
         return
     else:
         expected = f"{count} rows were expected"
-    raise SchemaError(f"{label(field.path)} has shape {shape}, but {expected}. {_UNCHANGED}")
+    row = shape if count is None else shape[1:]
+    advice = "" if row == field.shape else advise(field, row)
+    raise SchemaError(
+        f"{label(field.path)} has shape {shape}, but {expected}. {_UNCHANGED}{advice}"
+    )
 
 
 def _may_round(array: NDArray[Any]) -> bool:
@@ -137,6 +253,11 @@ def _cast(array: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDAr
     if array.dtype.kind == "c" and dtype.kind != "c":
         result, lost = _cast(array.real, dtype)
         return result, lost | (array.imag != 0)
+    if dtype.name == "bfloat16":
+        wide, lost = _cast(array, np.dtype(np.float32))
+        back = (result := wide.astype(dtype)).astype(np.float32)
+        is_exact = array.dtype.kind != "f"
+        return result, lost | (back != wide if is_exact else np.isfinite(wide) & ~np.isfinite(back))
     with np.errstate(all="ignore"):
         result = array.astype(dtype, order="C")
         if array.dtype == dtype or array.dtype.kind == "b":

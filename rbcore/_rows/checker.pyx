@@ -8,18 +8,28 @@ from libc.string cimport memcpy
 
 from rbcore._primitives.keymap cimport KeyMap
 from rbcore._rows.schema cimport (
+    FIXED,
+    MOST_VALUE_BYTES,
+    Column,
+    Piece,
     check_priority,
+    copy_values,
     next_obs_index,
     obs_index,
+    piece_of,
     read_integers,
     read_priorities,
+    value_bytes,
 )
 
 import numpy as np
 
 from rbcore._errors import SchemaError
 from rbcore._rows.excerpts import excerpt
+from rbcore._rows.fields import label
+from rbcore._rows.foreign import as_dict
 from rbcore._rows.kinds import KINDS
+from rbcore._rows.ragged import Ragged, offsets_of
 
 cnp.import_array()
 
@@ -36,6 +46,9 @@ cdef class Checker:
     def __init__(self, description):
         self.kind = description["kind"]
         self.priority_limit = description["priority_limit"]
+        self.capacity_bytes = description.get("capacity_bytes")
+        self.message_bytes = description.get("message_bytes")
+        self.compressed_bytes = description.get("compressed_bytes", 0)
         if description["schema"] is not None:
             self.adopt(Schema(self.kind, description["schema"], description["inferred"]))
 
@@ -46,9 +59,35 @@ cdef class Checker:
 
     cdef Rows read(self, data, priorities, streams, bint single):
         cdef Schema schema = self.schema if self.schema is not None else self.propose(data, single)
-        return schema.read(data, priorities, streams, single, self.priority_limit)
+        cdef Rows rows = schema.read(data, priorities, streams, single, self.priority_limit)
+        return self.check_sizes(rows) if schema.has_variable else rows
+
+    cdef Rows check_sizes(self, Rows rows):
+        cdef Py_ssize_t row, field
+        cdef int64_t size, most = MOST_VALUE_BYTES
+        limit = "a buffer"
+        for name, room, taken in (
+            ("capacity_bytes", self.capacity_bytes, self.compressed_bytes),
+            ("max_message_bytes", self.message_bytes, rows.schema.row_bytes),
+        ) if self.capacity_bytes is not None or self.message_bytes is not None else ():
+            if room is not None and room - taken < most:
+                most, limit = room - taken, name
+        for row in range(rows.count):
+            if (size := value_bytes(rows, row)) > most:
+                sizes = {
+                    rows.schema.fields[field].path: piece_of(rows, field, row).size
+                    for field in range(rows.cell_count)
+                    if rows.schema.columns[field].form != FIXED and rows.cells[field].data
+                }
+                raise SchemaError(
+                    f"row {row} has {size:,} bytes that vary, most of them in "
+                    f"{label(max(sizes, key=sizes.get))}, but {limit} leaves room for {most:,}. "
+                    "Split the row, or raise that limit. Nothing was changed."
+                )
+        return rows
 
     cdef Schema propose(self, data, bint single):
+        data = as_dict(data, None)
         return Schema(self.kind, KINDS[self.kind].infer(data, columns=not single), True)
 
     cdef Rows read_patch(self, columns, Py_ssize_t count):
@@ -61,7 +100,12 @@ cdef class Checker:
                     f"field {field.path[0]!r} links steps into episodes, so it cannot be updated. "
                     "Add the steps again instead. Nothing was changed."
                 )
-        return rows
+        return self.check_sizes(rows) if self.schema.has_variable else rows
+
+    @property
+    def is_plain(self):
+        """Whether the first release could read such rows, or there is no schema yet."""
+        return self.schema is None or self.schema.is_plain
 
     @property
     def has_schema(self):
@@ -70,7 +114,7 @@ cdef class Checker:
     def infer(self, data, priorities, stream, bint single):
         """Check a first write, and return the schema that it would set: None if it has no rows."""
         schema = self.propose(data, single)
-        rows = schema.read(data, priorities, stream, single, self.priority_limit)
+        rows = self.check_sizes(schema.read(data, priorities, stream, single, self.priority_limit))
         return schema.export() if rows.count else None
 
     def row(self, row, priority=None, stream=None):
@@ -85,7 +129,8 @@ cdef class Checker:
         """Return the rows that a `ChunkBuilder` packed, trusting nothing about the arrays."""
         if self.schema is None:
             raise SchemaError("the buffer has no schema yet, so it cannot read packed rows.")
-        return read_chunk(self.format, arrays, self.priority_limit)
+        cdef Rows rows = read_chunk(self.format, arrays, self.priority_limit)
+        return self.check_sizes(rows) if self.schema.has_variable else rows
 
     def pack(self, Rows rows not None, Py_ssize_t start, Py_ssize_t stop):
         """Return the arrays that `chunk` reads as these rows. A chunk's rows are not copied."""
@@ -93,8 +138,10 @@ cdef class Checker:
             raise SchemaError("the buffer has no schema yet, so it cannot pack rows.")
         rows.check_range(self.schema, start, stop)
         if rows.is_chunk:
-            return slice_chunk(rows, start, stop)
-        return pack_chunk(self.format, rows, start, stop)
+            chunk = slice_chunk(rows, start, stop)
+        else:
+            chunk = pack_chunk(self.format, rows, start, stop)
+        return [*chunk, pack_values(rows, start, stop)] if self.schema.has_variable else chunk
 
     def ids(self, ids):
         """Return int64 ids along one axis."""
@@ -113,7 +160,9 @@ cdef class Checker:
         cdef Rows rows = self.read_patch(columns, count)
         arrays = [None] * len(self.schema.fields)
         for index, field in enumerate(self.schema.fields):
-            if rows.cells[index].data:
+            if rows.cells[index].data and field.is_variable:
+                arrays[index] = copy_column(rows, index)
+            elif rows.cells[index].data:
                 arrays[index] = array = np.empty((count, *field.shape), field.dtype)
                 memcpy(cnp.PyArray_DATA(array), rows.cells[index].data, cnp.PyArray_NBYTES(array))
         return self.schema.nest(self.schema.root, arrays)
@@ -130,7 +179,7 @@ cdef Rows read_chunk(RowFormat format, chunk, double priority_limit):
             f"these rows were packed for another schema than the buffer's, which is "
             f"{excerpt(format.schema.export(), 1000)}. Nothing was changed."
         )
-    if len(chunk) != (5 if format.has_frames else 3):
+    if len(chunk) != (5 if format.has_frames else 3) + format.schema.has_variable:
         raise ValueError(f"the chunk is malformed: it has {len(chunk)} arrays.")
     array = part(rows, chunk, 1, cnp.NPY_DOUBLE, -1, -1)
     rows.count = len(array)
@@ -142,8 +191,55 @@ cdef Rows read_chunk(RowFormat format, chunk, double priority_limit):
     format.rest.point(rows.cells, cnp.PyArray_BYTES(array))
     if format.has_frames:
         read_frames(format, chunk, rows)
+    if format.schema.has_variable:
+        read_values(rows, part(rows, chunk, len(chunk) - 1, cnp.NPY_UINT8, -1, -1))
     rows.is_chunk = True
     return rows
+
+
+cdef int read_values(Rows rows, cnp.ndarray values) except -1:
+    """Point the variable fields at their bytes, from the last row backwards."""
+    cdef Py_ssize_t field, row, fields = rows.cell_count
+    cdef int64_t size = 0, left = len(values)
+    cdef cnp.ndarray piece_array = np.empty((fields, rows.count + 1, 2), np.int64)
+    cdef Piece* pieces = <Piece*>cnp.PyArray_DATA(piece_array)
+    cdef const Column* columns = rows.schema.columns
+    rows.arrays.append(piece_array)
+    for row in range(rows.count - 1, -1, -1):
+        for field in range(fields - 1, -1, -1):
+            if columns[field].form != FIXED:
+                memcpy(&size, rows.cells[field].data + row * rows.cells[field].stride, sizeof(size))
+                if not 0 <= size <= left or size % columns[field].item_bytes:
+                    raise ValueError(f"the chunk is malformed: row {row} has a value of {size} bytes.")
+                left -= size
+                pieces[field * rows.count + row] = Piece(size, cnp.PyArray_BYTES(values) + left)
+    for field in range(fields):
+        if columns[field].form != FIXED:
+            rows.cells[field].data = <char*>(pieces + field * rows.count)
+            rows.cells[field].stride = sizeof(Piece)
+    return 0
+
+
+cdef cnp.ndarray pack_values(Rows rows, Py_ssize_t start, Py_ssize_t stop):
+    cdef Py_ssize_t row
+    cdef int64_t size = 0
+    for row in range(start, stop):
+        size += value_bytes(rows, row)
+    cdef cnp.ndarray values = np.empty(size, np.uint8)
+    copy_values(rows, start, stop, cnp.PyArray_BYTES(values))
+    return values
+
+
+cdef object copy_column(Rows rows, Py_ssize_t index):
+    field, parts = rows.schema.fields[index], []
+    cdef Py_ssize_t row
+    for row in range(rows.count):
+        parts.append(piece_of(rows, index, row).data[: piece_of(rows, index, row).size])
+    if field.text:
+        return [each.decode() for each in parts] if field.text == "str" else parts
+    lengths = [len(each) // rows.schema.columns[index].item_bytes for each in parts]
+    values = np.frombuffer(b"".join(parts), field.dtype).reshape(-1, *field.shape[1:])
+    return Ragged(values, offsets_of(lengths))
 
 
 cdef int read_frames(RowFormat format, chunk, Rows rows) except -1:

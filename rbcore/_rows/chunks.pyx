@@ -7,6 +7,8 @@ A chunk is a list of arrays:
     rows         uint8 [rows, bytes]  all fields but a step's observations
     links        int64 [rows, 3]      steps only: the stream, and the indices of obs and next_obs
     frames       uint8 [frames, bytes]  steps only
+    values       uint8 [bytes]        only with variable fields, whose sizes are in `rows`. It ends
+                                      with their bytes, row after row.
 """
 
 cimport cython
@@ -18,7 +20,7 @@ from libc.string cimport memcpy
 from rbcore._primitives.keymap cimport KeyMap
 from rbcore._rows.checker cimport Checker
 from rbcore._rows.packing cimport Recycler, RowFormat
-from rbcore._rows.schema cimport Rows, next_obs_index, obs_index
+from rbcore._rows.schema cimport Rows, copy_values, next_obs_index, obs_index, value_bytes
 
 import numpy as np
 
@@ -92,7 +94,8 @@ cdef class ChunkBuilder:
 
     cdef Checker checker
     cdef RowFormat format
-    cdef Pile priorities, rows, links, frames
+    cdef Pile priorities, rows, links, frames, values
+    cdef readonly bint has_variable
     cdef KeyMap last_frames
 
     def __init__(self, description, draft=None):
@@ -104,6 +107,7 @@ cdef class ChunkBuilder:
         self.rows = Pile(self.format.rest.width, draft)
         self.links = Pile(3 * sizeof(int64_t))
         self.frames = Pile(self.format.obs.width if self.format.has_frames else 0, draft)
+        self.values, self.has_variable = Pile(1, draft), self.format.schema.has_variable
         self.last_frames = KeyMap()
 
     def __len__(self):
@@ -119,6 +123,7 @@ cdef class ChunkBuilder:
             self.rows.count * (self.rows.width + self.priorities.width)
             + self.links.count * self.links.width
             + self.frames.count * self.frames.width
+            + self.values.count
         )
 
     def add(self, row, priority=None, stream=None):
@@ -134,6 +139,16 @@ cdef class ChunkBuilder:
         rows.check_range(self.format.schema, start, stop)
         return self.append(rows, start, stop)
 
+    def end_within(self, Rows rows not None, Py_ssize_t start, Py_ssize_t stop, int64_t room):
+        """Return where some prepared rows end, if their variable fields have only so much room."""
+        rows.check_range(self.format.schema, start, stop)
+        cdef Py_ssize_t row
+        for row in range(start, stop if self.has_variable else start):
+            room -= value_bytes(rows, row)
+            if room < 0:
+                return row
+        return stop
+
     def take(self):
         """Return the waiting rows as a chunk, and start the next."""
         chunk = [
@@ -144,18 +159,25 @@ cdef class ChunkBuilder:
         if self.format.has_frames:
             chunk += [self.links.take().view(np.int64), self.frames.take()]
             self.last_frames.reset(())
-        return chunk
+        return [*chunk, self.values.take().reshape(-1)] if self.has_variable else chunk
 
     cdef Py_ssize_t append(self, Rows rows, Py_ssize_t start, Py_ssize_t stop) except -1:
         cdef Py_ssize_t row, count = stop - start
         cdef double* priorities
         self.priorities.reserve(count)
         self.rows.reserve(count)
+        cdef int64_t size = 0
+        for row in range(start, stop if self.has_variable else start):
+            size += value_bytes(rows, row)
+        if size:
+            self.values.reserve(size)
         if self.format.has_frames:
             self.links.reserve(count)
             self.frames.reserve(2 * count)
             for row in range(start, stop):
                 self.append_frames(rows, row)
+        if size:
+            copy_values(rows, start, stop, self.values.push(size))
         priorities = <double*>self.priorities.push(count)
         for row in range(start, stop):
             priorities[row - start] = rows.priorities[row] if rows.priorities else -INFINITY

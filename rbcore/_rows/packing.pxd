@@ -27,7 +27,8 @@ cdef class RowFormat:
     cdef bint has_frames
     cdef Packing obs, next_obs
     cdef Packing rest  # all but the observations
-    cdef Packing extras  # the rest, less reward and flags
+    cdef Packing extras  # the rest, less the flags and a reward that is one number
+    cdef bint has_vector_reward
     cdef Py_ssize_t reward, terminated, truncated
 
 

@@ -135,9 +135,11 @@ cdef class RowFormat:
         self.obs = Packing(schema, {"obs"})
         self.next_obs = Packing(schema, {"next_obs"})
         self.rest = Packing(schema, names)
-        self.extras = Packing(schema, names - {"reward", "terminated", "truncated"})
         paths = [field.path for field in schema.fields]
         self.reward = paths.index(("reward",))
+        self.has_vector_reward = schema.columns[self.reward].ndim > 0
+        apart = {"terminated", "truncated"} | (set() if self.has_vector_reward else {"reward"})
+        self.extras = Packing(schema, names - apart)
         self.terminated = paths.index(("terminated",))
         self.truncated = paths.index(("truncated",))
 

@@ -26,6 +26,7 @@ from rbcore._errors import SchemaError
 from rbcore._rows.casting import Caster, as_integers, wrong_fields
 from rbcore._rows.excerpts import excerpt
 from rbcore._rows.fields import export_schema, not_columns
+from rbcore._rows.foreign import as_dict
 from rbcore._rows.kinds import KINDS
 
 cnp.import_array()
@@ -122,7 +123,7 @@ cdef class Schema:
     """The fields of a buffer of one of the `KINDS`."""
 
     def __init__(self, str kind, schema, bint inferred):
-        self.kind = KINDS[kind]
+        self.kind, self.kind_name = KINDS[kind], kind
         self.has_episodes = self.kind.has_episodes
         self.inferred = inferred
         self.given_order = self.kind.parse(schema)
@@ -130,7 +131,7 @@ cdef class Schema:
         self.fields = sorted(self.given_order)
         self.caster = Caster(self.kind, self.given_order, inferred)
         self.root = Node((), self.export(), {f.path: i for i, f in enumerate(self.fields)})
-        described = repr((kind, [(f.path, f.dtype.str, f.shape) for f in self.fields]))
+        described = repr((kind, [(f.path, f.text or f.dtype.str, f.shape) for f in self.fields]))
         digest = hashlib.blake2b(described.encode(), digest_size=8).digest()
         self.fingerprint = int.from_bytes(digest, "little", signed=True)
         extent = sum([f.dtype.itemsize * math.prod([n or 1 for n in f.shape]) for f in self.fields])
@@ -142,8 +143,10 @@ cdef class Schema:
         if self.columns == NULL:
             raise MemoryError
         for index, field in enumerate(self.fields):
-            describe(&self.columns[<Py_ssize_t>index], field.dtype, field.shape)
+            describe(&self.columns[<Py_ssize_t>index], field)
+            self.has_variable |= field.is_variable
             self.row_bytes += self.columns[<Py_ssize_t>index].nbytes
+        self.is_plain = not self.has_variable and all([self.kind.is_plain(f) for f in self.fields])
 
     def __dealloc__(self):
         PyMem_Free(self.columns)
@@ -188,6 +191,8 @@ cdef class Schema:
         cdef PyObject* key
         cdef PyObject* value
         cdef Py_ssize_t found = 0, position = 0
+        if type(data) is not dict:
+            data = as_dict(data, self.fields) if not node.path else data
         if type(data) is not dict and isinstance(data, Mapping):
             data = dict(data.items())
         if type(data) is dict:
@@ -213,6 +218,8 @@ cdef class Schema:
     cdef int read_value(self, Py_ssize_t field, value, Rows rows, bint single) except -1:
         cdef Column* column = &self.columns[field]
         cdef Cell* cell = &rows.cells[field]
+        if column.form != FIXED:
+            return self.read_pieces(field, value, rows, single)
         array = None
         if cnp.PyArray_CheckExact(value):
             if has_shape(column, <cnp.ndarray>value, single, rows.count):
@@ -228,6 +235,49 @@ cdef class Schema:
         cell.owner = <PyObject*>array
         cell.data = cnp.PyArray_BYTES(<cnp.ndarray>array)
         return 0
+
+    cdef int read_pieces(self, Py_ssize_t field, value, Rows rows, bint single) except -1:
+        cdef Cell* cell = &rows.cells[field]
+        cdef Py_ssize_t row, item_bytes = self.columns[field].item_bytes
+        cdef const int64_t* offsets
+        cell.stride = sizeof(Piece)
+        if single:
+            owner = self.read_piece(field, value, <Piece*>cell.scalar)
+            Py_INCREF(owner)
+            cell.owner, cell.data = <PyObject*>owner, <char*>cell.scalar
+            return 0
+        column = self.caster.many_values(self.fields[field], value, rows.count)
+        rows.count = len(column)
+        cdef cnp.ndarray piece_array = np.empty((rows.count + 1, 2), np.int64)
+        cdef Piece* pieces = <Piece*>cnp.PyArray_DATA(piece_array)
+        rows.arrays += [column, piece_array]
+        if type(column) is list:
+            for row in range(rows.count):
+                column[row] = self.read_piece(field, column[row], pieces + row)
+        else:
+            offsets = <int64_t*>cnp.PyArray_DATA(<cnp.ndarray>column.offsets)
+            pieces[0].data = cnp.PyArray_BYTES(<cnp.ndarray>column.values)
+            for row in range(rows.count):
+                pieces[row].size = (offsets[row + 1] - offsets[row]) * item_bytes
+                pieces[row + 1].data = pieces[row].data + pieces[row].size
+        cell.data = <char*>pieces
+        return 0
+
+    cdef object read_piece(self, Py_ssize_t field, value, Piece* piece):
+        """Point `piece` at one value, and return what owns those bytes."""
+        cdef Column* column = &self.columns[field]
+        owner = None
+        if column.form == ARRAY and cnp.PyArray_CheckExact(value):
+            if has_shape(column, <cnp.ndarray>value, False, -1):
+                owner = with_dtype(column, <cnp.ndarray>value)
+        if owner is None:
+            owner = self.caster.one_value(self.fields[field], value)
+        if type(owner) is bytes:
+            piece.size, piece.data = len(<bytes>owner), <bytes>owner
+        else:
+            piece.size = cnp.PyArray_NBYTES(<cnp.ndarray>owner)
+            piece.data = cnp.PyArray_BYTES(<cnp.ndarray>owner)
+        return owner
 
     cdef dict nest(self, Node node, list arrays):
         """Arrange one array for each field as a row is arranged, leaving out each None."""
@@ -256,13 +306,17 @@ cdef inline bint is_ascii(PyObject* value) noexcept:
     return PyUnicode_CheckExact(value) and PyUnicode_IS_ASCII(value)
 
 
-cdef int describe(Column* column, dtype, tuple shape) except -1:
+cdef int describe(Column* column, field) except -1:
+    dtype, shape = field.dtype, field.shape[field.is_variable :]
     scalar_type = dtype.type
     column.dtype = <PyObject*>dtype
-    column.scalar_type = <PyObject*>scalar_type
+    column.scalar_type = NULL if dtype.kind == "V" else <PyObject*>scalar_type
     column.type_number = dtype.num
     column.ndim = len(shape)
-    column.nbytes = dtype.itemsize * math.prod(shape)
+    column.nbytes = column.item_bytes = dtype.itemsize * math.prod(shape)
+    if field.is_variable:
+        column.form = {"": ARRAY, "str": TEXT, "bytes": BYTES}[field.text]
+        column.nbytes = sizeof(int64_t)
     for axis in range(column.ndim):
         column.shape[axis] = shape[axis]
     if dtype.kind in "iu":

@@ -22,6 +22,10 @@ class Sampler:
     def __repr__(self):
         return f"{type(self).__name__}()"
 
+    def _priorities(self, masses):
+        """Return the priorities that its selector keeps as these masses."""
+        return masses
+
     def _selector(self, capacity):
         raise TypeError("pass one of rbcore's samplers, such as rbcore.Uniform().")
 

@@ -35,6 +35,9 @@ class Prioritized(Sampler):
     def __repr__(self):
         return f"Prioritized(alpha={self._alpha})"
 
+    def _priorities(self, masses):
+        return masses ** (1 / self._alpha) if self._alpha else masses
+
     def _selector(self, capacity):
         return PrioritizedSelector(capacity, self._alpha)
 

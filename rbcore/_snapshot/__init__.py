@@ -44,17 +44,22 @@ def drafting(path: str | os.PathLike[str]) -> AbstractContextManager[BinaryIO]:
     return replacing(target)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, storage_dir: str | os.PathLike[str] | None = None) -> Any:
     """Return the `ReplayBuffer` or `TransitionBuffer` that was saved at `path`.
 
     It gives the same batches for the same calls as the saved one would have.
+
+    Args:
+        path: the snapshot.
+        storage_dir: where the new buffer keeps its rows, if not in memory.
 
     Raises:
         SnapshotError: the file is not a snapshot, is damaged, or comes from a newer release.
         MemoryError: the buffer's capacity cannot be allocated.
         OSError: the file cannot be read.
     """
-    return restore(path).buffer
+    with open(os.fsdecode(path), "rb") as file:
+        return read(file, alone=True, storage_dir=storage_dir).buffer
 
 
 def restore(path: str | os.PathLike[str], *, into: ArrayBuffer | None = None) -> Snapshot:
@@ -80,6 +85,8 @@ def read(
     alone: bool = False,
     clear: bool = False,
     cls: type[ArrayBuffer] | None = None,
+    storage_dir: str | os.PathLike[str] | None = None,
+    adapt: bool = False,
 ) -> Snapshot:
     """Read the snapshot at a seekable file's position, and stop at its end. Raises as `load` does.
 
@@ -89,6 +96,8 @@ def read(
         alone: refuse anything after the snapshot.
         clear: empty `into` first, once the checksums and the settings have passed.
         cls: the subclass that a new buffer is to be of.
+        storage_dir: where a new buffer keeps its rows.
+        adapt: let `into` have a larger capacity, or another `max_uses` that loses no row.
     """
     name = getattr(file, "name", None)
     what = f"the snapshot {name!r}" if isinstance(name, str) else "the snapshot"
@@ -99,7 +108,7 @@ def read(
             SnapshotReader(file, alone).verify()
             file.seek(start)
         reader = SnapshotReader(file, alone)
-        header, buffer = read_header(reader, into, cls)
+        header, buffer = read_header(reader, into, cls, storage_dir=storage_dir, adapt=adapt)
         if clear:
             buffer.clear()
         buffer._core.load(header, Sections(reader, header))

@@ -17,7 +17,7 @@ from rbcore._errors import SNAPSHOT_ADVICE, SnapshotError, require
 from rbcore._primitives.memory import allocate
 
 MAGIC = b"\x89RBCORE\n"
-VERSION = 2
+VERSION = 3
 CHUNK = 4 << 20
 
 _PREAMBLE = struct.Struct("<8sIQ")

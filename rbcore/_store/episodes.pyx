@@ -17,7 +17,11 @@ from rbcore._rows.packing cimport Outputs, Packing, RowFormat
 from rbcore._rows.schema cimport Cell, Rows, Schema, next_obs_index, obs_index
 from rbcore._store.ledger cimport GONE, slot_from_head
 from rbcore._store.moment cimport DATA, Moment
+from rbcore._store.saved_blobs cimport read_records, write_records
 from rbcore._store.storage cimport BufferStorage
+
+import base64
+import zlib
 
 import numpy as np
 
@@ -63,12 +67,17 @@ cdef struct Tail:  # its frame follows
 cdef class StepStorage(BufferStorage):
     cdef Py_ssize_t n_step, stack, width, tail_width, block
     cdef double gamma
-    cdef cnp.ndarray row_array, link_array, tail_array
+    cdef cnp.ndarray link_array, tail_array
+    # Each slot's episode, by number. NULL until windows are drawn.
+    cdef cnp.ndarray episode_array
+    cdef int64_t* episodes
+    cdef int64_t episode_count
+    cdef cnp.ndarray plain_frame  # room for a frame that is stored compressed
     cdef char* rows
     cdef Link* links
     cdef char* tails
     cdef int64_t tails_used, tails_held, free_tail
-    cdef Shadow old_rows, old_links, old_tails  # of a tail, only the frame is saved
+    cdef Shadow old_rows, old_links, old_tails
     # Each open stream is in one of these. `streams` has its newest slot. Once that is overwritten,
     # `fresh` has its last frame's negative digest, which in time is `aged`, and then forgotten.
     cdef KeyMap streams, fresh, aged
@@ -102,9 +111,12 @@ cdef class StepStorage(BufferStorage):
         # Few enough rows that frames which `obs` and `next_obs` share are still in the cache.
         self.block = max(1, min(BLOCK, BLOCK_BYTES // (1 + stack * self.format.obs.width)))
         capacity = self.ledger.ring.capacity
-        self.row_array = allocate((capacity, self.width), np.uint8)
+        self.row_array = self.space.allocate((capacity, self.width))
+        self.parts = (self.format.obs, self.format.extras)
         self.link_array = allocate((capacity, sizeof(Link)), np.uint8)
-        self.tail_array = allocate((capacity, self.tail_width), np.uint8, sparse=True)
+        self.tail_array = self.space.allocate((capacity, self.tail_width), sparse=True)
+        if self.blobs is not None:
+            self.plain_frame = np.empty(RowFormat(self.blobs.schema).obs.width, np.uint8)
         self.rows = cnp.PyArray_BYTES(self.row_array)
         self.links = <Link*>cnp.PyArray_DATA(self.link_array)
         self.tails = cnp.PyArray_BYTES(self.tail_array)
@@ -148,13 +160,79 @@ cdef class StepStorage(BufferStorage):
             if slot < self.ledger.ring.filled:
                 self.evict(slot)
             self.touch(slot)
+            if self.blobs is not None and slot < self.ledger.ring.filled:
+                self.hold(slot, -1)
+                self.emptied -= self.emptied > 0
             self.write(slot, rows, row)
+            self.hold(slot, 1)
             self.ledger.append(1, rows.priorities + row if rows.priorities else NULL)
             self.link(slot, rows, row, owner)
         if self.breaks >= MOST_BREAKS and self.reports_breaks:
             self.reports_breaks = False
             with gil:
                 self.warning = BROKEN_EPISODES
+        return 0
+
+    cdef inline void hold(self, int64_t slot, int change) noexcept nogil:
+        if self.blobs is not None:
+            self.blobs.hold(self.format.obs, self.row(slot), change)
+            self.blobs.hold(self.format.extras, self.row(slot) + self.format.obs.width, change)
+
+    cdef inline void hold_tail(self, int64_t slot, int change) noexcept nogil:
+        if self.blobs is not None:
+            self.blobs.hold(self.format.obs, self.next_frame(slot), change)
+
+    cdef inline void blank(self, int64_t slot) noexcept nogil:
+        if self.blobs is not None:
+            self.blobs.blank(self.format.obs, self.row(slot))
+            self.blobs.blank(self.format.extras, self.row(slot) + self.format.obs.width)
+
+    cdef Rows stow(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop):
+        cdef Rows stowed = self.blobs.stow(rows, start, stop)
+        cdef KeyMap newest = None if stop - start == 1 else KeyMap()  # each stream's row
+        if rows.cells[self.format.terminated].data == NULL:  # an update, which has no frames
+            return stowed
+        if newest is None:
+            self.stow_frames(rows, stowed, owner, start, stop, newest)
+        else:
+            with nogil:
+                self.stow_frames(rows, stowed, owner, start, stop, newest)
+        return stowed
+
+    cdef int stow_frames(
+        self, Rows rows, Rows stowed, int64_t owner, Py_ssize_t start, Py_ssize_t stop, KeyMap newest
+    ) except -1 nogil:
+        cdef int64_t row, stream, last, earlier = -1
+        for row in range(start, stop):
+            stream = rows.streams[row * rows.stream_step]
+            if newest is not None:
+                earlier = newest.get(0, stream)
+                newest.put(0, stream, row)
+            last = self.streams.get(owner, stream)
+            self.blobs.stow_frames(
+                rows, stowed, row, earlier, self.format.obs,
+                self.next_frame(last) if last >= 0 else NULL,
+            )
+        return 0
+
+    cdef void reclaim(self, int64_t slot) noexcept nogil:
+        self.touch(slot)
+        self.blobs.release(self.format.extras, self.row(slot) + self.format.obs.width)
+
+    cdef int empty(self, int64_t slot) except -1:
+        """Every slot must lead somewhere. As one episode, the emptied ones need only one tail."""
+        cdef int64_t before = (slot or self.ledger.ring.capacity) - 1
+        self.touch(slot)
+        self.evict(slot)
+        self.hold(slot, -1)
+        self.blank(slot)
+        if self.emptied:
+            self.touch(before)
+            self.links[slot] = Link(self.links[before].next, FIRST, 0, False)
+            self.links[before].next = <int32_t>slot
+        else:
+            self.links[slot] = Link(~self.new_tail(0, 0), FIRST, 0, False)
+            memset(self.tail_to_write(slot), 0, self.format.obs.width)
         return 0
 
     cdef inline void write(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
@@ -172,6 +250,9 @@ cdef class StepStorage(BufferStorage):
         cdef Link* link = &self.links[slot]
         cdef Py_ssize_t obs = obs_index(rows, row)
         if last >= 0 and self.format.obs.matches(rows.cells, obs, self.next_frame(last)):
+            self.hold_tail(last, -1)
+            if self.episodes:
+                self.episodes[slot] = self.episodes[last]
             link.previous = <int32_t>last
             link.next = self.links[last].next
             touch(self.old_links, last, 1)
@@ -179,10 +260,14 @@ cdef class StepStorage(BufferStorage):
             self.breaks -= self.breaks > 0
         else:
             self.breaks += last >= 0
+            if self.episodes:
+                self.episodes[slot] = self.episode_count
+                self.episode_count += 1
             link.previous = LOST if last < 0 and self.resumes(slot, owner, stream) else FIRST
             link.next = ~self.new_tail(owner, stream)
         cdef char* frame = self.tail_to_write(slot)
         self.format.next_obs.pack(rows.cells, next_obs_index(rows, row), 1, frame)
+        self.hold_tail(slot, 1)
         if not self.has_whole_stack(slot):
             self.ledger.hide(slot)
         if link.terminated or value(rows, self.format.truncated, row)[0]:
@@ -216,6 +301,7 @@ cdef class StepStorage(BufferStorage):
         else:
             self.free_tail = self.tail(index).owner
         self.tails_held += 1
+        touch(self.old_tails, index, 1)
         self.tail(index)[0] = Tail(owner, stream)
         return <int32_t>index
 
@@ -250,6 +336,8 @@ cdef class StepStorage(BufferStorage):
                 # If the stream goes on, its next stacks must not pass for an episode's start.
                 self.remember(tail.owner, tail.stream, self.digest(self.next_frame(slot)))
             self.streams.remove(tail.owner, tail.stream)
+        self.hold_tail(slot, -1)
+        touch(self.old_tails, index, 1)
         tail.owner = self.free_tail
         self.free_tail = index
         self.tails_held -= 1
@@ -258,6 +346,9 @@ cdef class StepStorage(BufferStorage):
     cdef int64_t digest(self, const char* frame) noexcept nogil:
         cdef uint64_t word, result = 1
         cdef Py_ssize_t done, size = self.format.obs.width
+        if self.blobs is not None:
+            self.blobs.unpack(self.format.obs, frame, cnp.PyArray_BYTES(self.plain_frame))
+            frame, size = cnp.PyArray_BYTES(self.plain_frame), cnp.PyArray_DIM(self.plain_frame, 0)
         for done in range(0, size, 8):
             word = 0
             memcpy(&word, frame + done, min(8, size - done))
@@ -299,10 +390,14 @@ cdef class StepStorage(BufferStorage):
         self.fetch_frames(self.format.obs, cursors, count, cells, first, self.stack)
         self.format.extras.gather(sources, count, cells, first, 1)
         memcpy(cursors, slots, count * sizeof(int64_t))
+        cdef float[BLOCK] unused
+        cdef bint is_vector = self.format.has_vector_reward
+        for index in range(count if is_vector else 0):
+            self.sum_vectors(slots[index], &cells[self.format.reward], first + index)
         self.sum_rewards(
             cursors,
             count,
-            <float*>cells[self.format.reward].data + first,
+            &unused[0] if is_vector else <float*>cells[self.format.reward].data + first,
             <float*>cells[self.format.terminated].data + first,
         )
         for index in range(count):
@@ -341,6 +436,73 @@ cdef class StepStorage(BufferStorage):
             cursor[0] = self.links[cursor[0]].previous
         return frame
 
+    cdef void sum_vectors(self, int64_t slot, Cell* cell, Py_ssize_t row) noexcept nogil:
+        cdef Py_ssize_t element, _, index = 0
+        cdef int64_t step
+        cdef double total, scale
+        cdef float reward = 0
+        while self.format.extras.spans[index].field != self.format.reward:
+            index += 1
+        cdef Py_ssize_t offset = self.format.obs.width + self.format.extras.spans[index].offset
+        for element in range(cell.stride // <Py_ssize_t>sizeof(float)):
+            total, scale, step = 0, 1, slot
+            for _ in range(self.n_step):
+                memcpy(&reward, self.row(step) + offset + element * sizeof(float), sizeof(float))
+                total, scale, step = total + scale * reward, scale * self.gamma, self.links[step].next
+                if step < 0:
+                    break
+            (<float*>(cell.data + row * cell.stride))[element] = <float>total
+
+    cdef tuple fetch_as_added(self, cnp.ndarray slots):
+        cdef Py_ssize_t index, count = len(slots)
+        cdef Rows batch = Outputs(self.schema, [1] * len(self.schema.fields)).allocate(count, 0)
+        cdef cnp.ndarray streams = np.empty(count, np.int64)
+        cdef KeyMap ends = KeyMap()  # of the episodes of the later steps, by slot
+        cdef RowFormat format = self.format
+        cdef const char* source
+        cdef const Tail* tail
+        cdef int64_t slot, end
+        for index in range(count - 1, -1, -1):
+            end = slot = (<int64_t*>cnp.PyArray_DATA(slots))[index]
+            while self.links[end].next >= 0 and ends.get(0, end) == ABSENT:
+                end = self.links[end].next
+            end = ends.get(0, end) if self.links[end].next >= 0 else end
+            ends.put(0, slot, end)
+            tail = self.tail(~self.links[end].next)
+            # Two writers may use one number.
+            (<int64_t*>cnp.PyArray_DATA(streams))[index] = tail.stream + (tail.owner << 32)
+            source = self.row(slot)
+            format.obs.gather(&source, 1, batch.cells, index, 1)
+            source += format.obs.width
+            format.extras.gather(&source, 1, batch.cells, index, 1)
+            source = self.next_frame(slot)
+            format.next_obs.gather(&source, 1, batch.cells, index, 1)
+            if not format.has_vector_reward:
+                (<float*>batch.cells[format.reward].data)[index] = self.links[slot].reward
+            batch.cells[format.terminated].data[index] = self.links[slot].terminated
+            batch.cells[format.truncated].data[index] = (
+                slot == end
+                and not self.links[slot].terminated
+                and self.streams.get(tail.owner, tail.stream) != slot
+            )
+        return batch, streams
+
+    cdef int number_groups(self) except -1:
+        cdef int64_t back, slot
+        self.episode_array = allocate((self.ledger.ring.capacity,), np.int64)
+        self.episodes, self.episode_count = <int64_t*>cnp.PyArray_DATA(self.episode_array), 1
+        for back in range(self.ledger.ring.filled, 0, -1):
+            slot = slot_from_head(self.ledger, back)
+            if not self.episodes[slot]:
+                self.episodes[slot] = self.episode_count
+                self.episode_count += 1
+            if self.links[slot].next >= 0:
+                self.episodes[self.links[slot].next] = self.episodes[slot]
+        return 0
+
+    cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept nogil:
+        return self.episodes[slot]
+
     cdef void sum_rewards(
         self, int64_t* cursors, Py_ssize_t count, float* rewards, float* discounts
     ) noexcept nogil:
@@ -376,7 +538,9 @@ cdef class StepStorage(BufferStorage):
 
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
         self.touch(slot)
+        self.hold(slot, -1)
         self.format.extras.patch(rows.cells, row, self.row(slot) + self.format.obs.width)
+        self.hold(slot, 1)
         if rows.cells[self.format.reward].data:
             memcpy(&self.links[slot].reward, value(rows, self.format.reward, row), sizeof(float))
 
@@ -434,6 +598,8 @@ cdef class StepStorage(BufferStorage):
             else:
                 freed += 1
                 self.evict(slot)
+                self.hold(slot, -1)
+                self.blank(slot)
         for position in range(length - 1, -1, -1):
             if targets[position] >= 0:
                 self.move(slot_at[position], targets[position])
@@ -457,10 +623,13 @@ cdef class StepStorage(BufferStorage):
         else:
             self.links[slot].next = ~self.new_tail(0, 0)
             memcpy(self.tail_to_write(slot), self.row(following), self.format.obs.width)
+            self.hold_tail(slot, 1)
 
     cdef int move(self, int64_t slot, int64_t target) except -1:
         cdef Tail* tail
         memmove(self.row(target), self.row(slot), self.width)
+        if slot != target:
+            self.blank(slot)
         self.links[target] = self.links[slot]
         if self.links[slot].next < 0:
             tail = self.tail(~self.links[slot].next)
@@ -488,7 +657,28 @@ cdef class StepStorage(BufferStorage):
     cdef dict counts(self, Moment moment):
         # A deleted step still serves its neighbours, so all are stored.
         counts = {"stored": moment.ring.filled, "ends": 0, "streams": 0}
-        return counts | moment.values.get("counts", {})
+        counts |= moment.values.get("counts", {}) | self.count_records(moment, moment.ring.filled)
+        origins = [tails[:, : sizeof(Tail)].copy() for tails in self.saved_tails(moment, True)]
+        if any([each.any() for each in origins]):
+            counts["origins"] = base64.b64encode(zlib.compress(np.concatenate(origins), 1)).decode()
+        return counts
+
+    def saved_tails(self, Moment moment, bint again):
+        for links in moment.blocks("links", again=again) if "links" in moment else ():
+            following = links.view(np.int32)[:, 0]  # each link's `next`
+            yield from moment.picks("tails", ~following[following < 0])
+
+    cdef int load_origins(self, header) except -1:
+        """Give each episode's tail its writer and stream, which only `scan` needs."""
+        size = self.tails_used * sizeof(Tail)
+        try:
+            origins = zlib.decompressobj().decompress(base64.b64decode(header["origins"]), size + 1)
+        except (TypeError, ValueError, zlib.error):
+            raise invalid("its episodes' streams cannot be read") from None
+        require(len(origins) == size, "its episodes' streams are miscounted")
+        origins = np.frombuffer(origins, np.uint8).reshape(-1, sizeof(Tail))
+        self.tail_array[: self.tails_used, : sizeof(Tail)] = origins
+        return 0
 
     cdef object measure(self, header, RowFormat format):
         stored = require_integer(header, "stored", header["filled"], header["filled"])
@@ -505,12 +695,13 @@ cdef class StepStorage(BufferStorage):
         return tails[:, sizeof(Tail) : sizeof(Tail) + self.format.obs.width]
 
     cdef int save(self, Moment moment, dict counts, stream) except -1:
-        moment.write("rows", stream)
+        self.save_records(moment, counts["stored"], stream)
         self.save_links(moment, stream)
-        for links in moment.blocks("links"):
-            following = links.view(np.int32)[:, 0]  # each link's `next`
-            for tails in moment.picks("tails", ~following[following < 0]):
+        for tails in self.saved_tails(moment, False):
+            if self.blobs is None:
                 stream.write(self.frames_of(tails))
+            else:
+                write_records(self.blobs, self.parts[:1], moment, [self.frames_of(tails)], stream)
         streams = saved_streams(moment, ["streams", "fresh"])
         held, oldest = streams[:, 2] >= 0, moment.ring.head - moment.ring.filled
         streams[held, 2] = (streams[held, 2] - oldest) % moment.ring.capacity
@@ -543,7 +734,7 @@ cdef class StepStorage(BufferStorage):
         cdef cnp.ndarray block
         cdef int64_t index, back = self.ledger.ring.filled
         self.clear()
-        sections.read_slots(self.row_array)
+        self.load_records(header, sections)
         for index in range(back):
             self.links[index].previous = FIRST
         for slots in sections.blocks():
@@ -552,7 +743,13 @@ cdef class StepStorage(BufferStorage):
                 self.load_link(back, <SavedLink*>cnp.PyArray_DATA(block) + index)
                 back -= 1
         require(self.tails_used == header["ends"], "its episodes are miscounted")
-        sections.stream.read_into(self.frames_of(self.tail_array[: self.tails_used]))
+        frames = self.frames_of(self.tail_array[: self.tails_used])
+        if self.blobs is None:
+            sections.stream.read_into(frames)
+        else:
+            read_records(self.blobs, self.parts[:1], frames, [np.arange(len(frames))], sections.stream)
+        if "origins" in header:
+            self.load_origins(header)
         ends = set()
         for owner, stream, newest in sections.stream.read(np.int64, header["streams"], 3).tolist():
             self.load_stream(owner, stream, newest, ends)

@@ -39,7 +39,9 @@ cdef int close_gaps(BufferStorage storage, Indexes indexes, int64_t length) exce
     # Whatever can run out of memory comes before the first change.
     ids = storage.ledger.prepare_slide(slots[kept])
     plan = storage.prepare_slide(slots, kept)
+    storage.emptied = 0
     if indexes is not None:
+        indexes.drop_strides()
         indexes.unlink_oldest(length)
     storage.slide(slots, kept, plan)
     storage.ledger.slide(slots, kept, ids)

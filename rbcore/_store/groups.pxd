@@ -21,7 +21,7 @@ cdef struct Group:
 
 
 cdef class WindowStarts:
-    cdef int64_t length
+    cdef int64_t length, stride
     cdef Selector selector
 
 
@@ -36,9 +36,14 @@ cdef class GroupIndex:
     cdef int64_t filled, groups_used, free_group
     cdef KeyMap numbers
     cdef list starts
+    # How many rows of its group came before each. NULL until a stride needs that.
+    cdef cnp.ndarray ordinal_array
+    cdef int64_t* ordinals
 
-    cdef Selector selector_for(self, int64_t length)
-    cdef bint has_starts(self, int64_t length) noexcept
+    cdef WindowStarts starts_for(self, int64_t length, int64_t stride)
+    cdef int count_rows(self) except -1
+    cdef void follow_hiding(self, int64_t slot) noexcept
+    cdef bint has_starts(self, int64_t length, int64_t stride) noexcept
     cdef int link_all(self) except -1 nogil
     cdef int fill(self, WindowStarts starts) except -1
     cdef int add(self, int64_t count) except -1
@@ -56,8 +61,8 @@ cdef class GroupIndex:
     cdef int32_t present_from(self, int32_t slot) noexcept
     cdef int64_t run_from(self, int64_t slot, int64_t most) noexcept
     cdef void review_windows(self, int64_t slot) noexcept
-    cdef void review(self, Selector selector, int64_t length, int64_t slot) noexcept
-    cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept nogil
+    cdef void review(self, WindowStarts starts, int64_t slot) noexcept
+    cdef void mark(self, WindowStarts starts, int64_t slot, bint is_start) noexcept nogil
 
 
 cdef inline bint ends_windows(GroupIndex index, int64_t slot) noexcept nogil:

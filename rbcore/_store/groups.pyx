@@ -3,7 +3,8 @@
 Each group is a list of slots in the order added. A deleted row stays in its list until it is
 overwritten, so that no window closes over the gap; if a queue drops it sooner, the row before it
 gets a break bit. All of this follows from the buffer's state alone: an index that is built afresh
-gives the same draws as one that was kept up to date.
+gives the same draws as one that was kept up to date. Only a stride differs, in a group that has
+lost its first rows: a fresh index counts from the oldest that is left.
 """
 
 cimport cython
@@ -30,8 +31,8 @@ cdef enum:
 cdef class WindowStarts:
     """The first rows of the windows of one length, in a selector of the buffer's own kind."""
 
-    def __init__(self, int64_t length, Selector selector):
-        self.length = length
+    def __init__(self, int64_t length, int64_t stride, Selector selector):
+        self.length, self.stride = length, stride
         self.selector = selector
 
 
@@ -50,6 +51,7 @@ cdef class GroupIndex:
         self.numbers = KeyMap()
         self.starts = []
         self.bit, self.filled = break_bit(field), self.ledger.ring.filled
+        storage.number_groups()
         with nogil:
             self.link_all()
 
@@ -69,27 +71,48 @@ cdef class GroupIndex:
                 group.first = slot
         return 0
 
-    cdef bint has_starts(self, int64_t length) noexcept:
+    cdef bint has_starts(self, int64_t length, int64_t stride) noexcept:
         cdef WindowStarts starts
         for starts in self.starts:
-            if starts.length == length:
+            if starts.length == length and starts.stride == stride:
                 return True
         return False
 
-    cdef Selector selector_for(self, int64_t length):
+    cdef WindowStarts starts_for(self, int64_t length, int64_t stride):
         """Return the starts of one length. Those used longest ago make room for new ones."""
         cdef WindowStarts starts
         cdef Py_ssize_t index
         for index in range(len(self.starts)):
             starts = self.starts[index]
-            if starts.length == length:
+            if starts.length == length and starts.stride == stride:
                 if index:
                     self.starts.insert(0, self.starts.pop(index))
-                return starts.selector
-        starts = WindowStarts(length, self.ledger.new_selector())
+                return starts
+        if stride > 1 and self.ordinals == NULL:
+            self.count_rows()
+        starts = WindowStarts(length, stride, self.ledger.new_selector())
         self.fill(starts)
         self.starts = [starts, *self.starts[: MOST_LENGTHS - 1]]
-        return starts.selector
+        return starts
+
+    cdef int count_rows(self) except -1:
+        cdef int64_t back, slot, older
+        self.ordinal_array = allocate((self.ledger.ring.capacity,), np.int64)
+        self.ordinals = <int64_t*>cnp.PyArray_DATA(self.ordinal_array)
+        for back in range(self.filled, 0, -1):
+            slot = slot_from_head(self.ledger, back)
+            older = self.members[slot].older
+            self.ordinals[slot] = 0 if older == NONE else self.ordinals[older] + 1
+        return 0
+
+    cdef void follow_hiding(self, int64_t slot) noexcept:
+        """Take note that the rows after this one may have been hidden, as they needed it."""
+        cdef int64_t _
+        for _ in range(self.storage.most_hidden):
+            slot = self.members[slot].newer
+            if slot == NONE:
+                break
+            self.follow_presence(slot)
 
     cdef int fill(self, WindowStarts starts) except -1:
         cdef cnp.ndarray run_array = allocate((self.groups_used,), np.int32)
@@ -103,9 +126,9 @@ cdef class GroupIndex:
                     runs[group] = 0
                 runs[group] = runs[group] + 1 if is_present(self.ledger, slot) else 0
                 if starts.length == WHOLE:
-                    self.mark(starts.selector, slot, self.groups[group].first == slot)
+                    self.mark(starts, slot, self.groups[group].first == slot)
                 else:
-                    self.mark(starts.selector, slot, runs[group] >= starts.length)
+                    self.mark(starts, slot, runs[group] >= starts.length)
         return 0
 
     cdef int add(self, int64_t count) except -1:
@@ -115,6 +138,7 @@ cdef class GroupIndex:
         for back in range(count, 0, -1):
             slot = slot_from_head(self.ledger, back)
             if slot < self.filled:
+                self.follow_hiding(slot)
                 self.unlink(<int32_t>slot)
         self.filled = self.ledger.ring.filled
         for back in range(count, 0, -1):
@@ -184,7 +208,7 @@ cdef class GroupIndex:
                     block_slots[size], block_priorities[size] = slots[index], priorities[index]
                     size += 1
                 else:
-                    self.mark(starts.selector, slots[index], self.is_start(starts, slots[index]))
+                    self.mark(starts, slots[index], self.is_start(starts, slots[index]))
                 if size == BLOCK or index == count - 1:
                     starts.selector.prioritize(block_slots, block_priorities, size)
                     size = 0
@@ -222,6 +246,8 @@ cdef class GroupIndex:
         while older != NONE and place < place_of(&self.ledger.ring, older):
             older, newer = self.members[older].older, older
         self.members[slot] = Member(older, newer, number)
+        if self.ordinals:
+            self.ordinals[slot] = 0 if older == NONE else self.ordinals[older] + 1
         (&group.oldest if older == NONE else &self.members[older].newer)[0] = slot
         (&group.newest if newer == NONE else &self.members[newer].older)[0] = slot
         self.follow_presence(slot)
@@ -235,7 +261,7 @@ cdef class GroupIndex:
         if group.first == slot:
             self.set_first(group, self.present_from(newer))
         for starts in self.starts:
-            self.mark(starts.selector, slot, False)
+            self.mark(starts, slot, False)
         (&group.oldest if older == NONE else &self.members[older].newer)[0] = newer
         (&group.newest if newer == NONE else &self.members[newer].older)[0] = older
         if group.oldest == NONE:
@@ -248,9 +274,9 @@ cdef class GroupIndex:
         for starts in self.starts:
             if starts.length == WHOLE:
                 if group.first != NONE:
-                    self.mark(starts.selector, group.first, False)
+                    self.mark(starts, group.first, False)
                 if slot != NONE:
-                    self.mark(starts.selector, slot, True)
+                    self.mark(starts, slot, True)
         group.first = slot
 
     cdef int32_t present_from(self, int32_t slot) noexcept:
@@ -270,27 +296,31 @@ cdef class GroupIndex:
         cdef WindowStarts starts
         for starts in self.starts:
             if starts.length != WHOLE:
-                self.review(starts.selector, starts.length, slot)
+                self.review(starts, slot)
 
-    cdef void review(self, Selector selector, int64_t length, int64_t slot) noexcept:
+    cdef void review(self, WindowStarts starts, int64_t slot) noexcept:
         """Decide again on each start whose window would reach this slot."""
-        cdef int64_t back, run
+        cdef int64_t back, run, length = starts.length
         if length == WHOLE:
-            self.mark(selector, slot, self.groups[self.members[slot].group].first == slot)
+            self.mark(starts, slot, self.groups[self.members[slot].group].first == slot)
             return
         run = self.run_from(slot, length)
         for back in range(length):
-            self.mark(selector, slot, run + back >= length)
+            self.mark(starts, slot, run + back >= length)
             slot = self.members[slot].older
             if not leads_on(self, slot):
                 break
 
-    cdef void mark(self, Selector selector, int64_t slot, bint is_start) noexcept nogil:
+    cdef void mark(self, WindowStarts starts, int64_t slot, bint is_start) noexcept nogil:
+        if starts.stride > 1 and self.ordinals[slot] % starts.stride:
+            is_start = False
         if is_start and contains(self.ledger.selector.drawable, slot):
-            if not contains(selector.drawable, slot):
-                selector.restore(slot, self.ledger.selector.masses[slot] if selector.masses else 1)
-        elif contains(selector.drawable, slot):
-            selector.withdraw(slot)
+            if not contains(starts.selector.drawable, slot):
+                starts.selector.restore(
+                    slot, self.ledger.selector.masses[slot] if starts.selector.masses else 1
+                )
+        elif contains(starts.selector.drawable, slot):
+            starts.selector.withdraw(slot)
 
 
 cdef inline bint leads_on(GroupIndex index, int64_t slot) noexcept nogil:

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from rbcore._rows.schema cimport Rows
 from rbcore._samplers.base cimport Selector
-from rbcore._store.groups cimport GroupIndex
+from rbcore._store.groups cimport GroupIndex, WindowStarts
 from rbcore._store.ledger cimport Ledger
 from rbcore._store.storage cimport BufferStorage
 
@@ -24,6 +24,8 @@ cdef class RunDraw:
     cdef bint choose(self) except -1
     cdef void keep(self) noexcept
     cdef void undo(self) noexcept
+    # After `choose`: return the windows' slots as rows, each behind so many earlier ones or NONE.
+    cdef cnp.ndarray with_earlier(self, Py_ssize_t burn_in)
 
     cdef int64_t* slots  # run after run, with NONE for padding
     cdef Py_ssize_t size, spent  # how many slots there are, and how many have counted a use
@@ -33,6 +35,7 @@ cdef class RunDraw:
 
     # The rest is its own.
     cdef GroupIndex groups
+    cdef WindowStarts window_starts
     cdef Ledger ledger
     cdef Py_ssize_t start_length, drawn
     cdef bint replace
@@ -49,16 +52,19 @@ cdef class RunDraw:
 
 cdef class Indexes:
     # Prepare a draw by a field's name or path. The first for a field builds its index.
-    cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace)
+    cdef RunDraw plan(
+        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, Py_ssize_t stride
+    )
     # Whether that would build nothing. It needs only the GIL.
-    cdef bint is_built(self, Py_ssize_t length, by, bint pad) except -1
+    cdef bint is_built(self, Py_ssize_t length, by, bint pad, Py_ssize_t stride) except -1
 
     # Report each change after it has been made: that the newest `count` rows came; that these rows
-    # were patched; that some of these slots' rows may have gone or been taken; that these are
-    # released; that these have new priorities.
+    # were patched; that some of these slots' rows may have gone or been taken; that this slot was
+    # emptied; that these are released; that these have new priorities.
     cdef int follow_insert(self, int64_t count) except -1
     cdef int follow_update(self, const int64_t* ids, Rows rows) except -1
     cdef void follow_removals(self, const int64_t* slots, Py_ssize_t count) noexcept
+    cdef void follow_emptying(self, int64_t slot) noexcept
     cdef void follow_releases(self, const int64_t* slots, Py_ssize_t count) noexcept
     cdef void follow_priorities(
         self, const int64_t* slots, const double* priorities, Py_ssize_t count
@@ -73,5 +79,6 @@ cdef class Indexes:
     cdef dict fields
     cdef list kept  # the one used last comes first
 
+    cdef int drop_strides(self) except -1
     cdef GroupIndex groups_by(self, by)
-    cdef Py_ssize_t find_field(self, by) except -1
+    cdef Py_ssize_t find_field(self, by) except -2

@@ -27,15 +27,17 @@ cdef class Indexes:
         self.fields = {}
         self.kept = []
 
-    cdef RunDraw plan(self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace):
-        return RunDraw(self.groups_by(by), count, length, pad, replace)
+    cdef RunDraw plan(
+        self, Py_ssize_t count, Py_ssize_t length, by, bint pad, bint replace, Py_ssize_t stride
+    ):
+        return RunDraw(self.groups_by(by), count, length, pad, replace, stride)
 
-    cdef bint is_built(self, Py_ssize_t length, by, bint pad) except -1:
+    cdef bint is_built(self, Py_ssize_t length, by, bint pad, Py_ssize_t stride) except -1:
         cdef Py_ssize_t field = self.find_field(by)
         cdef GroupIndex groups
         for groups in self.kept:
             if groups.field == field:
-                return groups.has_starts(1 if pad else length)
+                return groups.has_starts(1 if pad else length, stride)
         return False
 
     cdef GroupIndex groups_by(self, by):
@@ -51,7 +53,9 @@ cdef class Indexes:
         self.kept = [groups, *self.kept[: MOST_FIELDS - 1]]
         return groups
 
-    cdef Py_ssize_t find_field(self, by) except -1:
+    cdef Py_ssize_t find_field(self, by) except -2:
+        if by is None:
+            return -1
         if by in self.fields:
             return self.fields[by]
         path = by if isinstance(by, tuple) else (by,)
@@ -85,7 +89,12 @@ cdef class Indexes:
         cdef int64_t row, slot
         try:
             for groups in self.kept:
-                for row in range(rows.count if rows.cells[groups.field].data else 0):
+                if groups.field < 0 or not rows.cells[groups.field].data:
+                    continue
+                if groups.ordinals:  # Any number of rows may now have another place.
+                    self.drop_strides()
+                    continue
+                for row in range(rows.count):
                     slot = groups.ledger.slot_of(ids[row])
                     if slot >= 0:
                         groups.regroup(slot)
@@ -106,6 +115,16 @@ cdef class Indexes:
                 if size == BLOCK or index == count - 1:
                     groups.follow_removals(gone, size)
                     size = 0
+
+    cdef int drop_strides(self) except -1:
+        self.kept = [each for each in self.kept if (<GroupIndex>each).ordinals == NULL]
+        return 0
+
+    cdef void follow_emptying(self, int64_t slot) noexcept:
+        cdef GroupIndex groups
+        for groups in self.kept:
+            groups.follow_presence(slot)
+            groups.follow_hiding(slot)
 
     cdef void follow_releases(self, const int64_t* slots, Py_ssize_t count) noexcept:
         cdef GroupIndex groups
@@ -152,13 +171,15 @@ cdef class RunDraw:
         PyMem_Free(self.starts)
 
     def __init__(
-        self, GroupIndex groups, Py_ssize_t count, Py_ssize_t length, bint pad, bint replace
+        self, GroupIndex groups, Py_ssize_t count, Py_ssize_t length, bint pad, bint replace,
+        Py_ssize_t stride,
     ):
         self.groups, self.ledger = groups, groups.ledger
         self.count, self.length, self.replace = count, length, replace
         self.most_rows = PY_SSIZE_T_MAX
         self.start_length = 1 if pad else length
-        self.selector = groups.selector_for(self.start_length)
+        self.window_starts = groups.starts_for(self.start_length, stride)
+        self.selector = self.window_starts.selector
         memcpy(self.random, self.ledger.random, sizeof(self.random))
 
     cdef bint is_possible(self) except -1:
@@ -206,6 +227,24 @@ cdef class RunDraw:
                 self.spend()
         self.spend()
         return True
+
+    cdef cnp.ndarray with_earlier(self, Py_ssize_t burn_in):
+        cdef cnp.npy_intp[2] shape = [self.count, burn_in + self.length]
+        cdef cnp.ndarray array = cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
+        cdef int64_t* slots = <int64_t*>cnp.PyArray_DATA(array)
+        cdef Py_ssize_t index, position
+        cdef int64_t slot
+        for index in range(self.count):
+            memcpy(slots + burn_in, self.slots + index * self.length, self.length * sizeof(int64_t))
+            slot = slots[burn_in]
+            for position in range(burn_in - 1, -1, -1):
+                slot = NONE if slot == NONE else self.groups.members[slot].older
+                if slot != NONE:
+                    if self.ledger.status[slot] != OPEN or ends_windows(self.groups, slot):
+                        slot = NONE
+                slots[position] = slot
+            slots += burn_in + self.length
+        return array
 
     cdef int reserve(self, Py_ssize_t size) except -1:
         cdef cnp.npy_intp shape = size
@@ -284,7 +323,7 @@ cdef class RunDraw:
     cdef void put_back_starts(self) noexcept:
         cdef Py_ssize_t index
         for index in range(0 if self.replace else self.drawn):
-            self.groups.review(self.selector, self.start_length, self.starts[index])
+            self.groups.review(self.window_starts, self.starts[index])
 
 
 cdef object too_many_rows(Py_ssize_t most):

@@ -27,6 +27,10 @@ cdef class Ledger:
     cdef int32_t* uses  # of each slot, but only with `max_uses`
     cdef uint64_t* random  # the generator's four words
     cdef bint is_seeded
+    # The slots whose rows have gone since the storage last looked. NULL unless it has asked.
+    cdef cnp.ndarray gone_array
+    cdef int32_t* gone
+    cdef int64_t gone_count
     cdef Shadow old_status, old_uses, old_masses  # None unless a snapshot is being written
 
     # Take a state from `generator_state`.
@@ -42,6 +46,7 @@ cdef class Ledger:
     ) noexcept nogil
     cdef void hide(self, int64_t slot) noexcept nogil
     cdef void remove(self, int64_t slot) noexcept nogil
+    cdef int list_gone(self) except -1
 
     # These three pass over rows that they cannot change, and return how many others there were.
     # They overwrite their arrays, so that `ids` then begins with those rows' slots.
@@ -101,3 +106,10 @@ cdef inline bint is_present(Ledger ledger, int64_t slot) noexcept nogil:
 
 cdef inline int64_t slot_from_head(Ledger ledger, int64_t back) noexcept nogil:
     return ledger.ring.head - back + (ledger.ring.capacity if back > ledger.ring.head else 0)
+
+
+cdef inline void set_gone(Ledger ledger, int64_t slot) noexcept nogil:
+    if ledger.gone != NULL and ledger.status[slot] != GONE:
+        ledger.gone[ledger.gone_count] = <int32_t>slot
+        ledger.gone_count += 1
+    ledger.status[slot] = GONE

@@ -15,7 +15,7 @@ from rbcore._store.moment cimport MARKS, USES, Role
 
 import numpy as np
 
-from rbcore._errors import require, require_integer
+from rbcore._errors import SnapshotError, require, require_integer
 from rbcore._primitives.memory import allocate
 
 cnp.import_array()
@@ -93,8 +93,13 @@ cdef class Ledger:
     cdef void remove(self, int64_t slot) noexcept nogil:
         touch_slots(self, slot, 1)
         self.hide(slot)
-        self.status[slot] = GONE
+        set_gone(self, slot)
         self.held -= 1
+
+    cdef int list_gone(self) except -1:
+        self.gone_array = allocate((self.ring.capacity,), np.int32, sparse=True)
+        self.gone = <int32_t*>cnp.PyArray_DATA(self.gone_array)
+        return 0
 
     cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t index, removed = 0
@@ -103,7 +108,7 @@ cdef class Ledger:
             slot = self.slot_to_change(ids[index])
             if slot >= 0:
                 touch_slots(self, slot, 1)
-                self.status[slot] = GONE
+                set_gone(self, slot)
                 ids[removed] = slot
                 removed += 1
         self.held -= removed
@@ -158,7 +163,7 @@ cdef class Ledger:
         cdef Py_ssize_t index, kept = 0
         cdef int64_t slot
         for index in range(count):
-            slot = self.slot_to_change(ids[index])
+            slot = -1 if ids[index] == -1 else self.slot_to_change(ids[index])
             if slot >= 0 and self.status[slot] != HIDDEN:
                 self.top_priority = max(self.top_priority, priorities[index])
                 ids[kept] = slot
@@ -207,7 +212,7 @@ cdef class Ledger:
                 self.uses[slot] -= 1
             if not is_present(self, slot):
                 self.held -= self.status[slot] != GONE
-                self.status[slot] = GONE
+                set_gone(self, slot)
             elif not contains(self.selector.drawable, slot):
                 self.selector.restore(slot, masses[index])
 
@@ -257,7 +262,7 @@ cdef class Ledger:
     cdef int clear(self) except -1:
         touch_slots(self, 0, self.ring.filled)
         memset(self.status, GONE, self.ring.filled)
-        self.ring.filled = self.ring.head = self.held = 0
+        self.ring.filled = self.ring.head = self.held = self.gone_count = 0
         self.top_priority = 0
         self.id_runs = IdRuns()
         return self.selector.clear()
@@ -308,7 +313,7 @@ cdef class Ledger:
             0 <= top_priority <= self.selector.priority_limit, f"its top priority is {top_priority}"
         )
         require(header.get("unseeded", True) is True, "its 'unseeded' is not true")
-        row_bytes = 1 + (sizeof(int32_t) if self.max_uses else 0) + self.selector.saved_row_bytes()
+        row_bytes = 1 + (sizeof(int32_t) if has_uses(header) else 0) + self.selector.saved_row_bytes()
         stored = require_integer(header, "stored", 0, filled)
         runs = require_integer(header, "runs", 2, stored + 1) if "runs" in header else 0
         return stored * row_bytes + runs * sizeof(Run)
@@ -338,11 +343,17 @@ cdef class Ledger:
         status, uses = self.status_array[: self.ring.filled], self.use_array[: self.ring.filled]
         sections.read_slots(status)
         require(status.max(initial=0) <= HIDDEN, "a row has an unknown status")
-        if self.max_uses:
-            uses.fill(0)
+        uses.fill(0)
+        if has_uses(header):
+            uses = uses if self.max_uses else np.zeros(self.ring.filled, np.int32)
             sections.read_slots(uses)
             least, most = uses.min(initial=0), uses.max(initial=0, where=status != GONE)
-            require(least >= 0 and most < self.max_uses, "a use count is out of range")
+            require(least >= 0 and most < has_uses(header), "a use count is out of range")
+            if most >= self.max_uses > 0:
+                raise SnapshotError(
+                    f"some of its rows have been drawn {most} times, and max_uses={self.max_uses} "
+                    "would lose them. Raise it, or start without this snapshot."
+                )
         self.held = np.count_nonzero(status)
         self.selector.load(sections, status == OPEN)
         return self.load_runs(header, sections)
@@ -367,6 +378,11 @@ cdef class Ledger:
         self.next_id, self.stale_updates = header["next_id"], header["stale_updates"]
         self.top_priority, self.is_seeded = header["top_priority"], "unseeded" not in header
         return 0
+
+
+cdef int64_t has_uses(header) except -1:
+    """Return the `max_uses` of the buffer that was saved, or 0."""
+    return header["settings"]["max_uses"] or 0
 
 
 def generator_state(seed):

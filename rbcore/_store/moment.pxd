@@ -24,6 +24,8 @@ cdef class Moment:
     cdef dict shadows
     cdef list costs
     cdef int64_t stored_bytes
+    cdef int64_t kept_bytes  # of blobs that only this moment still needs
+    cdef bint is_on_disk  # then the rows may be far larger than memory
     cdef object locked  # calls a function under the buffer's lock, unless the moment has ended
     cdef unsigned long thread  # the one that is to write it, and so must never wait for it
     cdef bint is_being_written

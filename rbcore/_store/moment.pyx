@@ -8,6 +8,7 @@ READ_BYTES = 1 << 20  # under one hold of the lock
 
 cdef enum:
     LEAST_BUDGET = 4194304
+    DISK_BUDGET = 67108864
 
 
 @cython.final
@@ -45,7 +46,11 @@ cdef class Moment:
             spent += shadow.copied * shadow.block_bytes
             cost += min(blocks, shadow.uncopied) * shadow.block_bytes
         # A fifth, so that with the writer's own memory it stays under a quarter.
-        return not cost or spent + cost <= max(self.stored_bytes // 5, <int64_t>LEAST_BUDGET)
+        cdef int64_t budget = max(self.stored_bytes // 5, <int64_t>LEAST_BUDGET)
+        if self.kept_bytes > budget and change in (INSERT, REWRITE):
+            return False
+        budget = min(budget, <int64_t>DISK_BUDGET) if self.is_on_disk else budget
+        return not cost or spent + cost <= budget
 
     cdef int64_t most_inserts(self) except -1:
         cdef int64_t middle, low = 0, high = INT32_MAX

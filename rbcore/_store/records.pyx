@@ -27,7 +27,7 @@ cdef enum:
 
 @cython.final
 cdef class RowStorage(BufferStorage):
-    cdef cnp.ndarray row_array, owner_array, break_array, blank_row
+    cdef cnp.ndarray owner_array, break_array, blank_row
     cdef list key_fields
     cdef char* rows
     cdef int64_t* row_owners
@@ -40,7 +40,8 @@ cdef class RowStorage(BufferStorage):
     cdef int open(self, Schema schema) except -1:
         BufferStorage.open(self, schema)
         self.outputs = Outputs(schema, [1] * len(schema.fields))
-        self.row_array = allocate((self.ledger.ring.capacity, schema.row_bytes), np.uint8)
+        self.row_array = self.space.allocate((self.ledger.ring.capacity, schema.row_bytes))
+        self.parts = (self.format.rest,)
         # Who wrote each row, to tell writers' groups apart. Untouched while there is only one.
         self.owner_array = allocate((self.ledger.ring.capacity,), np.int64, sparse=True)
         self.blank_row = allocate((schema.row_bytes,), np.uint8, sparse=True)
@@ -59,7 +60,11 @@ cdef class RowStorage(BufferStorage):
             slot = self.ledger.ring.head
             count = min(stop - start, self.ledger.ring.capacity - slot)
             self.touch(slot, count)
+            if self.blobs is not None and slot < self.ledger.ring.filled:
+                self.hold(slot, count, -1)
+                self.emptied = max(self.emptied - count, 0)
             self.format.rest.pack(rows.cells, start, count, self.rows + slot * width)
+            self.hold(slot, count, 1)
             if self.has_owners:
                 for index in range(slot, slot + count):
                     self.row_owners[index] = owner
@@ -73,7 +78,18 @@ cdef class RowStorage(BufferStorage):
         touch(self.old_rows, slot, 1)
         if self.break_bits and self.break_bits[slot]:
             self.leave_breaks(slot, rows, row)
+        self.hold(slot, 1, -1)
         self.format.rest.patch(rows.cells, row, self.rows + slot * self.format.rest.width)
+        self.hold(slot, 1, 1)
+
+    cdef inline void hold(self, int64_t slot, int64_t count, int change) noexcept nogil:
+        cdef int64_t index
+        for index in range(slot, slot if self.blobs is None else slot + count):
+            self.blobs.hold(self.format.rest, self.rows + index * self.format.rest.width, change)
+
+    cdef void reclaim(self, int64_t slot) noexcept nogil:
+        touch(self.old_rows, slot, 1)
+        self.blobs.release(self.format.rest, self.rows + slot * self.format.rest.width)
 
     cdef void leave_breaks(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil:
         """A row that changes its group leaves the break behind, with the row before it."""
@@ -159,6 +175,9 @@ cdef class RowStorage(BufferStorage):
             slot, target = slot_at[position], slot_at[end]
             self.touch(target, 1)
             memmove(self.rows + target * width, self.rows + slot * width, width)
+            if self.blobs is not None and slot != target:
+                self.touch(slot, 1)
+                self.blobs.blank(self.format.rest, self.rows + slot * width)
             if self.has_owners:
                 self.row_owners[target] = self.row_owners[slot]
             if self.break_bits:
@@ -192,6 +211,7 @@ cdef class RowStorage(BufferStorage):
         # A deleted row still parts windows, unless it is older than all that are held.
         stored = moment.count_from_oldest_held()
         counts = {"stored": stored, "owners": stored if "owners" in moment else 0}
+        counts |= self.count_records(moment, stored)
         for bits in moment.blocks("breaks", stored, again=True) if "breaks" in moment else ():
             if bits.any():
                 return counts | {"breaks": stored}
@@ -206,7 +226,7 @@ cdef class RowStorage(BufferStorage):
         return stored * format.rest.width + (owners + breaks) * sizeof(int64_t)
 
     cdef int save(self, Moment moment, dict counts, stream) except -1:
-        moment.write("rows", stream, counts["stored"])
+        self.save_records(moment, counts["stored"], stream)
         for name in "owners", "breaks":
             if counts.get(name):
                 moment.write(name, stream, counts[name])
@@ -215,7 +235,7 @@ cdef class RowStorage(BufferStorage):
     cdef int load(self, header, sections) except -1:
         status = self.ledger.status_array[: self.ledger.ring.filled]
         require(status.max(initial=0) <= OPEN, "a row has an unknown status")
-        sections.read_slots(self.row_array)
+        self.load_records(header, sections)
         if self.has_owners:
             self.owner_array.fill(0)
         self.has_owners = header["owners"] > 0

@@ -4,8 +4,9 @@
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint64_t
 
-from rbcore._rows.packing cimport Outputs, RowFormat
+from rbcore._rows.packing cimport Outputs, Packing, RowFormat
 from rbcore._rows.schema cimport Rows, Schema
+from rbcore._store.blobs cimport Blobs
 from rbcore._store.ledger cimport Ledger
 from rbcore._store.moment cimport Moment
 
@@ -14,11 +15,19 @@ cdef class BufferStorage:
     # Set by `__init__`.
     cdef str kind  # the rules of its schemas: a name in `KINDS`
     cdef dict settings  # its own arguments, which a snapshot's must match
-    cdef bint rows_stand_alone  # no row needs another, so it has the last three calls
+    cdef bint rows_stand_alone  # no row needs another, and rows are grouped by their fields
     cdef int64_t most_hidden  # how many older rows one new row may hide
-    cdef Ledger ledger  # set by the core, straight after
+    cdef Ledger ledger  # set by the core, straight after, as is the next
+    cdef object space  # where it allocates its rows
+
+    # Set by the core before `open`, which is then given the stored schema. None without blobs.
+    cdef Blobs blobs
+    cdef int64_t emptied  # how many of the oldest slots hold no blob, for all that is known
+    cdef int64_t sweep_slot
 
     # Set by `open`.
+    cdef cnp.ndarray row_array  # a record for each slot, made of these packings in turn:
+    cdef tuple parts
     cdef Schema schema
     cdef RowFormat format  # how a chunk packs its rows, for a storage that packs them alike
     cdef Outputs outputs  # what `allocate` gives, unless that is overridden
@@ -42,12 +51,22 @@ cdef class BufferStorage:
     cdef void patch(self, int64_t slot, Rows rows, Py_ssize_t row) noexcept nogil
     cdef int clear(self) except -1
 
+    # Only with blobs. `stow` turns checked rows into what `store` and `patch` take. `reclaim` lets
+    # go of what only a row that has gone needed, and `empty` of all in the oldest slot that has
+    # any, whose row has gone. `sweep` moves about so many bytes out of mostly empty blocks.
+    cdef Rows stow(self, Rows rows, int64_t owner, Py_ssize_t start, Py_ssize_t stop)
+    cdef void reclaim(self, int64_t slot) noexcept nogil
+    cdef int empty(self, int64_t slot) except -1
+    cdef int sweep(self, int64_t size) except -1
+
     # Reading takes three steps, of which only `fetch` needs the lock. `allocate` returns room for
     # `count` rows or, unless `length` is 0, for that many windows. `fetch` fills it, with zeros
     # for a negative slot. `arrange` returns it as a batch's fields.
     cdef Rows allocate(self, Py_ssize_t count, Py_ssize_t length)
     cdef int fetch(self, const int64_t* slots, Rows batch) except -1 nogil
     cdef dict arrange(self, Rows batch)
+    # Return these rows as they were added, for `BufferStorage.arrange`, and any streams.
+    cdef tuple fetch_as_added(self, cnp.ndarray slots)
 
     # Return the numbers of the writers that have an open stream; and end one's open streams.
     cdef set owners(self)
@@ -76,8 +95,14 @@ cdef class BufferStorage:
     # `load` fills an empty storage, after the ledger has loaded. It must check whatever compiled
     # code will trust. If it raises, `clear` follows.
     cdef int load(self, header, sections) except -1
+    # For the storages themselves: their `row_array` in a snapshot, with its blobs.
+    cdef dict count_records(self, Moment moment, int64_t stored)
+    cdef int save_records(self, Moment moment, int64_t stored, stream) except -1
+    cdef int load_records(self, header, sections) except -1
 
     # For groups: a row's writer, and its value of an integer field, as equal bits for equal values.
+    # Steps are grouped by episode, under the field -1, and `number_groups` must come first.
+    cdef int number_groups(self) except -1
     cdef int64_t owner_of(self, int64_t slot) noexcept nogil
     cdef int64_t key_of(self, int64_t slot, Py_ssize_t field) noexcept nogil
 

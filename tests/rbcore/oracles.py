@@ -41,7 +41,7 @@ class RowOracle:
         return self.next_id - 1
 
     def find(self, row_id):
-        self.stale += row_id not in self.held
+        self.stale += row_id != -1 and row_id not in self.held  # -1 pads windows
         return self.held.get(row_id)
 
     def prioritize(self, row_id, priority):
@@ -50,8 +50,7 @@ class RowOracle:
             self.top = max(self.top, priority)
 
     def delete(self, row_id):
-        if self.find(row_id):
-            del self.held[row_id]
+        self.stale += self.held.pop(row_id, None) is None
 
     def use(self, row_id):
         self.held[row_id].uses += self.max_uses is not None

@@ -1,6 +1,5 @@
 import errno
 import io
-import json
 import os
 import signal
 import struct
@@ -21,25 +20,12 @@ from tests.rbcore.test_snapshots import (
     example_steps,
     like_example_steps,
     parse,
+    seal,
+    split,
     step,
 )
 
 each_kind = pytest.mark.parametrize("example", [example_rows, example_steps, example_heap])
-
-
-def split(data):
-    payload = data[24:-4]
-    stop = 4 + int.from_bytes(payload[:4], "little")
-    return json.loads(payload[4:stop]), bytearray(payload[stop:])
-
-
-def seal(header, body, *, version=1, size=None):
-    """Build a small file with true checksums, as the format's page describes."""
-    text = json.dumps(header, separators=(",", ":")).encode()
-    payload = struct.pack("<I", len(text)) + text + body
-    preamble = struct.pack("<8sIQ", b"\x89RBCORE\n", version, size or len(payload))
-    first, second = (struct.pack("<I", zlib.crc32(part)) for part in (preamble, preamble + payload))
-    return preamble + first + payload + second
 
 
 @each_kind
@@ -98,7 +84,7 @@ def test_damage_in_a_late_chunk_leaves_an_existing_buffer_as_it_was():
         (lambda data: data + b"xy", "it is invalid: 2 bytes follow its end"),
         (lambda data: data[:-5] + b"?" + data[-4:], "it is damaged"),
         (lambda data: b"PK" + data, "it does not start as a snapshot does"),
-        (lambda data: seal(*split(data), version=3), "it has format version 3.*Upgrade"),
+        (lambda data: seal(*split(data), version=4), "it has format version 4.*Upgrade"),
         (lambda data: seal({"kind": "trees"}, b""), "it is invalid: no buffer is of the kind"),
     ],
 )

@@ -177,7 +177,7 @@ LONG = "long" * 100_000
         ({"x": 0}, {"x": np.array(LONG, object)}, "cannot hold"),
         ({"x": 0}, {"x": np.zeros((), [(name, "i1") for name in SOME])}, "not numbers"),
         (None, {(LONG,): 0}, "must be strings"),
-        (None, {"x": np.zeros((), [(name, "i1") for name in SOME])}, "only bools and numbers"),
+        (None, {"x": np.zeros((), [(name, "i1") for name in SOME])}, "only bools, numbers"),
     ],
     ids=range(10),
 )

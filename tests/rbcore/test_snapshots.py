@@ -1,7 +1,10 @@
 import contextlib
 import io
+import json
+import struct
 import threading
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -10,6 +13,21 @@ from hypothesis import strategies as st
 
 import rbcore
 from rbcore import _snapshot
+
+
+def split(data):
+    payload = data[24:-4]
+    stop = 4 + int.from_bytes(payload[:4], "little")
+    return json.loads(payload[4:stop]), bytearray(payload[stop:])
+
+
+def seal(header, body, *, version=1, size=None):
+    """Build a small file with true checksums, as the format's page describes."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    payload = struct.pack("<I", len(text)) + text + body
+    preamble = struct.pack("<8sIQ", b"\x89RBCORE\n", version, size or len(payload))
+    first, second = (struct.pack("<I", zlib.crc32(part)) for part in (preamble, preamble + payload))
+    return preamble + first + payload + second
 
 
 def dump(buffer, **options):

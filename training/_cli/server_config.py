@@ -31,6 +31,9 @@ class TableConfig:
     ratio: float | None = setting(None, "Rows drawn for each row added", above=0)
     tolerance: float | None = setting(None, "How far a side may run ahead, in drawn rows", above=0)
     lease: float | None = setting(None, "Seconds after which taken rows go back", above=0)
+    capacity_bytes: int | None = setting(None, "Bytes of variable and compressed data", at_least=1)
+    compress: tuple[str, ...] = setting((), "The fields to compress")
+    storage_dir: str | None = setting(None, "A folder for scratch files that hold the rows")
     schema: dict[str, Any] = setting({}, "Each field's dtype and shape")  # noqa: RUF009
 
 
@@ -100,8 +103,8 @@ def build_tables(config: ServerConfig, path: Path) -> dict[str, Table]:
     for name, table in config.tables.items():
         try:
             _check(table)
-            tables[name] = Table(_buffer(_completed(table)), limiter=_limiter(table))
-        except (ValueError, TypeError, OverflowError, MemoryError) as error:
+            tables[name] = Table(_buffer(_completed(table), path.parent), limiter=_limiter(table))
+        except (ValueError, TypeError, OverflowError, MemoryError, OSError) as error:
             raise InputError(f"{path}: [tables.{name}]: {error}") from None
     return tables
 
@@ -149,12 +152,23 @@ def _given(table: TableConfig, *keys: str) -> dict[str, Any]:
     return {key: getattr(table, key) for key in keys if getattr(table, key) is not None}
 
 
-def _buffer(table: TableConfig) -> rbcore.ReplayBuffer | rbcore.TransitionBuffer:
+def _buffer(table: TableConfig, folder: Path) -> rbcore.ReplayBuffer | rbcore.TransitionBuffer:
     kind = rbcore.ReplayBuffer if table.buffer == "rows" else rbcore.TransitionBuffer
     return kind(
         sampler=SAMPLERS[table.sampler or "uniform"](**_given(table, "alpha")),
         schema=table.schema or None,
-        **_given(table, "capacity", "max_uses", "seed", "n_step", "gamma", "frame_stack"),
+        compress=table.compress,
+        storage_dir=folder / Path(table.storage_dir).expanduser() if table.storage_dir else None,
+        **_given(
+            table,
+            "capacity",
+            "capacity_bytes",
+            "max_uses",
+            "seed",
+            "n_step",
+            "gamma",
+            "frame_stack",
+        ),
     )
 
 

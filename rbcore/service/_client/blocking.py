@@ -1,11 +1,12 @@
 """The replay client for code that has no event loop."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from ssl import SSLContext
 from types import TracebackType
 from typing import Any, Self
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from aionet._internal import (
     CONNECT_TIMEOUT,
@@ -152,14 +153,16 @@ class BlockingReplayClient:
         batch_size: int,
         *,
         length: int,
-        by: str | tuple[str, ...],
+        by: str | tuple[str, ...] | None = None,
         pad: bool = False,
         beta: float = 0.4,
         replace: bool = True,
         timeout: float | None = None,
+        stride: int = 1,
+        burn_in: int = 0,
     ) -> Batch:
         """Draw windows of consecutive rows, each from one writer's group."""
-        draw = WindowDraw.of(batch_size, length, by, pad, replace)
+        draw = WindowDraw.of(batch_size, length, by, pad, replace, stride, burn_in)
         return self._draw(table, draw, check_amount("beta", beta), timeout)[0]
 
     def sample_groups(
@@ -197,6 +200,28 @@ class BlockingReplayClient:
     def get(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
         """Return these rows, which do not count as drawn."""
         return self._call(self._client.get, table, ids, timeout=timeout)
+
+    def ids(self, table: str, *, timeout: float | None = None) -> NDArray[np.int64]:
+        """Return the ids of the table's rows, oldest first."""
+        return self._call(self._client.ids, table, timeout=timeout)
+
+    def priorities(
+        self, table: str, ids: ArrayLike, *, timeout: float | None = None
+    ) -> NDArray[np.float64]:
+        """Return the priorities of these rows, as a buffer does."""
+        return self._call(self._client.priorities, table, ids, timeout=timeout)
+
+    def scan(
+        self, table: str, batch_size: int = 4096, *, timeout: float | None = None
+    ) -> Iterator[Batch]:
+        """Yield the rows as a buffer's `scan` does. The arguments are those of `ReplayClient`'s."""
+        batches = self._client.scan(table, batch_size, timeout=timeout)
+
+        async def following() -> Batch | None:
+            return await anext(batches, None)
+
+        while (batch := self._call(following)) is not None:
+            yield batch
 
     def update(
         self,

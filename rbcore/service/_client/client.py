@@ -1,12 +1,12 @@
 """Writes to, samples from and exchanges weights with a replay server."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from ssl import SSLContext
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from aionet._internal import (
     CONNECT_TIMEOUT,
@@ -19,14 +19,16 @@ from aionet._internal import (
     check_timeout,
 )
 from rbcore import Batch
+from rbcore._rows.casting import flat_columns, flat_priorities
 from rbcore._rows.checker import Checker
+from rbcore._rows.portable import from_portable, to_portable
 from rbcore.service._client.connection import Wait
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._client.remote_table import Checked
 from rbcore.service._client.session import ClientSession
 from rbcore.service._client.subscriber import Key, fill
 from rbcore.service._client.writer import Writer
-from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw, scanned
 from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES, Limits
 
 _NO_IDS = np.empty(0, np.int64)
@@ -68,8 +70,7 @@ class ReplayClient:
         max_weight_bytes: the largest set of weights that it publishes or receives. By default it
             is `max_message_bytes` if that is given, and otherwise 32 GiB.
         queue_bytes, max_message_bytes, connect_timeout, peer_timeout, token, ssl,
-            shared_memory: as for
-            `aionet.Sender`.
+            shared_memory: as for `aionet.Sender`.
     """
 
     def __init__(
@@ -215,18 +216,20 @@ class ReplayClient:
         batch_size: int,
         *,
         length: int,
-        by: str | tuple[str, ...],
+        by: str | tuple[str, ...] | None = None,
         pad: bool = False,
         beta: float = 0.4,
         replace: bool = True,
         timeout: float | None = None,
+        stride: int = 1,
+        burn_in: int = 0,
     ) -> Batch:
         """Draw windows of consecutive rows, each from one writer's group.
 
         It waits as `sample` does. If it is cancelled or times out after the draw, the next call
         with the same arguments gets the result.
         """
-        draw = WindowDraw.of(batch_size, length, by, pad, replace)
+        draw = WindowDraw.of(batch_size, length, by, pad, replace, stride, burn_in)
         return (await self._draw(table, draw, check_amount("beta", beta), timeout))[0]
 
     async def sample_groups(
@@ -297,8 +300,9 @@ class ReplayClient:
         """Set the priorities of these rows. If cancelled, it does all of it or nothing."""
 
         def check(checker: Checker) -> Checked:
-            rows = checker.ids(ids)
-            values = checker.priorities(priorities, len(rows))
+            flat, given = flat_priorities(ids, priorities)
+            rows = checker.ids(flat)
+            values = checker.priorities(given, len(rows))
             return (rows, values), rows[values == 0]  # those would never be drawn now
 
         await self._call("update_priorities", table, timeout, check)
@@ -309,7 +313,41 @@ class ReplayClient:
         def check(checker: Checker) -> Checked:
             return (checker.ids(ids), self._max_message_bytes), _NO_IDS
 
-        return Batch(*await self._call("get", table, timeout, check))
+        columns, rows, weights = await self._call("get", table, timeout, check)
+        return Batch(from_portable(columns), rows, weights)
+
+    async def ids(self, table: str, *, timeout: float | None = None) -> NDArray[np.int64]:
+        """Return the ids of the table's rows, oldest first. Cancelling it changes nothing."""
+        return np.asarray(await self._call("ids", table, timeout, lambda _: ((), _NO_IDS)))
+
+    async def priorities(
+        self, table: str, ids: ArrayLike, *, timeout: float | None = None
+    ) -> NDArray[np.float64]:
+        """Return the priorities of these rows, as a buffer does. Cancelling it changes nothing."""
+
+        def check(checker: Checker) -> Checked:
+            return (checker.ids(ids),), _NO_IDS
+
+        return np.asarray(await self._call("priorities", table, timeout, check))
+
+    async def scan(
+        self, table: str, batch_size: int = 4096, *, timeout: float | None = None
+    ) -> AsyncIterator[Batch]:
+        """Yield the rows as a buffer's `scan` does. The limiter neither holds nor counts them.
+
+        Args:
+            table: the table's name.
+            batch_size: the most rows in a batch, which must fit `max_message_bytes`.
+            timeout: how many seconds to wait for each; None for no limit.
+        """
+
+        async def read(ids: NDArray[np.int64]) -> Any:
+            args = (ids, self._max_message_bytes)
+            return await self._call("as_added", table, timeout, lambda _: (args, _NO_IDS))
+
+        batch_size = check_count("batch_size", batch_size)
+        async for batch in scanned(await self.ids(table, timeout=timeout), batch_size, read):
+            yield batch
 
     async def update(
         self,
@@ -322,8 +360,9 @@ class ReplayClient:
         """Overwrite fields of these rows. If cancelled, it does all of it or nothing."""
 
         def check(checker: Checker) -> Checked:
-            rows = checker.ids(ids)
-            return (rows, checker.columns(columns, len(rows))), rows
+            flat, given = flat_columns(ids, columns)
+            rows = checker.ids(flat)
+            return (rows, to_portable(checker.columns(given, len(rows)))), rows
 
         await self._call("update", table, timeout, check)
 

@@ -2,12 +2,13 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from aionet._internal import Call
+from rbcore._rows.portable import from_portable, joined, part_of
 from rbcore.service._client.connection import Connection, Wait
 from rbcore.service._client.lane import LOST
 from rbcore.service._client.receipts import Receipt
@@ -138,6 +139,7 @@ class Fetcher:
     def _fit_to_server(self, info: dict[str, Any]) -> None:
         self._consumes: bool = info["consumes"]
         self._gets_masses: bool = info.get("draw", False)
+        self._has_any_data = "any_data" in info
         self._refunds = "settles" in info
         self._settles: bool = info.get("settles", False)
         self._leases = self._settles and info["queue"] is not None
@@ -169,11 +171,18 @@ class Fetcher:
             raise
         if len(parts) == 1 and missing == 0:
             return parts
-        joined = _map_arrays(lambda *each: np.concatenate(each), *parts)
+        columns = joined(*(from_portable(part[0]) for part in parts))
+        ids = np.concatenate([part[1] for part in parts])
+        masses = [part[2] for part in parts]
+        all_masses = None if any(each is None for each in masses) else joined(*masses)
+
+        def some(rows: slice) -> Drawn:
+            own_masses = None if all_masses is None else all_masses[rows].copy()
+            return part_of(columns, rows), ids[rows].copy(), own_masses, None
+
         if missing:
-            rest = _map_arrays(lambda array: array[draw.count :].copy(), joined)
-            queue.appendleft(Call(done=True, value=[rest]))
-        return [_map_arrays(lambda array: array[: draw.count].copy(), joined)]
+            queue.appendleft(Call(done=True, value=[some(slice(draw.count, None))]))
+        return [some(slice(draw.count))]
 
     async def _next(self, queue: deque[Call], draw: Draw, wait: Wait) -> list[Drawn]:
         """Return what the oldest unclaimed call drew, or else a new one. That may be nothing."""
@@ -202,6 +211,8 @@ class Fetcher:
             self._settle(draw, True)
 
     def _message(self, draw: Draw, wait: bool) -> tuple[Any, ...]:
+        if not (self._has_any_data or draw.is_released):
+            raise ValueError(f"the server is too old to draw {draw} in that way. Upgrade it.")
         if self._gets_masses:
             return "draw", draw.operation, draw.args(), wait, self._max_bytes
         return draw.operation, *draw.args(), wait, self._max_bytes
@@ -228,13 +239,3 @@ def _may_overlap(drawn: Ids, given: Ids) -> bool:
     if drawn.max() >= FIRST_TAGGED and (given < FIRST_TAGGED).any():
         return True
     return bool(np.isin(drawn, given).any())
-
-
-def _map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
-    """Apply `function` to each array, across batches that have the same fields."""
-    first = trees[0]
-    if isinstance(first, Mapping):
-        return {key: _map_arrays(function, *(each[key] for each in trees)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_map_arrays(function, *items) for items in zip(*trees, strict=True))
-    return None if any(each is None for each in trees) else function(*trees)

@@ -30,9 +30,10 @@ class Chunk(msgspec.Struct, eq=False):
     end: int = 0  # once sent: how many rows the lane has sent with it
 
     def without(self, rows: int) -> "Chunk":
-        """What is left after its first rows. The fingerprint and any frames stay whole."""
-        by_row = [array[rows:] for array in self.arrays[1:4]]
-        arrays = [self.arrays[0], *by_row, *self.arrays[4:]]
+        """What is left after its first rows. The fingerprint, frames and values stay whole."""
+        end = 4 if len(self.arrays) > 4 else 3  # Steps have links too.
+        by_row = [array[rows:] for array in self.arrays[1:end]]
+        arrays = [self.arrays[0], *by_row, *self.arrays[end:]]
         return Chunk(self.rows - rows, arrays, chunk_cost(arrays))
 
 

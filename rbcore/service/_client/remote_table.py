@@ -41,6 +41,11 @@ class RemoteTable:
             if not checker.has_schema:
                 if (schema := checker.infer(*first)) is None:
                     return None
+                is_plain = Checker(self._info["layout"] | {"schema": schema}).is_plain
+                if not (is_plain or "any_data" in self._info):
+                    raise ValueError(
+                        "the server is too old for text, bfloat16 or variable fields. Upgrade it."
+                    )
                 await self._open(wait, schema)
             self._connection.caller.check()  # a writer that came after the end would never stop
             if self.writer is None:

@@ -40,7 +40,10 @@ class Writer:
         max_pending: int,
         max_bytes: int,
     ) -> None:
-        self.builder = ChunkBuilder(info["layout"], self._draft)
+        most = min(max_bytes, info["max_message_bytes"]) - _MESSAGE_OVERHEAD - _ROW_OVERHEAD
+        # A row of any length joins a chunk that has up to half of that.
+        self.builder = ChunkBuilder(info["layout"] | {"message_bytes": most // 2}, self._draft)
+        self._varies = self.builder.has_variable
         self.mark = 1
         self.stalled = False
         self.schema = info["layout"]["schema"]
@@ -80,6 +83,7 @@ class Writer:
         # Half the allowance, so that one chunk fills while another travels.
         chunk_bytes = min(_CHUNK_BYTES, limit - _MESSAGE_OVERHEAD, window // 2)
         self._chunk_rows = max(1, min(max_pending // 2, chunk_bytes // row_bytes))
+        self._chunk_bytes = min(chunk_bytes, limit // 4)  # for rows whose sizes vary
         # The most that `extend` copies at once.
         self._piece_rows = max(1, min(max_pending, window // row_bytes))
 
@@ -123,6 +127,8 @@ class Writer:
         wait = None
         while taken < total:
             stop = min(total, taken + piece)
+            if self._varies:
+                stop = max(taken + 1, self.builder.end_within(rows, taken, stop, self._lane.window))
             is_held = self.stalled or self._room < stop - taken
             if is_held or (self._connection.pacer.due() and self.must_yield()):
                 wait = wait or Wait("", self._table, timeout)
@@ -130,6 +136,10 @@ class Writer:
                 await self.wait_for_room(stop - taken, wait)
             while taken < stop:
                 end = min(stop, taken + self._chunk_rows - len(self.builder))
+                if self._varies:
+                    room = self._chunk_bytes - self.builder.nbytes
+                    end = min(end, taken + 1 + room // (self.builder.row_bytes + _ROW_OVERHEAD))
+                    end = max(taken + 1, self.builder.end_within(rows, taken, end, room // 2))
                 self.builder.extend(rows, taken, end)
                 self.advance()
                 taken = end
@@ -140,6 +150,8 @@ class Writer:
         If so, the loop will send them. Rows that fill a chunk or the allowance are the loop's job.
         """
         if self.stalled or len(self.builder) + rows >= self._limit:
+            return False
+        if self._varies and (rows > 1 or self._is_heavy):
             return False
         if self._timer is None and not self._woken:
             self._loop.call_soon_threadsafe(self._on_wake)
@@ -170,12 +182,18 @@ class Writer:
     def advance(self) -> None:
         """Send the gathered rows if they are enough or are due, or else see that they will be."""
         held = len(self.builder)
-        if held >= self._chunk_rows or (held and self._is_due()):
+        if held >= self._chunk_rows or (
+            held and ((self._varies and self._is_heavy) or self._is_due())
+        ):
             self.seal()
             return
         if held and self._timer is None and not self._stopped:
             self._timer = self._loop.call_later(LINGER, self._on_timer)
         self.refresh()
+
+    @property
+    def _is_heavy(self) -> bool:
+        return self.builder.nbytes >= self._chunk_bytes // 2
 
     def _is_due(self) -> bool:
         now, tempo = time.monotonic(), self._connection.tempo
@@ -258,4 +276,4 @@ class Writer:
         self.stalled = room <= 0 or self._stopped or self._is_refused
         self._limit = min(self._chunk_rows, len(self.builder) + room)
         # Without a timer, the very next row has to start one.
-        self.mark = 1 if self._timer is None else self._limit
+        self.mark = 1 if self._timer is None or self._varies else self._limit

@@ -67,7 +67,9 @@ class Recovery:
             self._check_tables(header)
             for name in header.tables:
                 try:
-                    fill_table(self.gates[name], functools.partial(_snapshot.read, file))
+                    fill_table(
+                        self.gates[name], functools.partial(_snapshot.read, file, adapt=True)
+                    )
                 except ValueError as error:
                     raise SnapshotError(f"table {name!r}: {error}") from None
                 self.filled[name] = self.gates[name]

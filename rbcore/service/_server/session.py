@@ -29,7 +29,9 @@ from rbcore.service._weights.store import WeightStore
 _log = get_logger(__name__)
 
 # Each is a method of `TablePort`, `Access`, `WeightPort` or `ServerSession`, and trusts no input.
-PORT_OPERATIONS = frozenset({"open", "size", "get", "settle", "recall", "refund"})
+PORT_OPERATIONS = frozenset(
+    {"open", "size", "get", "ids", "priorities", "as_added", "settle", "recall", "refund"}
+)
 DRAW_OPERATIONS = frozenset({"draw", "take"})
 CHANGE_OPERATIONS = frozenset(
     {"update_priorities", "update", "delete", "clear", "ack", "release", "release_all"}

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from aionet._internal import (
     check_count,
     unshared,
 )
+from rbcore._rows.portable import to_portable
 from rbcore.service._protocol import (
     CALLER_ERRORS,
     MAX_BATCH_ROWS,
@@ -31,7 +32,7 @@ from rbcore.service._table.gate import Feed, Gate
 
 _MOST_UNSETTLED = 2 * CALL_SLOTS  # the table keeps their batches
 _MESSAGE_OVERHEAD = 1024
-_ARRAYS_WITHOUT_FRAMES = 3
+_ARRAYS_WITH_FRAMES = 5
 _ONLY_ARRAYS = frozenset({np.ndarray})
 _ID_AND_WEIGHT_BYTES = 17  # and a window's mask
 
@@ -92,6 +93,7 @@ class TablePort:
         """Describe the table, which first takes `schema` if it has none."""
         if schema is not None and not self._core.checker.has_schema:
             await self.access.change(lambda: SetSchema(schema))
+        self._check_readable()
         gate, queue = self._gate, self._gate.queue
         size = gate.contents.buffer.capacity if queue is None or not queue.size else queue.size
         return {
@@ -101,6 +103,7 @@ class TablePort:
             "consumes": gate.consumes,
             "prefetchable": self._core.draws_at_random and not gate.consumes,
             "draw": True,
+            "any_data": True,
             "queue": None if queue is None else {"size": size, "lease": queue.lease},
             "settles": self._use is Use.CONFIRMED,
             "written": gate.contents.written_by(self.access.author),
@@ -130,7 +133,7 @@ class TablePort:
             raise ProtocolError("it sent a malformed chunk")
         # The client may still change what is shared, so only the rows' own values may stay there.
         # A journal has to repeat which frames were found equal.
-        relied_on = len(arrays) - (self._journal is None or len(arrays) == _ARRAYS_WITHOUT_FRAMES)
+        relied_on = len(arrays) - (self._journal is None or len(arrays) != _ARRAYS_WITH_FRAMES)
         arrays = [*unshared(arrays[:relied_on]), *arrays[relied_on:]]
         cost = chunk_cost(arrays)
         self._cost_received += cost
@@ -197,8 +200,48 @@ class TablePort:
     # Reading
 
     async def get(self, ids: Any, max_bytes: int) -> tuple[Any, ...]:
+        return await self._read(self.access.get, ids, max_bytes)
+
+    async def as_added(self, ids: Any, max_bytes: int) -> tuple[Any, ...]:
+        return await self._read(self.access.as_added, ids, max_bytes)
+
+    async def ids(self) -> Any:
+        held = await self.access.ids()
+        if self._journal is not None and self.access.shows_unsynced(held):
+            await self._journal.sync()  # or else a crash could give one of them to another row
+        return held
+
+    async def priorities(self, ids: Any) -> Any:
+        return await self.access.priorities(ids)
+
+    async def _read(
+        self, read: Callable[[Any, int], Awaitable[tuple[Any, ...]]], ids: Any, max_bytes: int
+    ) -> tuple[Any, ...]:
+        self._check_readable()
         self._check_size(np.size(ids), max_bytes)
-        return await self.access.get(ids)
+        try:
+            columns, *rest = await read(ids, self._room_for_values(np.size(ids), max_bytes))
+        except OverflowError as error:
+            raise self._too_large(error, max_bytes) from None
+        return to_portable(columns), *rest
+
+    def _check_readable(self) -> None:
+        if self.access.author <= 0 and not self._core.checker.is_plain:
+            raise ValueError(
+                f"table {self.name!r} has fields that this client's release cannot read, such as "
+                "ones of variable length, text or bfloat16. Upgrade the client."
+            )
+
+    def _room_for_values(self, rows: int, max_bytes: int, batches: int = 1) -> int:
+        limit = min(max_bytes, self._settings.max_message_bytes) - batches * _MESSAGE_OVERHEAD
+        return limit - rows * (self._core.batch_row_bytes + _ID_AND_WEIGHT_BYTES)
+
+    def _too_large(self, error: OverflowError, max_bytes: int) -> ValueError:
+        return ValueError(
+            f"the variable fields of this batch take {error} bytes or more, but max_message_bytes "
+            f"is {min(max_bytes, self._settings.max_message_bytes)}. Ask for smaller batches, or "
+            "raise it on the server and the client."
+        )
 
     def draw(
         self, operation: str, args: tuple[Any, ...], wait: bool, max_bytes: int, *, call: int
@@ -247,16 +290,29 @@ class TablePort:
         def choose() -> list[Drawn]:
             # It may have had no schema before.
             is_checked = self._core.batch_row_bytes == row_bytes
-            most = allowed if is_checked else self._check_size(draw.rows, max_bytes)
-            if not isinstance(draw, GroupDraw):
+            most = allowed if is_checked else self._check_size(draw.size, max_bytes)
+            is_plain = self._core.checker.is_plain
+            if is_plain and not isinstance(draw, GroupDraw):
                 return draw.choose(self._core)
+            self._check_readable()
+            batches = draw.count if isinstance(draw, GroupDraw) else 1
+            room = self._room_for_values(draw.size, max_bytes, batches)
             try:
-                groups = self._core.sample_groups(draw.count, draw.by, draw.replace, most)
-            except OverflowError:
+                if isinstance(draw, GroupDraw):
+                    drawn = self._core.sample_groups(
+                        draw.count, draw.by, draw.replace, most, most_bytes=room
+                    )
+                else:
+                    drawn = draw.choose(self._core, room)
+            except OverflowError as error:
+                if isinstance(error.args[0], int):
+                    raise self._too_large(error, max_bytes) from None
                 self._check_size(most + 1, max_bytes, at_least=True)
                 raise
-            self._check_size(len(draw.ids_in(groups)), max_bytes, draw.count)
-            return groups
+            self._check_size(len(draw.ids_in(drawn)), max_bytes, batches)
+            return [
+                (to_portable(columns), ids, masses, mask) for columns, ids, masses, mask in drawn
+            ]
 
         if isinstance(draw, GroupDraw) and draw.count > MAX_GROUPS:
             raise ValueError(
@@ -266,7 +322,7 @@ class TablePort:
         account = self._gate.contents.accounts.get(self.access.author)
         if account is not None and len(account.batches) >= _MOST_UNSETTLED:
             raise ValueError(f"{_MOST_UNSETTLED} of this client's draws are not settled. Do that.")
-        allowed, row_bytes = self._check_size(draw.rows, max_bytes), self._core.batch_row_bytes
+        allowed, row_bytes = self._check_size(draw.size, max_bytes), self._core.batch_row_bytes
         self.open_draws += 1
         try:
             drawn = await self.access.draw(draw, use, call=call, wait=wait, choose=choose)

@@ -2,12 +2,16 @@
 
 import enum
 import functools
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aionet._internal import Line
+from rbcore._rows.casting import flat_columns, flat_priorities
+from rbcore._rows.portable import from_portable
 from rbcore.service._table.changes import (
     NO_CALL,
     Ack,
@@ -22,7 +26,7 @@ from rbcore.service._table.changes import (
     Update,
     UseUp,
 )
-from rbcore.service._table.draws import Draw, Drawn
+from rbcore.service._table.draws import Draw, Drawn, Scanned
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.ids import Tag
 
@@ -105,11 +109,13 @@ class Access:
                     await (self.gate.lend(make_fit) if make_fit else self.gate.a_while())
 
     async def update_priorities(self, ids: Any, priorities: Any, *, call: int = NO_CALL) -> None:
+        ids, priorities = flat_priorities(ids, priorities)
         rows = self._own_ids(ids)
         change = SetPriorities(rows, self._core.checker.priorities(priorities, len(rows)))
         await self.change(lambda: change, len(rows), call=call)
 
     async def update(self, ids: Any, columns: Any, *, call: int = NO_CALL) -> None:
+        ids, columns = flat_columns(ids, from_portable(columns))
         rows, checker = self._own_ids(ids), self._core.checker
 
         def check() -> Update:  # in its turn, since an earlier call may yet set the schema
@@ -152,12 +158,26 @@ class Access:
 
         await self.in_order(step, fits=functools.partial(self._core.can_spare, rows, whole))
 
-    async def get(self, ids: Any) -> tuple[Any, ...]:
+    async def get(self, ids: Any, most_bytes: int = sys.maxsize) -> tuple[Any, ...]:
         """Return the columns, the ids and the weights."""
         given = self._core.checker.ids(ids)
         rows = given if self._tag is None else self._tag.remove(given)
-        columns = await self.in_order(lambda: self._core.get(rows), makes_batch=True)
+        columns = await self.in_order(lambda: self._core.get(rows, most_bytes), makes_batch=True)
         return columns, given, np.ones(len(given), np.float32)
+
+    async def ids(self) -> Ids:
+        held = await self.in_order(self._core.ids, makes_batch=True)
+        return held if self._tag is None else self._tag.apply(held)
+
+    async def priorities(self, ids: Any) -> NDArray[np.float64]:
+        rows = self._own_ids(ids)
+        return await self.in_order(lambda: self._core.priorities(rows), makes_batch=True)
+
+    async def as_added(self, ids: Any, most_bytes: int = sys.maxsize) -> Scanned:
+        """Return the columns, the ids and any streams of those of these rows that are held."""
+        read = functools.partial(self._core.as_added, self._own_ids(ids), most_bytes)
+        columns, held, streams = await self.in_order(read, makes_batch=True)
+        return columns, held if self._tag is None else self._tag.apply(held), streams
 
     async def draw(
         self,

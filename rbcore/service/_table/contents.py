@@ -6,6 +6,7 @@ from typing import Any, assert_never
 import msgspec
 
 from rbcore._buffer import ArrayBuffer
+from rbcore._rows.portable import from_portable, to_portable
 from rbcore.service._journal.entries import encode, with_arrays
 from rbcore.service._journal.journal import Journal
 from rbcore.service._table.changes import (
@@ -97,11 +98,13 @@ class Contents:
         if isinstance(change, Add):
             chunk = self.core.checker.pack(change.rows, change.start, change.stop)
             stored = Add(chunk, change.owner, 0, change.stop - change.start)
+        elif isinstance(change, Update):
+            stored = Update(change.ids, to_portable(change.columns))
         entry = encode((self._name, stored, author, call))
         first_id = self._apply(change, author, call)
         journal.append(entry)
         self._recorded = self._outline()
-        if stored is not change:
+        if isinstance(change, Add):
             self.first_unsynced_id()  # which drops those that are on disk
             self._unsynced.append((journal.appended, first_id))
         return first_id
@@ -112,7 +115,7 @@ class Contents:
             case Add():
                 change.rows = self.core.checker.chunk(with_arrays(change.rows))
             case Update():
-                change.columns = with_arrays(change.columns)
+                change.columns = from_portable(with_arrays(change.columns))
             case UseUp():
                 change.batch = with_arrays(change.batch)
             case Take() | CloseUp():

@@ -1,5 +1,7 @@
 """Requests for rows, windows and groups, which tables and clients check and answer alike."""
 
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -10,9 +12,12 @@ from aionet._internal import check_count
 from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
 from rbcore._core import Core, check_key, weigh
+from rbcore._rows.portable import from_portable
 from rbcore.service._table.changes import Ids
 
-Key = str | tuple[str, ...]
+Key = str | tuple[str, ...] | None
+# Columns, ids, and the streams of steps.
+Scanned = tuple[dict[str, Any], Ids, Ids | None]
 # Columns, ids, the masses that weights come from (None if all are 1), and the mask of windows.
 Drawn = tuple[dict[str, Any], Ids, NDArray[Any] | None, NDArray[np.bool_] | None]
 
@@ -45,6 +50,16 @@ class Draw(msgspec.Struct, frozen=True, gc=False):
         return self.count
 
     @property
+    def size(self) -> int:
+        """How many rows its batch has room for, as far as that is known."""
+        return self.count
+
+    @property
+    def is_released(self) -> bool:
+        """Whether a server of the first release knows it."""
+        return True
+
+    @property
     def least(self) -> int:
         """The fewest rows that it can turn out to have."""
         return self.count
@@ -54,16 +69,16 @@ class Draw(msgspec.Struct, frozen=True, gc=False):
         self._check_capacity(buffer, distinct=1 if self.replace else self.count)
 
     @property
-    def index(self) -> tuple[Key, int, bool] | None:
+    def index(self) -> tuple[Key, int, bool, int] | None:
         """The index that it needs, if any, as `Core.build_index` takes it."""
         return None
 
     def is_possible(self, core: Core) -> bool:
         return core.can_sample(self.count, self.replace)
 
-    def choose(self, core: Core) -> list[Drawn]:
+    def choose(self, core: Core, most_bytes: int = sys.maxsize) -> list[Drawn]:
         """Draw it, without counting any row as used."""
-        return [core.sample(self.count, self.replace)]
+        return [core.sample(self.count, self.replace, most_bytes=most_bytes)]
 
     def ids_in(self, drawn: list[Drawn]) -> Ids:
         return drawn[0][1]
@@ -71,7 +86,7 @@ class Draw(msgspec.Struct, frozen=True, gc=False):
     def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
         ((columns, ids, masses, mask),) = drawn
         weights = _ones(len(ids)) if masses is None else _weights(masses, beta)
-        return [Batch(columns, ids, weights, mask)]
+        return [Batch(from_portable(columns), ids, weights, mask)]
 
     def _check_capacity(self, buffer: ArrayBuffer, distinct: int) -> None:
         if distinct > buffer.capacity:
@@ -93,17 +108,39 @@ class WindowDraw(Draw, frozen=True):
     length: int
     by: Key
     pad: bool
+    stride: int
+    burn_in: int
 
     @classmethod
-    def of(cls, batch_size: Any, length: Any, by: Any, pad: Any, replace: Any) -> Self:  # type: ignore[override]
+    def of(  # type: ignore[override]
+        cls,
+        batch_size: Any,
+        length: Any,
+        by: Any,
+        pad: Any,
+        replace: Any,
+        stride: Any = 1,
+        burn_in: Any = 0,
+    ) -> Self:
         count, length = check_count("batch_size", batch_size), check_count("length", length)
-        return cls(count, bool(replace), length, check_key(by), bool(pad))
+        stride, burn_in = check_count("stride", stride), check_count("burn_in", burn_in, least=0)
+        key = None if by is None else check_key(by)
+        return cls(count, bool(replace), length, key, bool(pad), stride, burn_in)
+
+    @property
+    def is_released(self) -> bool:
+        return self.by is not None and (self.stride, self.burn_in) == (1, 0)
+
+    @property
+    def size(self) -> int:
+        return self.count * (self.burn_in + self.length)
 
     def args(self) -> tuple[Any, ...]:
-        return self.count, self.length, self.by, self.pad, self.replace
+        args = self.count, self.length, self.by, self.pad, self.replace
+        return args if self.is_released else (*args, self.stride, self.burn_in)
 
     def __str__(self) -> str:
-        return f"{self.count} windows of {self.length} by {self.by!r}"
+        return f"{self.count} windows of {self.length}" + (f" by {self.by!r}" if self.by else "")
 
     @property
     def rows(self) -> int:
@@ -119,17 +156,17 @@ class WindowDraw(Draw, frozen=True):
         self._check_capacity(buffer, shortest + (0 if self.replace else self.count - 1))
 
     @property
-    def index(self) -> tuple[Key, int, bool]:
-        return self.by, self.length, self.pad
+    def index(self) -> tuple[Key, int, bool, int]:
+        return self.by, self.length, self.pad, self.stride
 
     def is_possible(self, core: Core) -> bool:
         return core.can_sample_windows(*self.args())
 
-    def choose(self, core: Core) -> list[Drawn]:
-        return [core.sample_windows(*self.args())]
+    def choose(self, core: Core, most_bytes: int = sys.maxsize) -> list[Drawn]:
+        return [core.sample_windows(*self.args(), most_bytes=most_bytes)]
 
     def ids_in(self, drawn: list[Drawn]) -> Ids:
-        ids = drawn[0][1]
+        ids = drawn[0][1][:, self.burn_in :]
         return ids[ids >= 0]
 
 
@@ -149,18 +186,18 @@ class GroupDraw(Draw, frozen=True):
         return f"{self.count} groups by {self.by!r}"
 
     def check(self, buffer: ArrayBuffer) -> None:
-        buffer._core.check_groups(self.by)
+        buffer._core.check_groups(self.by, True)
         Draw.check(self, buffer)
 
     @property
-    def index(self) -> tuple[Key, int, bool]:
-        return self.by, 0, False
+    def index(self) -> tuple[Key, int, bool, int]:
+        return self.by, 0, False, 1
 
     def is_possible(self, core: Core) -> bool:
         return core.can_sample_groups(*self.args())
 
-    def choose(self, core: Core) -> list[Drawn]:
-        return core.sample_groups(*self.args())
+    def choose(self, core: Core, most_bytes: int = sys.maxsize) -> list[Drawn]:
+        return core.sample_groups(*self.args(), most_bytes=most_bytes)
 
     def ids_in(self, drawn: list[Drawn]) -> Ids:
         return np.concatenate([group[1] for group in drawn])
@@ -169,7 +206,7 @@ class GroupDraw(Draw, frozen=True):
         masses = np.array([1.0 if group[2] is None else group[2][0] for group in drawn])
         weights = _weights(masses, beta)
         return [
-            Batch(columns, ids, np.full(len(ids), weight, np.float32))
+            Batch(from_portable(columns), ids, np.full(len(ids), weight, np.float32))
             for (columns, ids, _, _), weight in zip(drawn, weights, strict=True)
         ]
 
@@ -181,6 +218,18 @@ def _ones(count: int) -> NDArray[np.float32]:
     ones = np.empty(count, np.float32)  # np.ones takes three times as long
     ones.fill(1)
     return ones
+
+
+async def scanned(
+    ids: Ids, batch_size: int, read: Callable[[Ids], Awaitable[Scanned]]
+) -> AsyncIterator[Batch]:
+    """Yield what `read` gives of these rows, a batch at a time."""
+    for start in range(0, len(ids), batch_size):
+        columns, held, streams = await read(ids[start : start + batch_size])
+        if len(held):
+            yield Batch(
+                from_portable(columns), held, np.ones(len(held), np.float32), streams=streams
+            )
 
 
 def _weights(masses: NDArray[Any], beta: float) -> NDArray[np.float32]:

@@ -7,13 +7,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from aionet._internal import Signal, on_thread
+from aionet._internal import Signal, get_logger, on_thread
 from rbcore._rows.schema import Rows
 from rbcore.service._table.changes import LOCAL, NO_CALL, Add, Change, CloseUp, Settle
 from rbcore.service._table.contents import Contents
 from rbcore.service._table.draws import Draw
 from rbcore.service._table.ids import Tag, renumbering
 from rbcore.service._table.limiters import Counts, Limiter, Queue
+
+_log = get_logger(__name__)
 
 # A snapshot's thread makes room without a word, so whoever waits for that looks this often.
 _RETRY_SECONDS = 0.002
@@ -32,6 +34,7 @@ class Feed:
     ) -> None:
         self.author, self.owner, self.name = author, owner, name
         self.waiting = 0
+        self.error: Exception | None = None
         self._on_insert = on_insert
         self._chunks: deque[Rows] = deque()
         self._start = 0
@@ -48,6 +51,10 @@ class Feed:
     def give_up(self) -> None:
         self._on_insert(0, 0, False)
         self.close()
+
+    def rows_that_fit(self, contents: Contents, room: int) -> int:
+        rows, start = self._chunks[0], self._start
+        return contents.core.rows_that_fit(rows, start, min(start + room, len(rows)))
 
     def insert(self, contents: Contents, room: int) -> None:
         """Add up to `room` rows of the oldest chunk."""
@@ -91,6 +98,8 @@ class Gate:
         self.paused = self.stalled = False
         self.changed = Signal()
         self._has_new_ids = False
+        self._lack: Exception | None = None
+        contents.core.keeps_rows = self.queue is not None
         self._held_at_pause = 0
         self._after_pause: list[tuple[Change, int]] = []
         self._without_gaps: Counts | None = None
@@ -121,6 +130,10 @@ class Gate:
             text += f"; {taken} are taken"
         if self._without_gaps is not None and self._without_gaps == self.counts():
             text += "; the rest of its room holds steps that these rows' returns need"
+        if self.queue is not None and self.contents.core.capacity_bytes is not None:
+            text += f"; it holds at most capacity_bytes={self.contents.core.capacity_bytes:,}"
+        if self.stalled and self._lack is not None:
+            return f"{text}; writers wait for space: {self._lack}"
         return f"{text}; writers wait for the disk" if self.stalled else text
 
     def apply(self, change: Change, author: int = LOCAL, call: int = NO_CALL) -> int:
@@ -154,8 +167,16 @@ class Gate:
             if (room := min(room, self._disk_room())) <= 0:
                 self.stalled = True
                 break
-            feed = self.feeds.popleft()
-            feed.insert(self.contents, room)
+            feed = self.feeds[0]
+            if self.queue is not None and not (room := self._byte_room(feed, room)):
+                break
+            try:
+                feed.insert(self.contents, room)
+            except (OSError, MemoryError) as error:
+                self._hold_back(feed, error)
+                break
+            self.feeds.popleft()
+            self._lack = None
             if feed.waiting:
                 self.feeds.append(feed)  # writers take turns
         if self.stalled and self._retry is None:
@@ -248,6 +269,8 @@ class Gate:
     def has_room(self) -> bool:
         """Whether a row may go in now, with no other waiting."""
         room = self.limiter._room(self.counts(), False, self.contents.core)
+        if self.queue is not None and self.contents.core.capacity_bytes is not None:
+            return False  # That depends on the row.
         return room > 0 and not self.feeds and self._disk_room() > 0 and not self.has_failed
 
     def offer(self, feed: Feed, rows: Rows) -> None:
@@ -261,6 +284,23 @@ class Gate:
         if feed in self.feeds:
             self.feeds.remove(feed)
         feed.close()
+
+    def _byte_room(self, feed: Feed, room: int) -> int:
+        """How many of those rows a queue's `capacity_bytes` has room for."""
+        if self.contents.core.capacity_bytes is None:
+            return room
+        # A draw that needs more rows than fit would otherwise wait for ever.
+        is_stuck = not self._held or (self.is_starved() and not self.contents.leases)
+        return feed.rows_that_fit(self.contents, room) or int(is_stuck)
+
+    def _hold_back(self, feed: Feed, error: Exception) -> None:
+        """The buffer has no space. A client's rows wait for some, as it has no call to fail."""
+        if feed.author == LOCAL:
+            feed.error = error
+            self.feeds.popleft().give_up()
+        elif self._lack is None:
+            _log.error("rows wait, because the table cannot store them", cause=str(error))
+        self._lack, self.stalled = error, True
 
     def _disk_room(self) -> int:
         core, journal = self.contents.core, self.contents.journal

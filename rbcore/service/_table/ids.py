@@ -11,7 +11,7 @@ from rbcore.service._table.contents import Contents
 
 _FIRST_SERVED = 1 << 60  # the clock has passed this, so no server hands out a lower id
 FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
-_GONE = -1
+_GONE = -2
 
 # Code in the server's own process sees ids before they are on disk, though never this many.
 AFTER_A_CRASH = JumpIds(1 << 30)

@@ -2,15 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import aionet
-from aionet._internal import Pacer, Signal, check_amount, check_timeout, time_limit, to_the_end
+from aionet._internal import (
+    Pacer,
+    Signal,
+    check_amount,
+    check_count,
+    check_timeout,
+    time_limit,
+    to_the_end,
+)
 from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
 from rbcore._rows.chunks import ChunkBuilder
@@ -19,7 +28,7 @@ from rbcore.service._journal.journal import Journal
 from rbcore.service._table.access import Access, Use
 from rbcore.service._table.changes import LOCAL, Add, SetSchema, Settle
 from rbcore.service._table.contents import Contents
-from rbcore.service._table.draws import Draw, Drawn, GroupDraw, WindowDraw
+from rbcore.service._table.draws import Draw, Drawn, GroupDraw, WindowDraw, scanned
 from rbcore.service._table.gate import Feed, Gate
 from rbcore.service._table.limiters import Limiter, MinSize
 
@@ -208,17 +217,19 @@ class Table:
         batch_size: int,
         *,
         length: int,
-        by: str | tuple[str, ...],
+        by: str | tuple[str, ...] | None = None,
         pad: bool = False,
         beta: float = 0.4,
         replace: bool = True,
         timeout: float | None = None,
+        stride: int = 1,
+        burn_in: int = 0,
     ) -> Batch:
         """Draw windows, once the limiter allows `batch_size * length` rows. Padding is not counted.
 
         It raises what `sample` does, and cancelling it draws nothing.
         """
-        draw = WindowDraw.of(batch_size, length, by, pad, replace)
+        draw = WindowDraw.of(batch_size, length, by, pad, replace, stride, burn_in)
         return (await self._draw(draw, beta, timeout))[0]
 
     async def sample_groups(
@@ -246,6 +257,30 @@ class Table:
     async def get(self, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
         """Return these rows, which do not count as drawn. Cancelling it changes nothing."""
         return Batch(*await self._call(timeout, self._access.get, ids))
+
+    async def ids(self, *, timeout: float | None = None) -> NDArray[np.int64]:
+        """Return the ids of the rows that are held, oldest first. Cancelling it changes nothing."""
+        return await self._call(timeout, self._access.ids)
+
+    async def priorities(
+        self, ids: ArrayLike, *, timeout: float | None = None
+    ) -> NDArray[np.float64]:
+        """Return these rows' priorities, as the buffer does. Cancelling it changes nothing."""
+        return await self._call(timeout, self._access.priorities, ids)
+
+    async def scan(
+        self, batch_size: int = 4096, *, timeout: float | None = None
+    ) -> AsyncIterator[Batch]:
+        """Yield the rows as the buffer's `scan` does. The limiter neither holds nor counts them.
+
+        Args:
+            batch_size: the most rows in a batch.
+            timeout: how many seconds to wait for each; None for no limit.
+        """
+        read = functools.partial(self._call, timeout, self._access.as_added)
+        batch_size = check_count("batch_size", batch_size)
+        async for batch in scanned(await self.ids(timeout=timeout), batch_size, read):
+            yield batch
 
     async def update(
         self, ids: ArrayLike, columns: Mapping[str, Any], *, timeout: float | None = None
@@ -367,6 +402,8 @@ class Table:
                         await self._access.in_order(offer)
                     while feed.waiting:
                         self._access.check_journal()
+                        if feed.error is not None:
+                            raise feed.error
                         await all_in.wait()
         except TimeoutError:
             if feed.waiting or not len(ids):  # else the last row went in as the time ran out

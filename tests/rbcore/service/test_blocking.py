@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 import pytest
@@ -54,7 +55,9 @@ def test_both_clients_have_the_same_calls_with_the_same_signatures():
         names = [name for name in vars(kind) if name == "__init__" or not name.startswith("_")]
         return {name: inspect.signature(getattr(kind, name)) for name in names}
 
-    assert calls(BlockingReplayClient) == calls(ReplayClient)
+    expected = calls(ReplayClient)
+    expected["scan"] = expected["scan"].replace(return_annotation=Iterator[rbcore.Batch])
+    assert calls(BlockingReplayClient) == expected
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
