@@ -1,5 +1,6 @@
 """Replay buffers: store experience, and draw batches of it."""
 
+from rbcore._arrow.parquet import from_parquet, to_parquet
 from rbcore._batch import Batch
 from rbcore._buffer import ReplayBuffer, TransitionBuffer
 from rbcore._deque_buffer import DequeBuffer
@@ -32,5 +33,7 @@ __all__ = [
     "Uniform",
     "VectorRecorder",
     "apply_middleware",
+    "from_parquet",
     "load",
+    "to_parquet",
 ]

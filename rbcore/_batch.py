@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rbcore._arrow.tensors import as_tensors
+
 # Keys that other libraries' batches have.
 _ATTRIBUTES = {"ids": "ids", "indexes": "ids", "indices": "ids", "weights": "weights"}
 _ENDINGS = {"done", "dones", "terminated", "truncated", "discounts"}
@@ -60,6 +62,32 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         unit = "rows" if self.mask is None else "windows"
         return f"<Batch of {len(self.ids)} {unit}: {', '.join(self._columns)}>"
+
+    def to_torch(self, device: Any = None) -> "Batch":
+        """Return a batch whose fields, `weights` and `mask` are tensors.
+
+        A `Ragged` becomes a `Ragged` of tensors, and lists stay. So do `ids` and `streams`, which
+        go back to a buffer.
+
+        Args:
+            device: where to put the tensors. On the CPU, they share this batch's memory.
+        """
+        columns, weights, mask = (
+            as_tensors(part, device) for part in (self._columns, self.weights, self.mask)
+        )
+        return Batch(columns, self.ids, weights, mask, streams=self.streams)
+
+    def to_arrow(self) -> Any:
+        """Return the fields as a `pyarrow.Table`, which may share this batch's memory.
+
+        Windows lie one after another, with their padding, in the order of `mask.ravel()`.
+
+        Raises:
+            ImportError: the `arrow` extra is not installed.
+        """
+        from rbcore._arrow.writing import to_table
+
+        return to_table(self._columns, 1 if self.mask is None else 2)
 
     def _missing(self, field: str) -> str:
         message = f"the batch has no field {field!r}, only {list(self._columns)}."

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from training._cli import act, config, convert_slots, evaluate, report, serve, status, train
+from training._cli import act, config, convert_slots, evaluate, export, report, serve, status, train
 from training._cli.options import CommandParser
 from training._cli.output import print_error
 from training._errors import DataError, InputError, NonFiniteError, RankError, RunFailed, SetupError
@@ -18,6 +18,7 @@ _COMMANDS = {
     "status": status,
     "eval": evaluate,
     "report": report,
+    "export": export,
     "config": config,
     "convert-slots": convert_slots,
 }

@@ -12,6 +12,7 @@ from training._text import one_line
 _COMMAND_TERMS = {
     "token=": "AIONET_TOKEN or --token-file",
     "ssl=": "the TLS options (a client's --tls-ca or --tls, a server's --tls-cert or tls_cert)",
+    "table=": "--table",
     "resume=True": "--resume",
     "journal=True": "journal = true",
 }

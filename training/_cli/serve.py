@@ -35,6 +35,8 @@ the server's keys, above the first table (paths count from the file's folder):
   peer_timeout       seconds that a client may stay away (default: 30)
   queue_bytes        the bound on each of a client's queues (default: 16 MiB)
   max_message_bytes  the largest chunk or batch (default: 1 GiB)
+  shared_memory      false keeps clients on this host to the socket
+                     (default: true)
   accept_weights     true lets clients publish weights (default: false)
   max_weight_bytes   the largest set of weights (default: max_message_bytes if
                      that is set, or else 32 GiB)
@@ -49,7 +51,12 @@ each table's keys, under [tables.NAME] (the first choice is the default):
   lease              seconds after which a queue's taken rows go back
                      (default: no limit)
   schema             as in { obs = ["float32", [17]], reward = "float32" }
-                     (default: the first row's)
+                     (default: the first row's). A first axis of "any" may
+                     vary in length, and "str" and "bytes" are dtypes too
+  capacity_bytes     the bound on variable and compressed data (default: none)
+  compress           the fields to compress, as in ["obs"] (default: none)
+  storage_dir        a folder for scratch files that hold the rows
+                     (default: they are held in memory)
   max_uses           draws after which a row is removed (default: no limit)
   seed               seeds the sampler (default: random)
 """
