@@ -30,11 +30,9 @@ class ReplayBatch(dict[str, Any]):
 
 
 def as_batch(drawn: Batch) -> ReplayBatch:
-    batch = ReplayBatch(_as_tensors(drawn))
-    batch.ids = drawn.ids
-    batch.weights = torch.from_numpy(drawn.weights)
-    if drawn.mask is not None:
-        batch.mask = torch.from_numpy(drawn.mask)
+    tensors: Any = drawn.to_torch()
+    batch = ReplayBatch(tensors)
+    batch.ids, batch.weights, batch.mask = drawn.ids, tensors.weights, tensors.mask
     if not _only_tensors(batch):
         batch._row_count = len(drawn.ids)
     return batch
@@ -59,10 +57,3 @@ def _only_tensors(fields: Mapping[str, Any]) -> bool:
         _only_tensors(value) if isinstance(value, dict) else isinstance(value, torch.Tensor)
         for value in fields.values()
     )
-
-
-def _as_tensors(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else _as_tensors(value)
-        for name, value in fields.items()
-    }
