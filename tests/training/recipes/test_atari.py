@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -11,6 +12,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 
 import rbcore
 import training
+from rbcore._internal import restore_table, save_table
 from rbcore.service import ReplayClient, ReplayServer, Table
 from tests.training.cli.command import aionet, result_line, sets, started
 from tests.training.line import read_curve
@@ -108,6 +110,30 @@ def test_the_loss_is_weighted_double_dqn_and_the_priorities_are_its_errors():
     # The online network picks action 0, which the target values at -3: 1 - (1 - 1.5) = 1.5.
     assert outputs["priorities"].tolist() == pytest.approx([1.5 + 1e-6, 1e-6])
     assert outputs["loss"].item() == pytest.approx(0.5 * (1.5 - 0.5) / 2)
+
+
+async def test_a_buffer_that_was_saved_without_compression_is_restored(tmp_path):
+    atari = Atari(SMALL)
+    old = rbcore.TransitionBuffer(
+        SMALL.capacity,
+        n_step=SMALL.n_step,
+        gamma=SMALL.gamma,
+        frame_stack=4,
+        sampler=rbcore.Prioritized(alpha=SMALL.alpha),
+        schema={"obs": ("uint8", (84, 84)), "action": ("int64", ())},
+    )
+    with contextlib.closing(atari.play(lambda stack: 1, np.random.default_rng(0))) as rows:
+        ids = [old.add(next(rows)) for _ in range(40)]
+    await save_table(Table(old), tmp_path / "replay.snapshot")
+
+    table = Table(atari.make_buffer(0))
+    await restore_table(table, tmp_path / "replay.snapshot")
+    np.testing.assert_equal(dict(table.buffer.get(table.buffer.ids())), dict(old.get(ids)))
+
+    # A snapshot's header names the fields that its buffer compressed.
+    assert b"compress" not in (tmp_path / "replay.snapshot").read_bytes()
+    await save_table(table, tmp_path / "replay.snapshot")
+    assert b"compress" in (tmp_path / "replay.snapshot").read_bytes()
 
 
 def test_beta_rises_to_one_over_the_budget():

@@ -37,6 +37,7 @@ class Atari(Variant):
             frame_stack=FRAME_STACK,
             sampler=rbcore.Prioritized(alpha=settings.alpha),
             schema={"obs": ("uint8", FRAME_SHAPE), "action": ("int64", ())},
+            compress=["obs"],
             seed=seed,
         )
 
