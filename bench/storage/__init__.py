@@ -1,0 +1,1 @@
+"""Rows that are compressed, vary in length, or lie in files."""
