@@ -199,6 +199,12 @@ cdef class Core:
             return size_of(self.ledger.selector.drawable)
 
     @property
+    def slots_with_data(self):
+        """How many of the newest slots have not given way, to newer rows or `capacity_bytes`."""
+        with self.lock:
+            return self.ledger.ring.filled - self.storage.emptied
+
+    @property
     def next_id(self):
         """The id that the next row will get."""
         with self.lock:

@@ -19,6 +19,7 @@ class Record:
     episode: list = field(default_factory=list)
     position: int = 0
     owner: int = 0
+    stream: tuple = ()
 
 
 class RowOracle:
@@ -28,7 +29,7 @@ class RowOracle:
         self.order = ORDERS.get(type(sampler).__name__)
         self.held = {}
         self.written = {}  # the deleted too, until they are overwritten
-        self.next_id = self.stale = self.top = 0
+        self.next_id = self.stale = self.top = self.floor = 0
 
     def add(self, row, priority, owner=0):
         priority = (self.top or 1) if priority is None else priority
@@ -39,6 +40,12 @@ class RowOracle:
         self.held.pop(self.next_id - self.capacity, None)
         self.next_id += 1
         return self.next_id - 1
+
+    def give_way(self, floor):
+        """The rows below this id have gone for `capacity_bytes`, as if they were overwritten."""
+        self.floor = max(self.floor, floor)
+        self.held = {i: record for i, record in self.held.items() if i >= floor}
+        self.written = {i: record for i, record in self.written.items() if i >= floor}
 
     def find(self, row_id):
         self.stale += row_id != -1 and row_id not in self.held  # -1 pads windows
@@ -120,7 +127,7 @@ class StepOracle(RowOracle):
         if episode and episode[-1][1]["next_obs"] != row["obs"]:
             episode = []
         record = self.held[row_id]
-        record.episode, record.position = episode, len(episode)
+        record.episode, record.position, record.stream = episode, len(episode), stream
         episode.append((row_id, record.row))
         if not (row["terminated"] or row["truncated"]):
             self.open[stream] = episode
@@ -133,7 +140,7 @@ class StepOracle(RowOracle):
     def is_whole(self, row_id):
         record = self.held[row_id]
         oldest_id, _ = record.episode[max(0, record.position - self.stack + 1)]
-        return oldest_id >= self.next_id - self.capacity
+        return oldest_id >= max(self.floor, self.next_id - self.capacity)
 
     def expected(self, row_id):
         record = self.held[row_id]
@@ -141,8 +148,8 @@ class StepOracle(RowOracle):
         frames = [steps[0]["obs"]] + [step["next_obs"] for step in steps]
         summed = steps[record.position : record.position + self.n_step]
         return {
+            **{k: v for k, v in record.row.items() if k not in ("terminated", "truncated")},
             "obs": self.stacked(frames, record.position),
-            "action": record.row["action"],
             "reward": sum(step["reward"] * self.gamma**k for k, step in enumerate(summed)),
             "next_obs": self.stacked(frames, record.position + len(summed)),
             "discount": 0 if summed[-1]["terminated"] else self.gamma ** len(summed),

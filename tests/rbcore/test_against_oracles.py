@@ -2,6 +2,7 @@ import copy
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -31,12 +32,19 @@ options = {
 def columns_of(rows):
     if isinstance(rows[0], dict):
         return {key: columns_of([row[key] for row in rows]) for key in rows[0]}
-    return np.array(rows)
+    return rows if isinstance(rows[0], str | bytes | AnyLength) else np.array(rows)
 
 
-def row_of(batch, index):
+class AnyLength(list):
+    """A value of a variable field."""
+
+
+def row_of(batch, index, width=0):
     if isinstance(batch, Mapping):
-        return {key: row_of(value, index) for key, value in batch.items()}
+        return {key: row_of(value, index, width) for key, value in batch.items()}
+    if isinstance(batch, list | rbcore.Ragged):
+        value = batch[index[0] * width + index[1] if width else index]
+        return value if isinstance(batch, list) else value.tolist()
     assert batch.flags.c_contiguous
     return batch[index].tolist()
 
@@ -93,7 +101,7 @@ def draw_runs(buffer, count, by, length, pad, replace):
     return [
         (
             batch.ids[n, :size].tolist(),
-            [row_of(batch, (n, i)) for i in range(size)],
+            [row_of(batch, (n, i), length) for i in range(size)],
             batch.weights[n],
         )
         for n, size in enumerate(batch.mask.sum(axis=1))
@@ -116,6 +124,12 @@ def can_run_out(oracle, count, key, length, pad, replace, taken):
 
 
 class BufferMachine(RuleBasedStateMachine):
+    # For the machines of test_any_data.py.
+    more_fields = storage = MappingProxyType({})
+
+    def more_values(self, number):
+        return {}
+
     def ids(self, ages):
         return [self.oracle.next_id - age for age in ages]
 
@@ -198,7 +212,7 @@ class BufferMachine(RuleBasedStateMachine):
     def save_and_load(self):
         with tempfile.TemporaryDirectory() as folder:
             self.buffer.save(Path(folder) / "buffer")
-            self.buffer = rbcore.load(Path(folder) / "buffer")
+            self.buffer = rbcore.load(Path(folder) / "buffer", storage_dir=self.storage.get("storage_dir"))
 
     @invariant()
     def holds_what_the_oracle_holds(self):
@@ -219,9 +233,10 @@ class RowMachine(BufferMachine):
             "reward": "float32",
             "episode": "int64",
             "inner": {"x": ("int16", (3,)), "flag": "bool", "part": "uint8"},
+            **self.more_fields,
         }
         self.buffer = rbcore.ReplayBuffer(
-            capacity, sampler=sampler, schema=schema, max_uses=max_uses, seed=0
+            capacity, sampler=sampler, schema=schema, max_uses=max_uses, seed=0, **self.storage
         )
         self.oracle = RowOracle(capacity, sampler, max_uses)
 
@@ -238,6 +253,7 @@ class RowMachine(BufferMachine):
                 "reward": n / 2,
                 "episode": episode,
                 "inner": {"x": [n, -n, 3], "flag": n % 3 == 0, "part": n % 2},
+                **self.more_values(n),
             }
             for n, episode in numbered
         ]
@@ -323,9 +339,10 @@ class StepMachine(BufferMachine):
             gamma=0.5,
             frame_stack=stack,
             sampler=sampler,
-            schema={"obs": {"time": "int32", "image": ("uint8", (width,))}, "action": "int64"},
+            schema={"obs": {"time": "int32", "image": ("uint8", (width,))}, "action": "int64"} | self.more_fields,
             max_uses=max_uses,
             seed=0,
+            **self.storage,
         )
         self.oracle = StepOracle(capacity, sampler, max_uses, n_step, 0.5, stack)
         self.frames = 0
@@ -345,6 +362,7 @@ class StepMachine(BufferMachine):
             "next_obs": self.latest[key],
             "terminated": event == "terminated",
             "truncated": event == "truncated",
+            **self.more_values(self.frames),
         }
 
     @rule(
