@@ -34,7 +34,7 @@ build: $(WORK)/compiled
 $(WORK)/installed: Makefile
 	$(PYTHON) -m venv $(WORK)/venv
 	$(BIN)/pip install --quiet -c $(ROOT)/constraints.txt atheris Cython numpy setuptools \
-		anyio lazy-loader msgspec structlog
+		anyio cffi lazy-loader ml_dtypes msgspec structlog zstandard
 	touch $@
 
 $(WORK)/compiled: $(WORK)/installed $(addprefix $(ROOT)/,$(SOURCES))

@@ -212,7 +212,9 @@ class BufferMachine(RuleBasedStateMachine):
     def save_and_load(self):
         with tempfile.TemporaryDirectory() as folder:
             self.buffer.save(Path(folder) / "buffer")
-            self.buffer = rbcore.load(Path(folder) / "buffer", storage_dir=self.storage.get("storage_dir"))
+            self.buffer = rbcore.load(
+                Path(folder) / "buffer", storage_dir=self.storage.get("storage_dir")
+            )
 
     @invariant()
     def holds_what_the_oracle_holds(self):
@@ -339,7 +341,8 @@ class StepMachine(BufferMachine):
             gamma=0.5,
             frame_stack=stack,
             sampler=sampler,
-            schema={"obs": {"time": "int32", "image": ("uint8", (width,))}, "action": "int64"} | self.more_fields,
+            schema={"obs": {"time": "int32", "image": ("uint8", (width,))}, "action": "int64"}
+            | self.more_fields,
             max_uses=max_uses,
             seed=0,
             **self.storage,

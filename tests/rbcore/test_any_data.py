@@ -131,7 +131,11 @@ class AnyData:
             for start in range(len(ids)):
                 window = self.unbroken(ids[start : start + length])
                 is_on_stride = first_position is None or (first_position + start) % stride == 0
-                if window and (pad or len(window) == length) and window[0] in self.oracle.drawable():
+                if (
+                    window
+                    and (pad or len(window) == length)
+                    and window[0] in self.oracle.drawable()
+                ):
                     earlier = self.unbroken(ids[max(0, start - burn_in) : start][::-1])[::-1]
                     padded = [-1] * (burn_in - len(earlier)) + earlier + window
                     padded += [-1] * (length - len(window))

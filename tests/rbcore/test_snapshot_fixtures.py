@@ -238,3 +238,45 @@ def test_idle_streams_keep_their_age():
     assert buffer.get(buffer.add(step(2, 3), stream=1))["obs"][0, :, 0].tolist() == [2, 2]
     with pytest.raises(KeyError, match="overwritten"):
         buffer.get(buffer.add(step(2, 3), stream=4096))
+
+
+def example_values():
+    """Row 0 has given way to `capacity_bytes`, and row 2 is deleted."""
+    schema = {"tokens": ("int16", (None,)), "text": str, "png": bytes, "half": "bfloat16"}
+    buffer = rbcore.ReplayBuffer(8, schema=schema, capacity_bytes=40, compress=["text"], seed=9)
+    for n in range(5):
+        buffer.add({"tokens": [n] * (4 - n), "text": "é" * n, "png": bytes([n]), "half": n / 2})
+    buffer.delete([2])
+    return buffer
+
+
+def example_vectors():
+    schema = {"obs": ("uint8", (40,)), "action": "int8", "reward": ("float32", (2,)), "note": str}
+    buffer = rbcore.TransitionBuffer(
+        4, n_step=2, gamma=0.5, schema=schema, compress=["obs"], seed=9
+    )
+    for n in range(5):
+        frames = {"obs": [n // 2] * 40, "next_obs": [n // 2 + 1] * 40, "action": n}
+        flags = {"terminated": n == 3, "truncated": False}
+        buffer.add(frames | flags | {"reward": [n, 1], "note": "x" * n}, stream=7 + n % 2)
+    return buffer
+
+
+def test_variable_fields_keep_their_values_and_their_limit():
+    assert dump(example_values()) == fixture("values", 3).read_bytes()
+    buffer = rbcore.load(fixture("values", 3))
+    [batch] = buffer.scan()
+    assert batch["tokens"].padded(-1).tolist() == [[1, 1, 1], [3, -1, -1], [-1, -1, -1]]
+    assert (batch["text"], batch["png"]) == (["é", "ééé", "éééé"], [b"\1", b"\3", b"\4"])
+    assert batch["half"].tolist() == [0.5, 1.5, 2]
+    buffer.add({"tokens": [0] * 10, "text": "", "png": b"", "half": 0})
+    assert buffer.ids().tolist() == [3, 4, 5]
+
+
+def test_steps_keep_their_vector_rewards_and_streams():
+    assert dump(example_vectors()) == fixture("vectors", 3).read_bytes()
+    buffer = rbcore.load(fixture("vectors", 3))
+    assert buffer.get([1, 2])["reward"].tolist() == [[2.5, 1.5], [4, 1.5]]
+    [batch] = buffer.scan()
+    assert (batch.streams.tolist(), batch["note"][-1]) == ([8, 7, 8, 7], "xxxx")
+    assert batch["next_obs"][:, 0].tolist() == [1, 2, 2, 3]

@@ -110,7 +110,7 @@ class BlockingReplayClient:
     def extend(
         self,
         table: str,
-        columns: Mapping[str, Any],
+        columns: Any,
         *,
         priorities: ArrayLike | None = None,
         stream: ArrayLike | None = None,

@@ -156,7 +156,7 @@ class ReplayClient:
     async def extend(
         self,
         table: str,
-        columns: Mapping[str, Any],
+        columns: Any,
         *,
         priorities: ArrayLike | None = None,
         stream: ArrayLike | None = None,

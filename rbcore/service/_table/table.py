@@ -125,7 +125,7 @@ class Table:
 
     async def extend(
         self,
-        columns: Mapping[str, Any],
+        columns: Any,
         *,
         priorities: ArrayLike | None = None,
         stream: ArrayLike | None = None,

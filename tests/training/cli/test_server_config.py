@@ -48,6 +48,16 @@ def test_a_file_of_the_first_release_keeps_its_meaning():
     assert (type(stack.buffer.sampler), stack.buffer.capacity) == (rbcore.Lifo, 8)
 
 
+def test_a_table_may_hold_any_data_compressed_and_on_disk(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    keys = 'capacity_bytes = 9\ncompress = ["text"]\nstorage_dir = "scratch"\n'
+    keys += 'schema = { tokens = ["int32", ["any"]], text = "str" }'
+    buffer = tables_of(tmp_path, TABLE + keys)["t"].buffer
+    buffer.extend({"tokens": [[1], [], [2]], "text": ["a", "bc", "def"]})
+    assert buffer.get(buffer.ids())["text"] == ["bc", "def"]
+    assert buffer._core.space.folder == str(tmp_path / "scratch")
+
+
 def test_a_queue_gives_each_row_once_in_order(tmp_path):
     table = tables_of(tmp_path, TABLE + 'limiter = "queue"')["t"]
     table.buffer.extend({"x": [1, 2, 3]})
