@@ -87,23 +87,22 @@ class Caster:
             )
         return self.cast(field._replace(shape=field.shape[1:]), value, -1)
 
-    def many_values(self, field: Field, column: Any, count: int) -> Ragged | list[Any]:
-        """Return a variable field's column: a checked `Ragged`, or a list of unchecked values."""
+    def many_values(self, field: Field, column: Any, count: int) -> tuple[Any, Any] | list[Any]:
+        """Return a variable field's checked values and offsets, or a list of unchecked values."""
         if isinstance(column, Ragged) and not field.text:
             values = self.one_value(field, column.values)
-            rows: Any = Ragged(values, _checked_offsets(field, column.offsets, len(values)))
-        elif isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0:
-            rows = list(column)
-        else:
+            offsets = _checked_offsets(field, column.offsets, len(values))
+        elif not (isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0):
             raise SchemaError(
                 f"{label(field.path)} is a {type(column).__name__}, but its column must be a list "
                 f"with a value for each row{'' if field.text else ', or a Ragged'}. {_UNCHANGED}"
             )
-        if count not in (-1, len(rows)):
+        if count not in (-1, len(column)):
             raise SchemaError(
-                f"{label(field.path)} has {len(rows)} rows, but {count} were expected. {_UNCHANGED}"
+                f"{label(field.path)} has {len(column)} rows, but {count} were expected. "
+                f"{_UNCHANGED}"
             )
-        return rows  # type: ignore[no-any-return]
+        return (values, offsets) if isinstance(column, Ragged) else list(column)
 
     def _length_advice(self, field: Field, shape: tuple[int, ...]) -> str:
         is_alike = len(shape) == len(field.shape) > 0 and shape[1:] == field.shape[1:]

@@ -28,8 +28,11 @@ from rbcore._rows.excerpts import excerpt
 from rbcore._rows.fields import export_schema, not_columns
 from rbcore._rows.foreign import as_dict
 from rbcore._rows.kinds import KINDS
+from rbcore._rows.ragged import Ragged
 
 cnp.import_array()
+
+cdef object INT64 = np.dtype(np.int64)
 
 cdef extern from "numpy/arrayobject.h":
     void scalar_bytes "PyArray_ScalarAsCtype"(object scalar, void* to)
@@ -246,17 +249,20 @@ cdef class Schema:
             Py_INCREF(owner)
             cell.owner, cell.data = <PyObject*>owner, <char*>cell.scalar
             return 0
-        column = self.caster.many_values(self.fields[field], value, rows.count)
-        rows.count = len(column)
-        cdef cnp.ndarray piece_array = np.empty((rows.count + 1, 2), np.int64)
+        column = exact_ragged(&self.columns[field], value, rows.count)
+        if column is None:
+            column = self.caster.many_values(self.fields[field], value, rows.count)
+        rows.count = len(column) if type(column) is list else len(column[1]) - 1
+        cdef cnp.npy_intp size = (rows.count + 1) * sizeof(Piece)
+        cdef cnp.ndarray piece_array = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
         cdef Piece* pieces = <Piece*>cnp.PyArray_DATA(piece_array)
         rows.arrays += [column, piece_array]
         if type(column) is list:
             for row in range(rows.count):
                 column[row] = self.read_piece(field, column[row], pieces + row)
         else:
-            offsets = <int64_t*>cnp.PyArray_DATA(<cnp.ndarray>column.offsets)
-            pieces[0].data = cnp.PyArray_BYTES(<cnp.ndarray>column.values)
+            offsets = <int64_t*>cnp.PyArray_DATA(<cnp.ndarray>column[1])
+            pieces[0].data = cnp.PyArray_BYTES(<cnp.ndarray>column[0])
             for row in range(rows.count):
                 pieces[row].size = (offsets[row + 1] - offsets[row]) * item_bytes
                 pieces[row + 1].data = pieces[row].data + pieces[row].size
@@ -353,6 +359,27 @@ cdef inline object with_dtype(Column* column, cnp.ndarray array):
     if type_number == cnp.NPY_DOUBLE and column.type_number == cnp.NPY_FLOAT:
         return rounded(array) if cnp.PyArray_ISCARRAY_RO(array) else None
     return None
+
+
+cdef tuple exact_ragged(Column* column, ragged, Py_ssize_t count):
+    """Return its values and a copy of its offsets, or None to leave the decision to the caster."""
+    if column.form != ARRAY or type(ragged) is not Ragged:
+        return None
+    values, given = ragged.values, ragged.offsets
+    if not (cnp.PyArray_CheckExact(values) and cnp.PyArray_CheckExact(given)):
+        return None
+    cdef cnp.ndarray edges = cnp.PyArray_NewCopy(given, cnp.NPY_CORDER)
+    cdef Py_ssize_t row, rows = cnp.PyArray_SIZE(edges) - 1
+    if edges.dtype != INT64 or edges.ndim != 1 or rows < 0 or 0 <= count != rows:
+        return None
+    cdef const int64_t* offsets = <int64_t*>cnp.PyArray_DATA(edges)
+    for row in range(rows):
+        if offsets[row] > offsets[row + 1]:
+            return None
+    if offsets[0] or not has_shape(column, values, False, offsets[rows]):
+        return None
+    values = with_dtype(column, values)
+    return None if values is None else (values, edges)
 
 
 cdef object rounded(cnp.ndarray array):

@@ -7,7 +7,7 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.string cimport memcmp, memcpy, memset
 
-from rbcore._primitives.kernels cimport LARGE_COPY
+from rbcore._primitives.kernels cimport LARGE_COPY, prefetch
 from rbcore._primitives.keymap cimport ABSENT, KeyMap
 from rbcore._primitives.zstd cimport load
 from rbcore._rows.packing cimport Recycler, Span
@@ -22,7 +22,9 @@ from rbcore._rows.ragged import Ragged
 cnp.import_array()
 
 cdef enum:
-    LEVEL = 1
+    # This level leaves literals as they are, which spares each value a Huffman table.
+    LEVEL = -1
+    PREFETCHED_BYTES = 512
     REFERENCE_USES = 1024
     MOST_REFERENCE_BYTES = 1048576
     # A compressed blob starts with the size of its value.
@@ -386,8 +388,11 @@ cdef void get_column(
     Blobs blobs, Py_ssize_t field, const Handle* handles, Py_ssize_t count, char* data,
     const int64_t* offsets,
 ) noexcept nogil:
-    cdef Py_ssize_t index
+    cdef Py_ssize_t index, line
     for index in range(count):
+        if index + 1 < count:  # The processor cannot guess where the next one lies.
+            for line in range(0, min(<Py_ssize_t>handles[index + 1].size, PREFETCHED_BYTES), 64):
+                prefetch(bytes_of(blobs.heap, handles[index + 1]) + line)
         blobs.get(field, handles[index], data + offsets[index])
 
 

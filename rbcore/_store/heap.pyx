@@ -12,6 +12,7 @@ cnp.import_array()
 cdef enum:
     LEAST_BLOCK = 65536
     MOST_BLOCK = 67108864
+    HUGE_PAGE = 2097152
     MOST_IDLE = 2
     # A few blocks are always partly empty, so each is at most this share of the whole.
     BLOCKS = 128
@@ -45,6 +46,8 @@ cdef class Heap:
     cdef int open_block(self, int64_t size) except -1:
         cdef int64_t wanted = LEAST_BLOCK
         cdef int64_t least = max(8 * size, min(32 * size, 1048576), self.held_bytes // (2 * BLOCKS))
+        if self.held_bytes >= 16 * HUGE_PAGE:  # Random reads then miss the TLB far less.
+            least = max(least, <int64_t>HUGE_PAGE)
         while wanted < min(least, <int64_t>MOST_BLOCK):
             wanted *= 2
         # Large values would leave much of a shared block unused.

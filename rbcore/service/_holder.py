@@ -12,7 +12,7 @@ from rbcore.service._client.blocking import BlockingReplayClient
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._table.changes import Ids
-from rbcore.service._table.draws import Draw
+from rbcore.service._table.draws import Draw, WindowDraw
 from rbcore.service._table.ids import FIRST_TAGGED, Tag
 from rbcore.service._table.table import Table
 
@@ -57,6 +57,14 @@ class Holder:
         if isinstance(self._source, Table):
             return await self._source.sample(count, beta=beta)
         return await self._receive(self._source, Draw.of(count, True), check_amount("beta", beta))
+
+    async def sample_windows(self, count: int, beta: float, **options: Any) -> Batch:
+        """`options` are the keywords of the source's own call."""
+        if isinstance(self._source, Table):
+            return await self._source.sample_windows(count, beta=beta, **options)
+        defaults = {"by": None, "pad": False, "replace": True}
+        draw = WindowDraw.of(count, **defaults | options)
+        return await self._receive(self._source, draw, check_amount("beta", beta))
 
     async def update_priorities(self, ids: Any, priorities: Any) -> None:
         await self._run(self._source.update_priorities, *self._table, ids, priorities)

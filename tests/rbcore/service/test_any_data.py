@@ -157,7 +157,7 @@ async def test_a_draw_over_the_message_limit_is_refused_and_uses_no_row():
         ):
             with pytest.raises(ValueError, match="max_message_bytes is 1048576"):
                 await call
-        with pytest.raises(rbcore.SchemaError, match="'x'.*max_message_bytes"):
+        with pytest.raises(rbcore.SchemaError, match=r"'x'.*max_message_bytes"):
             await client.add("t", {"x": bytes(1 << 20), "g": 0})
         assert len(table) == 30
         await client.extend("t", {"x": [bytes([7]) * 300_000] * 20, "g": [0] * 20})
@@ -202,5 +202,5 @@ async def test_limits_that_would_lose_a_row_are_refused(tmp_path, after):
     ):
         await table.extend({"n": np.arange(8)})
         await table.sample(1)
-    with pytest.raises(rbcore.SnapshotError, match="capacity|max_uses"):
+    with pytest.raises(rbcore.SnapshotError, match=r"capacity|max_uses"):
         await ReplayServer(LOOPBACK, {"t": table_of(**after)}, snapshot_dir=tmp_path).__aenter__()

@@ -50,9 +50,4 @@ class WindowHolder(Holder):
         return None
 
     async def sample(self, count: int, beta: float) -> Batch:
-        return await self._run(self._sample_windows, count, beta)
-
-    async def _sample_windows(self, count: int, beta: float) -> Batch:
-        source: Any = self._source
-        batch: Batch = await source.sample_windows(*self._table, count, beta=beta, **self._options)
-        return batch
+        return await self.sample_windows(count, beta, **self._options)
