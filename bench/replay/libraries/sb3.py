@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import buffers  # type: ignore[import-not-found]
+from stable_baselines3.common import buffers
 
 from bench.replay.rows import CHUNK_ROWS, Columns, Rows, flatten, nest, pieces
 from bench.replay.steps import GAMMA, N_STEP
