@@ -1,5 +1,13 @@
+from ._actors.actors import Actors
 from ._epochs.runner import EpochRunner
-from ._errors import CheckpointError, NonFiniteError, RankError, RunFolderError, SetupError
+from ._errors import (
+    CheckpointError,
+    NonFiniteError,
+    RankError,
+    RunFailed,
+    RunFolderError,
+    SetupError,
+)
 from ._events import EpochEvent, RunResult, StepEvent
 from ._metrics.base import Metric
 from ._metrics.metrics import AUC, MAE, RMSE, Accuracy, ComponentRMSE, LogLoss, Mean, WeightedTotal
@@ -13,6 +21,7 @@ __all__ = [
     "MAE",
     "RMSE",
     "Accuracy",
+    "Actors",
     "CheckpointError",
     "ComponentRMSE",
     "EpochEvent",
@@ -25,6 +34,7 @@ __all__ = [
     "NonFiniteError",
     "RankError",
     "ReplayLoader",
+    "RunFailed",
     "RunFolderError",
     "RunResult",
     "SetupError",

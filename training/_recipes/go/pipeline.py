@@ -5,12 +5,12 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aionet._internal import get_logger, together
+from aionet._internal import get_logger
+from training._actors.actors import Actors
 from training._errors import InputError
-from training._recipes.children import Children
 from training._recipes.go.settings import GoSettings
+from training._recipes.go.worker import work
 from training._recipes.recipe import Outcome, RecipeRun
-from training._recipes.settings import as_mapping
 from training.sources.selfplay import Game, SelfPlayLoader
 from training.sources.selfplay._folder import record_files
 from training.sources.selfplay._sgf import scan_games
@@ -66,17 +66,10 @@ async def _learn_from_self_play(run: RecipeRun[GoSettings], deadline: float) -> 
         threads=1,
         weights=learner.network.weights,
     ) as loader:
-        job = {
-            "settings": as_mapping(settings),
-            "address": loader.address,
-            "folder": str(folder),
-            "token": token,
-        }
-        jobs = {f"worker-{node}": {**job, "node": node} for node in range(settings.workers)}
         _log.info(f"Playing {settings.size}x{settings.size} Go in {run.folder}.")
-        with Children("training._recipes.go.worker", jobs) as workers:
-            learning = learner.train(loader, deadline)
-            await together([learning, workers.watch()], until=asyncio.FIRST_COMPLETED)
+        args = (settings, loader.address, folder, token)
+        async with Actors(work, settings.workers, args=args, restarts=0, name="worker") as workers:
+            await workers.supervise(learner.train(loader, deadline))
     return learner
 
 
