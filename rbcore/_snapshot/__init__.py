@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from aionet._internal import replacing
 from rbcore._buffer import ArrayBuffer
-from rbcore._errors import SnapshotError
+from rbcore._errors import SchemaError, SnapshotError
 from rbcore._snapshot.container import Sections, SnapshotReader
 from rbcore._snapshot.container import SnapshotWriter as SnapshotWriter
 from rbcore._snapshot.frozen import Frozen as Frozen
@@ -112,7 +112,7 @@ def read(
         if clear:
             buffer.clear()
         buffer._core.load(header, Sections(reader, header))
-    except SnapshotError as error:
+    except (SnapshotError, SchemaError) as error:  # such as a `compress` for no field
         raise SnapshotError(f"cannot load {what}: {error}") from None
     except MemoryError as error:
         raise MemoryError(f"cannot load {what}: {error}") from None

@@ -256,3 +256,9 @@ def test_a_folder_or_metadata_that_is_not_plain_is_refused(tmp_path):
     with pytest.raises(TypeError, match="JSON"):
         _snapshot.save(example_rows(), tmp_path / "b", metadata={"x": object()})
     assert os.listdir(tmp_path) == []
+
+
+def test_a_snapshot_that_compresses_no_field_of_its_own_is_refused():
+    header, body = split(dump(example_rows()))
+    with pytest.raises(SnapshotError, match=r"cannot load.*'nothing'"):
+        parse(seal(header | {"storage": {"compress": [["nothing"]]}}, body))
