@@ -11,6 +11,8 @@ import tempfile
 import venv
 from pathlib import Path
 
+from tests.training.recipes.test_copies import CHANGES
+
 ROOT = Path(__file__).parents[1]
 PINNED = ("--constraint", ROOT / "constraints.txt")
 CLEAN = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -58,6 +60,15 @@ def check_install(source, work):
         output, _ = run(programs / "aionet", "train", "cartpole", cwd=folder)
         result = json.loads(output.splitlines()[-1])
         assert result["eval_return"] >= 475
+
+        run(programs / "aionet", "new", "cartpole", "mine.py", cwd=folder)
+        copied = changed = (folder / "mine.py").read_text()
+        for old, new in CHANGES.items():
+            changed = changed.replace(old, new)
+        for text in copied, changed:
+            (folder / "mine.py").write_text(text)
+            output, _ = run(programs / "aionet", "train", "mine.py", cwd=folder)
+            assert json.loads(output.splitlines()[-1])["eval_return"] >= 475
         return result
 
 

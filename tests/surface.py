@@ -22,7 +22,7 @@ PROTOCOLS = {
 }
 # Users are handed these and do not make them, so their constructors are no promise.
 HANDED_OUT = {
-    *("Message", "PeerStats", "EpochEvent", "RunResult", "StepEvent"),
+    *("Message", "PeerStats", "EpochEvent", "RunResult", "StepEvent", "Actor", "Run"),
     *("Game", "Model", "Slot", "SlotBatch", "Window"),
 }
 

@@ -6,9 +6,7 @@ import torch
 
 from tests.pipeline.envs import CHAIN_VALUES, GAMMA
 from tests.training.cli.command import aionet, sets
-from training._recipes.dqn.environment import inspect_task
-from training._recipes.dqn.model import DQN
-from training._recipes.dqn.settings import DQNSettings
+from training._recipes import cartpole
 
 TOLERANCE = 0.05
 
@@ -26,11 +24,9 @@ def largest_error(folder, module, **variables):
     run = aionet("train", "cartpole", "--run-dir", "run", *settings, cwd=folder, **variables)
     assert run.returncode == 0, run.stderr
 
-    defaults = DQNSettings(env="Chain-v0")
-    model = DQN(inspect_task(defaults), defaults)
     checkpoint = torch.load(folder / "run" / "checkpoint_last.pth", weights_only=True)
-    model.load_state_dict(checkpoint["model_state_dict"])
-    learned = model.online(torch.eye(5)).detach().numpy() / defaults.reward_scale
+    values = cartpole.network(checkpoint["model_state_dict"], "online")
+    learned = values(torch.eye(5)).numpy() / cartpole.Settings().reward_scale
     return np.abs(learned - CHAIN_VALUES).max()
 
 

@@ -6,11 +6,10 @@ import sys
 import numpy as np
 
 import rbcore
-from aionet._internal import together
 from rbcore.service import ReplayServer, SamplesPerInsert, Table
 from tests.training.cli.command import ROOT
-from training._recipes.dqn.pipeline import actor_processes
-from training._recipes.dqn.settings import TABLE, DQNSettings
+from training._recipes import cartpole, load_recipe
+from training._recipes.hosting import local_actors
 from training._recipes.job import Job
 from training._recipes.recipe import RecipeRun
 
@@ -59,7 +58,7 @@ async def test_every_numbered_row_of_two_processes_is_stored_once_and_unchanged(
 
 async def test_the_recipes_actors_store_each_step_once_with_its_own_successors(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    settings = DQNSettings(env="tests.pipeline.envs:Numbered-v0", max_pending_rows=16)
+    settings = cartpole.Settings(env="tests.pipeline.envs:Numbered-v0", max_pending_rows=16)
     buffer = rbcore.TransitionBuffer(1_000_000, n_step=2, gamma=0.5)
     table = Table(buffer, limiter=SamplesPerInsert(1, min_size=64))
 
@@ -69,13 +68,11 @@ async def test_the_recipes_actors_store_each_step_once_with_its_own_successors(m
             counts.update((await table.sample(32))["obs"].tolist())
             await asyncio.sleep(0.001)
 
-    async with ReplayServer("tcp://127.0.0.1:0", {TABLE: table}) as server:
+    async with ReplayServer("tcp://127.0.0.1:0", {"replay": table}) as server:
         run = RecipeRun("cartpole", settings, folder=None, resume=False, progress=None)
-        with actor_processes(run, Job("cartpole", settings), server.address) as actors:
-            await together(
-                [draw_until_both_have_written_plenty(), actors.watch()],
-                until=asyncio.FIRST_COMPLETED,
-            )
+        job = Job(load_recipe("cartpole"), settings)
+        async with local_actors(run, job, server.address) as actors:
+            await actors.supervise(draw_until_both_have_written_plenty())
 
     rows = in_order_added(buffer)
     assert len(buffer) == table.rows_inserted

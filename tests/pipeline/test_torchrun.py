@@ -79,15 +79,18 @@ async def test_two_hosts_solve_cartpole_together_and_resume_with_no_shared_files
 SPY = """
 import os, torch
 from training._cli import main
-from training._recipes.dqn.model import QModel
+from rbcore.service import ReplayServer
+from training._recipes import cartpole
 
-published, weights = [], QModel.weights
+published, models, publish, make_model = [], [], ReplayServer.publish, cartpole.make_model
 
-def spy(model):
-    published.append({key: value.clone() for key, value in model.state_dict().items()})
-    return weights(model)
+def spy(server, name, weights):
+    if name == "policy":
+        published.append({key: value.clone() for key, value in models[0].state_dict().items()})
+    return publish(server, name, weights)
 
-QModel.weights = spy
+ReplayServer.publish = spy
+cartpole.make_model = lambda *args: models.append(make_model(*args)) or models[0]
 main(["train", "cartpole", "--set", "max_env_steps=2500", "--set", "actors=1"])
 torch.save(published[:8], f"rank-{os.environ['RANK']}.pth")  # those before the first evaluation
 """

@@ -4,6 +4,7 @@ import argparse
 import time
 
 from training._cli import interrupts
+from training._cli.choice import add_copy_option, load_copy
 from training._cli.options import add_client_options, client_context, read_token, seconds
 from training._cli.output import print_result
 
@@ -11,9 +12,10 @@ _GRACE_SECONDS = 1.5
 
 SUMMARY = "join a run of `aionet train` as one more actor, from any machine"
 DESCRIPTION = """\
-Join a cartpole or atari run of `aionet train` as one more actor, until that run
-is over. The run sends its settings, so this machine needs only the same release
-of aionet, and the environment's packages.
+Join a run of `aionet train` as one more actor, until that run is over. The run
+sends its settings but no code, so this machine needs the same release of aionet,
+the environment's packages, and the file of a copied recipe. The go and clicks
+recipes take no actors.
 
 The run prints its address as it starts, after "Actors join with". By default
 that is a free port on 127.0.0.1, which other machines cannot reach: for them,
@@ -44,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for the server, at the start and after losing it (default: 30)",
     )
+    add_copy_option(parser, "the recipe's file, if the run is of a copy")
     add_client_options(parser)
 
 
@@ -58,6 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
         timeout=arguments.timeout,
         token=read_token(arguments.token_file),
         ssl=client_context(arguments),
+        copy=load_copy(arguments),
     )
     with CommandDisplay(bar=False):
         figures = interrupts.run(actor.act, _GRACE_SECONDS)

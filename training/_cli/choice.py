@@ -1,14 +1,16 @@
 """Turns a recipe's name or file, `--set` and a run's stored settings into one choice."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from training._errors import InputError, nearest
-from training._recipes import RECIPES, load_recipe
+from training._recipes import RECIPES, is_copy, load_recipe
 from training._recipes.ranks import Place
+from training._recipes.recipe_file import FileRecipe
 from training._recipes.settings import (
     apply,
     apply_assignments,
@@ -30,8 +32,11 @@ class Choice:
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "recipe", metavar="RECIPE", help=f"{', '.join(RECIPES)}, or a TOML file of settings"
+        "recipe",
+        metavar="RECIPE",
+        help=f"{', '.join(RECIPES)}, a FILE.py from `aionet new`, or a TOML file of settings",
     )
+    add_copy_option(parser, "the copied recipe that a TOML file has settings for")
     parser.add_argument(
         "--set",
         action="append",
@@ -42,40 +47,70 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def choose(recipe: str, assignments: list[str], stored: Choice | None = None) -> Choice:
+def add_copy_option(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--recipe", dest="copy", type=Path, metavar="FILE.py", help=meaning)
+
+
+def load_copy(arguments: argparse.Namespace) -> FileRecipe | None:
+    """Run the recipe's file that the user has named, if any."""
+    path = arguments.copy
+    if is_copy(named := getattr(arguments, "recipe", None)):
+        if path is not None:
+            raise InputError("--recipe is for a TOML file of settings. Name only one FILE.py.")
+        path = Path(str(named))
+    if path is None:
+        return None
+    # It may import its neighbours, as a script can. Coming last, they hide no package.
+    sys.path.append(str(path.absolute().parent))
+    return FileRecipe.from_copy(path)
+
+
+def choose(
+    recipe: str,
+    assignments: list[str],
+    stored: Choice | None = None,
+    copy: FileRecipe | None = None,
+) -> Choice:
     """Layer a file's settings and then `--set` over the stored ones, or over the defaults."""
-    name, values = (recipe, {}) if recipe in RECIPES else _read_file(_settings_path(recipe))
+    is_name = recipe in RECIPES or is_copy(recipe)
+    name, values = (recipe, {}) if is_name else _read_file(_settings_path(recipe), copy)
+    defaults = load_recipe(name, copy).defaults
+    name = name if copy is None else copy.name
     if stored and stored.name != name:
         raise InputError(f"cannot resume a {stored.name!r} run with the recipe {name!r}.")
-    settings = apply(stored.settings if stored else load_recipe(name).defaults, values, recipe)
+    settings = apply(stored.settings if stored else defaults, values, recipe)
     settings = apply_assignments(settings, assignments)
     if stored:
         check_resumable(stored.settings, settings)
     return Choice(name, settings)
 
 
-def stored_choice(run_dir: Path, advice: str) -> Choice:
+def stored_choice(run_dir: Path, advice: str, copy: FileRecipe | None) -> Choice:
     """Return what the run in `run_dir` was last started with. `advice` is for a foreign run."""
     path = run_dir / CONFIG_FILE
     if "recipe" not in read_toml(path):
         raise InputError(f"{str(run_dir)!r} holds a run that `aionet train` did not make. {advice}")
-    return choose(str(path), [])
+    return choose(str(path), [], copy=copy)
 
 
 def choose_with_ranks(
-    place: Place, recipe: str, assignments: list[str], find_stored: Callable[[], Choice | None]
+    place: Place,
+    recipe: str,
+    assignments: list[str],
+    find_stored: Callable[[], Choice | None],
+    copy: FileRecipe | None,
 ) -> Choice:
     """Choose on rank 0, which alone has the run folder, and hold the other ranks to its choice."""
 
     def first() -> tuple[str, dict[str, Any]]:
-        choice = choose(recipe, assignments, find_stored())
+        choice = choose(recipe, assignments, find_stored(), copy)
         return choice.name, as_mapping(choice.settings)
 
     name, values = place.share("settings", first)
-    agreed = Choice(name, apply(load_recipe(name).defaults, values, "rank 0"))
+    agreed = Choice(name, apply(load_recipe(name, copy).defaults, values, "rank 0"))
     if not place.rank:
         return agreed
-    own = choose(recipe, assignments, agreed)
+    own = choose(recipe, assignments, agreed, copy)
     for key, value in as_mapping(own.settings).items():
         if key not in _MACHINE_SETTINGS and value != values[key]:
             raise InputError(
@@ -92,12 +127,12 @@ def _settings_path(recipe: str) -> Path:
     raise InputError(f"unknown recipe {recipe!r}. {_recipes_hint(recipe)}")
 
 
-def _read_file(path: Path) -> tuple[str, dict[str, Any]]:
+def _read_file(path: Path, copy: FileRecipe | None) -> tuple[str, dict[str, Any]]:
     values = read_toml(path)
     if not values:
         raise InputError(f"{str(path)!r} holds no settings. `aionet config RECIPE` prints them.")
-    name = str(values.pop("recipe", _DEFAULT_RECIPE))
-    if name not in RECIPES:
+    name = str(values.pop("recipe", _DEFAULT_RECIPE if copy is None else copy.name))
+    if not (name in RECIPES or is_copy(name)):
         raise InputError(f"{path}: unknown recipe {name!r}. {_recipes_hint(name)}")
     return name, values
 

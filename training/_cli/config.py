@@ -4,7 +4,7 @@ import argparse
 
 import tomli_w
 
-from training._cli.choice import add_recipe_arguments, choose
+from training._cli.choice import add_recipe_arguments, choose, load_copy
 from training._recipes.settings import as_toml
 
 SUMMARY = "print a recipe's settings as TOML"
@@ -22,6 +22,6 @@ add_arguments = add_recipe_arguments
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    choice = choose(arguments.recipe, arguments.assignments)
+    choice = choose(arguments.recipe, arguments.assignments, copy=load_copy(arguments))
     print(tomli_w.dumps({"recipe": choice.name}), as_toml(choice.settings), sep="\n", end="")
     return 0

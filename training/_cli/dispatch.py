@@ -4,15 +4,37 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from training._cli import act, config, convert_slots, evaluate, export, report, serve, status, train
+from training._cli import (
+    act,
+    config,
+    convert_slots,
+    evaluate,
+    export,
+    new,
+    report,
+    serve,
+    status,
+    train,
+)
 from training._cli.options import CommandParser
 from training._cli.output import print_error
-from training._errors import DataError, InputError, NonFiniteError, RankError, RunFailed, SetupError
+from training._errors import (
+    CheckpointError,
+    DataError,
+    InputError,
+    NonFiniteError,
+    RankError,
+    RunFailed,
+    RunFolderError,
+    SetupError,
+)
+from training._recipes.recipe_file import passes_through_copy
 
 # Each has a `SUMMARY`, a `DESCRIPTION`, `EXAMPLES`, `add_arguments(parser)`, and `execute`, from
 # the arguments to the exit status. Heavy imports stay inside that, so that `--help` is instant.
 _COMMANDS = {
     "train": train,
+    "new": new,
     "serve": serve,
     "act": act,
     "status": status,
@@ -22,6 +44,10 @@ _COMMANDS = {
     "config": config,
     "convert-slots": convert_slots,
 }
+
+_WRONG_INPUT = (InputError, SetupError, DataError)
+_FAILURES = (RunFailed, RankError, NonFiniteError, OSError, MemoryError)
+_EXPLAINED = (InputError, CheckpointError, RunFolderError, RunFailed, RankError, NonFiniteError)
 
 _DESCRIPTION = """\
 Train models from experience that actors stream into a replay buffer.
@@ -51,12 +77,11 @@ def dispatch(argv: Sequence[str] | None) -> int:
             parser.print_help(sys.stderr)
             return 2
         exit_status: int = arguments.execute(arguments)
-    except (InputError, SetupError, DataError) as error:
+    except (*_WRONG_INPUT, *_FAILURES) as error:
+        if not isinstance(error, _EXPLAINED) and passes_through_copy(error.__traceback__):
+            raise  # It may be a mistake in the user's file, and the traceback shows where.
         print_error(error)
-        return 2
-    except (RunFailed, RankError, NonFiniteError, OSError, MemoryError) as error:
-        print_error(error)
-        return 1
+        return 2 if isinstance(error, _WRONG_INPUT) else 1
     return exit_status
 
 

@@ -13,6 +13,7 @@ _COMMAND_TERMS = {
     "token=": "AIONET_TOKEN or --token-file",
     "ssl=": "the TLS options (a client's --tls-ca or --tls, a server's --tls-cert or tls_cert)",
     "table=": "--table",
+    "recipe=": "--recipe",
     "resume=True": "--resume",
     "journal=True": "journal = true",
 }

@@ -13,6 +13,7 @@ from training._cli.choice import (
     Choice,
     add_recipe_arguments,
     choose_with_ranks,
+    load_copy,
     stored_choice,
 )
 from training._cli.options import add_token_option, read_token, server_context
@@ -21,6 +22,7 @@ from training._errors import InputError
 from training._recipes import load_recipe
 from training._recipes.ranks import Place
 from training._recipes.recipe import Outcome, RecipeRun, Security
+from training._recipes.recipe_file import FileRecipe
 
 # Ctrl-C must end the process within two seconds. Checkpoints are written atomically, so cutting
 # the tidying short loses none.
@@ -44,6 +46,7 @@ recipes:
   clicks    A click model that trains online on time-split logs. Needs logs of
             your own (data_path), or the flights extra for its sample data.
 
+`aionet new` copies a recipe into a file of your own, which this runs too.
 Install an extra from aionet's clone, as in: pip install '.[atari]'
 """
 EXAMPLES = """\
@@ -84,12 +87,13 @@ def execute(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     seed = [] if arguments.seed is None else [f"seed={arguments.seed}"]
     place, security = Place.from_environment(), _security(arguments)
-    run_dir, resume = arguments.run_dir, arguments.resume
+    run_dir, resume, copy = arguments.run_dir, arguments.resume, load_copy(arguments)
     choice = choose_with_ranks(
         place,
         arguments.recipe,
         [*arguments.assignments, *seed],
-        lambda: _stored_run(run_dir, resume),
+        lambda: _stored_run(run_dir, resume, copy),
+        copy,
     )
 
     async def train() -> Outcome:
@@ -106,7 +110,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 interrupts.saving,
                 interrupts.is_preempted,
             )
-            return await load_recipe(choice.name).train(run)
+            return await load_recipe(choice.name, copy).train(run)
 
     outcome = interrupts.run(train, _GRACE_SECONDS)
     if not place.rank:
@@ -122,7 +126,7 @@ def _security(arguments: argparse.Namespace) -> Security:
     return Security(read_token(arguments.token_file), context, certificate, arguments.token_file)
 
 
-def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
+def _stored_run(run_dir: Path | None, resume: bool, copy: FileRecipe | None) -> Choice | None:
     """Refuse a folder that the runner would, before any actor starts."""
     if run_dir is None:
         if resume:
@@ -134,7 +138,9 @@ def _stored_run(run_dir: Path | None, resume: bool) -> Choice | None:
         holds_run = (run_dir / CONFIG_FILE).exists()
     stored = None
     if resume and holds_run:
-        stored = stored_choice(run_dir, "Resume it from its script, or choose another --run-dir.")
+        stored = stored_choice(
+            run_dir, "Resume it from its script, or choose another --run-dir.", copy
+        )
     check_run_dir(run_dir, resume=resume)
     return stored
 
@@ -157,7 +163,7 @@ def _run_folder(run_dir: Path | None, recipe: str) -> Iterator[Path]:
 
 def _claim_fresh_folder(recipe: str) -> Path:
     for number in itertools.count(1):
-        folder = _RUNS / f"{recipe}-{number}"
+        folder = _RUNS / f"{recipe.removesuffix('.py')}-{number}"
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
             break

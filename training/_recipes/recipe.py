@@ -112,5 +112,5 @@ class Recipe(ABC, Generic[S]):
         """Return the figures of `aionet eval`."""
 
     @abstractmethod
-    def policy(self, checkpoint: Mapping[str, Any]) -> Callable[[Any], int]:
+    def policy(self, checkpoint: Mapping[str, Any]) -> Callable[[Any], Any]:
         """Return what `load_policy` does."""

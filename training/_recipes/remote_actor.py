@@ -9,12 +9,15 @@ import socket
 from collections.abc import Collection
 from ssl import SSLContext
 
+import numpy as np
+
 import aionet
 from aionet._internal import Address, get_logger, together
 from rbcore.service import ReplayClient, ServerFinished
 from training._errors import InputError, RunFailed
-from training._recipes.dqn.actor import DQNActor
+from training._recipes.actor import Actor
 from training._recipes.job import JOB, Job
+from training._recipes.recipe_file import FileRecipe
 
 _log = get_logger(__name__)
 
@@ -38,12 +41,13 @@ class RemoteActor:
         timeout: float,
         token: str | None,
         ssl: SSLContext | None,
+        copy: FileRecipe | None = None,
     ) -> None:
         try:
             Address.parse(address)
         except ValueError as error:
             raise InputError(f"{error}.") from None
-        self._address = address
+        self._address, self._copy = address, copy
         self._allowed_imports = allowed_imports
         self._timeout = timeout
         self._name = f"{socket.gethostname()[:32]}-{os.getpid()}-{secrets.token_hex(3)}"
@@ -83,27 +87,34 @@ class RemoteActor:
         """Do the server's present job, until another takes its place."""
         async with self._client() as client:
             _, message = await self._ask(client)
-        job = Job.from_message(message)
+        job = Job.from_message(message, self._copy)
         job.check_imports(self._allowed_imports)
         seed = secrets.randbits(63)
-        actor = job.make_actor(seed)
-        _log.info(f"Acting in a {job.recipe} run as {self._name}, with seed {seed}.")
+        _log.info(f"Acting in a {job.recipe.name} run as {self._name}, with seed {seed}.")
+        # The job says how far an actor may run ahead, so acting takes a client of its own.
+        client = self._client(max_pending_rows=job.settings.max_pending_rows)
+        actor = Actor(job.settings, client, None, np.random.default_rng(seed), job.explored)
         try:
-            # The job says how far an actor may run ahead, so acting takes a client of its own.
-            async with self._client(max_pending_rows=job.settings.max_pending_rows) as client:
-                await self._work(client, actor, message)
+            async with client:
+                await self._work(job, actor, message)
                 raise JobEnded
         except JobEnded:
             pass
         finally:
-            self._steps += actor.steps
+            self._steps += actor.steps - job.explored
 
-    async def _work(self, client: ReplayClient, actor: DQNActor, message: object) -> None:
+    async def _work(self, job: Job, actor: Actor, message: object) -> None:
         """Act for as long as `message` is the job."""
-        version, present = await self._ask(client)
+
+        async def act() -> None:
+            await job.recipe.module.act(actor)
+            await actor.client.flush()
+            await asyncio.Event().wait()  # It has done its part of this job.
+
+        version, present = await self._ask(actor.client)
         if present == message:
-            next_job = client.latest(JOB, newer_than=version)
-            await together([next_job, actor.run(client)], until=asyncio.FIRST_COMPLETED)
+            next_job = actor.client.latest(JOB, newer_than=version)
+            await together([next_job, act()], until=asyncio.FIRST_COMPLETED)
 
     async def _ask(self, client: ReplayClient) -> tuple[int, object]:
         try:

@@ -33,14 +33,41 @@ _RANGES: dict[type, dict[str, Any]] = {
 
 
 def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -> T:
-    """Declare a field. A `fixed` one cannot change on resume.
+    """Declare a field of a recipe's `Settings`.
 
-    The limits are `at_least`, `above` and `at_most`; on a tuple they hold for each item.
+    Args:
+        default: its value, unless a file or `--set` gives another.
+        meaning: what `aionet config` says of it.
+        fixed: whether it must stay the same when a run is resumed.
+        limits: any of `at_least`, `above` and `at_most`. On a tuple they hold for each item.
     """
+    if unknown := limits.keys() - _LIMITS.keys():
+        raise TypeError(f"a setting has no limit {min(unknown)!r}. Use {', '.join(_LIMITS)}.")
     metadata = {"meaning": meaning, "fixed": fixed, "limits": limits}
     if isinstance(default, dict):
         return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
     return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What the command needs of every recipe. A recipe's own `Settings` extend these."""
+
+    seed: int = setting(0, "Seeds the network, the buffer and the environments.", at_least=0)
+    address: str = setting("tcp://127.0.0.1:0", "Where the replay server listens for actors.")
+    require_token: bool = setting(
+        False, "Refuse to start without a token. A run that has one sets this, for --resume."
+    )
+    require_tls: bool = setting(
+        False, "Refuse to start without --tls-cert. A run that has it sets this, for --resume."
+    )
+    actors: int = setting(
+        2, "Actor processes on this machine; `aionet act` adds more.", at_least=0, at_most=256
+    )
+    max_pending_rows: int = setting(128, "Rows that an actor may run ahead.", at_least=1)
+    snapshot_interval: float = setting(
+        60.0, "Seconds between saves of the buffer, for --resume; 0 for no timer.", at_least=0
+    )
 
 
 def read_text(path: Path) -> str:
@@ -116,7 +143,7 @@ def check_resumable(stored: T, wanted: T) -> None:
     """Refuse to change a setting that the stored model depends on."""
     for key, field in _fields(stored).items():
         before, after = getattr(stored, key), getattr(wanted, key)
-        if field.metadata["fixed"] and before != after:
+        if field.metadata.get("fixed") and before != after:
             raise InputError(
                 f"cannot resume with {key} = {after!r}: the run was started with {before!r}. "
                 "Keep that value, or start a new run in another --run-dir."
@@ -133,7 +160,7 @@ def as_toml(settings: object) -> str:
     """Return every setting as TOML, each under a comment that explains it."""
     fields = _fields(settings)
     return "\n".join(
-        f"# {fields[key].metadata['meaning']}\n{tomli_w.dumps({key: value})}"
+        f"# {fields[key].metadata.get('meaning', key)}\n{tomli_w.dumps({key: value})}"
         for key, value in as_mapping(settings).items()
     )
 
@@ -167,7 +194,7 @@ def _checked(settings: object, key: str, value: object, source: str, prefix: str
 
     # One demand at a time, so that the message can name the one that is not met.
     demands = {_describe(hint): _RANGES}
-    for limit, bound in fields[key].metadata["limits"].items():
+    for limit, bound in fields[key].metadata.get("limits", {}).items():
         wanted = f"{limit.replace('_', ' ')} {bound}"
         demands[wanted] = {kind: {_LIMITS[limit]: bound} for kind in _RANGES}
     for wanted, limits in demands.items():
@@ -214,4 +241,4 @@ def _describe(hint: Any) -> str:
         return f"a list in square brackets, each item {_describe(options[0])}"
     if options:
         return " or ".join(_describe(option) for option in options if option is not types.NoneType)
-    return _TYPE_NAMES[hint]
+    return _TYPE_NAMES.get(hint, str(hint))

@@ -26,9 +26,8 @@ from tests.training.cli.command import (
 from tests.waiting import PATIENCE, until, wait_until
 from training._distribution import release
 from training._errors import InputError
-from training._recipes import remote_actor
-from training._recipes.dqn import hosting
-from training._recipes.dqn.settings import DQNSettings
+from training._recipes import hosting, load_recipe, remote_actor
+from training._recipes.cartpole import Settings
 from training._recipes.job import JOB, Job
 from training._recipes.recipe import RecipeRun, Security
 
@@ -89,7 +88,7 @@ def test_a_token_and_tls_guard_a_run_and_stay_out_of_its_files_and_arguments(tmp
 
 
 def test_the_invitation_to_a_run_on_every_interface_leaves_the_host_to_fill_in(caplog):
-    run = RecipeRun("cartpole", DQNSettings(), None, False, None, security=Security(TOKEN))
+    run = RecipeRun("cartpole", Settings(), None, False, None, security=Security(TOKEN))
     with caplog.at_level(logging.INFO):
         hosting._log_how_to_join(run, Address.parse("tcp://0.0.0.0:7000"))
     assert caplog.messages == ["Actors join with: aionet act tcp://HOST:7000 --token-file FILE"]
@@ -121,7 +120,9 @@ async def act(server, folder, *arguments):
 async def test_a_server_cannot_have_a_module_imported_unless_it_is_allowed(server, tmp_path):
     server, table = server
     (tmp_path / "mine.py").write_text("open('imported', 'w').close()")
-    await server.publish(JOB, Job("cartpole", DQNSettings(env="mine:CartPole-v1")).as_message())
+    await server.publish(
+        JOB, Job(load_recipe("cartpole"), Settings(env="mine:CartPole-v1")).as_message()
+    )
     refusal = await act(server, tmp_path, "--allow-import", "another")
     assert_refused(refusal, "'mine'", "--allow-import")
     assert not (tmp_path / "imported").exists()
@@ -135,7 +136,7 @@ async def test_a_server_cannot_have_a_module_imported_unless_it_is_allowed(serve
 
 async def test_each_guest_has_a_name_and_a_seed_of_its_own(server, tmp_path):
     server, _ = server
-    await server.publish(JOB, Job("cartpole", DQNSettings()).as_message())
+    await server.publish(JOB, Job(load_recipe("cartpole"), Settings()).as_message())
     acting = asyncio.gather(act(server, tmp_path), act(server, tmp_path))
     await until(
         lambda: sum(bool(each["rows_inserted"]) for each in server.status()["clients"]) == 2
@@ -155,7 +156,9 @@ async def test_each_guest_has_a_name_and_a_seed_of_its_own(server, tmp_path):
     ],
 )
 async def test_a_job_that_makes_no_sense_here_is_refused(server, tmp_path, change, words):
-    await server[0].publish(JOB, {**Job("cartpole", DQNSettings()).as_message(), **change})
+    await server[0].publish(
+        JOB, {**Job(load_recipe("cartpole"), Settings()).as_message(), **change}
+    )
     assert_refused(await act(server[0], tmp_path), *words)
 
 

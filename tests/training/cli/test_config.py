@@ -6,14 +6,14 @@ import pytest
 from tests.training.cli.command import ROOT, aionet
 from training._cli.choice import choose
 from training._recipes import RECIPES
-from training._recipes.dqn.settings import DQNSettings
+from training._recipes.cartpole import Settings
 from training._recipes.settings import as_mapping
 
 
 def test_config_prints_every_setting_and_reads_its_own_output(tmp_path):
     printed = aionet("config", "cartpole", "--set", "env=Acrobot-v1", cwd=tmp_path).stdout
     values = tomllib.loads(printed)
-    assert list(values) == ["recipe", *dataclasses.asdict(DQNSettings())]
+    assert list(values) == ["recipe", *dataclasses.asdict(Settings())]
     assert values["env"] == "Acrobot-v1"
     (tmp_path / "mine.toml").write_text(printed)
     assert aionet("config", "mine.toml", cwd=tmp_path).stdout == printed

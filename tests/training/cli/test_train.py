@@ -188,20 +188,25 @@ def test_a_run_whose_terminal_closes_saves_its_buffer(tmp_path):
     assert len(rbcore.load(tmp_path / "run/replay.snapshot")) > 0
 
 
-def test_the_run_outlives_one_actor_but_not_both(tmp_path):
+def test_a_killed_actor_is_replaced_until_none_has_a_restart_left(tmp_path):
     run_dir = tmp_path / "run"
+
+    def kill(name):
+        def find():
+            return [child for child in process.children() if child.cmdline()[-1:] == [name]]
+
+        wait_until(find)[0].kill()
+        return line_with(f"{name} died", process)
+
     with started(*ENDLESS, cwd=tmp_path) as process:
-        actors = actors_of(process)
         wait_until(lambda: epochs_in(run_dir) >= 1)
-        actors["actor-1"].kill()
-        line_with("actor-1 died", process)
+        assert ["replaced" in kill("actor-1") for _ in range(4)] == [True, True, True, False]
+        assert "replaced" in kill("actor-0")
         epochs = epochs_in(run_dir)
         wait_until(lambda: epochs_in(run_dir) >= epochs + 3)
-        actors["actor-0"].kill()
+        assert "none of actor-0, actor-1 is left" in [kill("actor-0") for _ in range(3)][-1]
         assert process.wait(PATIENCE) == 1
-        rest = process.stderr.read()
-    assert "actor-0 died" in rest.splitlines()[-1]
-    assert "Traceback" not in rest
+        assert "Traceback" not in process.stderr.read()
 
 
 def test_ctrl_c_saves_the_buffer_and_ends_a_learner_that_is_stuck_in_an_evaluation(tmp_path):

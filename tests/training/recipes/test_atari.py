@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -19,16 +18,20 @@ from tests.training.line import read_curve
 from tests.waiting import PATIENCE
 from training._distribution import missing
 from training._errors import InputError
-from training._recipes.atari.model import AtariModel
-from training._recipes.atari.settings import AtariSettings
-from training._recipes.atari.variant import Atari
+from training._recipes import atari
 from training.sources._replay import ReplayBatch
 
 gymnasium.register_envs(ale_py)
 
 # Its rewards are multiples of five, and it moves from the first frame.
 GAME = "ALE/SpaceInvaders-v5"
-SMALL = AtariSettings(env=GAME, capacity=2000)
+SMALL = atari.Settings(env=GAME, capacity=2000)
+
+
+def played(choose, count, seed, **changes):
+    with atari.environment(dataclasses.replace(SMALL, **changes)) as env:
+        rows = atari.as_stored(env.steps(choose, np.random.default_rng(seed)))
+        return list(itertools.islice(rows, count))
 
 
 def gymnasium_game(limit):
@@ -50,8 +53,7 @@ def gymnasium_steps(actions, limit, seed):
 
 @pytest.mark.parametrize(("limit", "count", "dies"), [(90, 300, False), (5000, 900, True)])
 async def test_stacks_sampled_after_the_wire_equal_gymnasiums_own(limit, count, dies):
-    atari = Atari(dataclasses.replace(SMALL, max_episode_steps=limit))
-    actions = np.random.default_rng(0).choice(atari.actions, count).tolist()
+    actions = np.random.default_rng(0).choice(6, count).tolist()
     steps = gymnasium_steps(actions, limit, int(np.random.default_rng(1).integers(2**31)))
     assert any(step[3 if dies else 4] for step in steps)
     assert max(step[1] for step in steps) > 1
@@ -63,12 +65,12 @@ async def test_stacks_sampled_after_the_wire_equal_gymnasiums_own(limit, count, 
         assert np.array_equal(stack, step[0])
         return action
 
-    table = Table(atari.make_buffer(0))
+    table = Table(atari.make_buffer(SMALL, 0))
     async with (
         ReplayServer("tcp://127.0.0.1:0", {"replay": table}) as server,
         ReplayClient(server.address) as client,
     ):
-        for row in itertools.islice(atari.play(choose, np.random.default_rng(1)), count):
+        for row in played(choose, count, 1, max_episode_steps=limit):
             assert row["obs"].shape == row["next_obs"].shape == (84, 84)
             await client.add("replay", row)
         await client.flush()
@@ -87,16 +89,15 @@ async def test_stacks_sampled_after_the_wire_equal_gymnasiums_own(limit, count, 
 
 
 def test_evaluation_counts_the_games_own_score():
-    atari = Atari(dataclasses.replace(SMALL, max_episode_steps=200))
-    with atari.scorer(np.random.default_rng(2)) as scorer:
-        scores = scorer.play(lambda stack: 1, 1)
+    with atari.environment(dataclasses.replace(SMALL, max_episode_steps=200)) as env:
+        scores = env.play(lambda stacks: [1], 1, np.random.default_rng(2))
     steps = gymnasium_steps([1] * 200, 200, int(np.random.default_rng(2).integers(2**31)))
     assert scores == [sum(step[1] for step in steps)]
     assert scores[0] >= 5
 
 
 def test_the_loss_is_weighted_double_dqn_and_the_priorities_are_its_errors():
-    model = AtariModel(2)
+    model = atari.make_model(2)
     with torch.no_grad():
         for network, advantages in ((model.online, [1.0, -1.0]), (model.target, [-3.0, 3.0])):
             for parameter in network.parameters():
@@ -106,14 +107,13 @@ def test_the_loss_is_weighted_double_dqn_and_the_priorities_are_its_errors():
     batch = ReplayBatch(obs=stacks, next_obs=stacks, action=torch.tensor([0, 1]))
     batch.update(reward=torch.tensor([1.0, -1.0]), discount=torch.tensor([0.5, 0.0]))
     batch.weights = torch.tensor([0.5, 1.0])
-    outputs = model.losses(batch)
+    outputs = atari.step(model, batch)
     # The online network picks action 0, which the target values at -3: 1 - (1 - 1.5) = 1.5.
     assert outputs["priorities"].tolist() == pytest.approx([1.5 + 1e-6, 1e-6])
     assert outputs["loss"].item() == pytest.approx(0.5 * (1.5 - 0.5) / 2)
 
 
 async def test_a_buffer_that_was_saved_without_compression_is_restored(tmp_path):
-    atari = Atari(SMALL)
     old = rbcore.TransitionBuffer(
         SMALL.capacity,
         n_step=SMALL.n_step,
@@ -122,11 +122,10 @@ async def test_a_buffer_that_was_saved_without_compression_is_restored(tmp_path)
         sampler=rbcore.Prioritized(alpha=SMALL.alpha),
         schema={"obs": ("uint8", (84, 84)), "action": ("int64", ())},
     )
-    with contextlib.closing(atari.play(lambda stack: 1, np.random.default_rng(0))) as rows:
-        ids = [old.add(next(rows)) for _ in range(40)]
+    ids = [old.add(row) for row in played(lambda stack: 1, 40, 0)]
     await save_table(Table(old), tmp_path / "replay.snapshot")
 
-    table = Table(atari.make_buffer(0))
+    table = Table(atari.make_buffer(SMALL, 0))
     await restore_table(table, tmp_path / "replay.snapshot")
     np.testing.assert_equal(dict(table.buffer.get(table.buffer.ids())), dict(old.get(ids)))
 
@@ -137,21 +136,23 @@ async def test_a_buffer_that_was_saved_without_compression_is_restored(tmp_path)
 
 
 def test_beta_rises_to_one_over_the_budget():
-    atari = Atari(dataclasses.replace(SMALL, max_env_steps=4000))
-    assert [atari.beta(n) for n in (0, 500, 1000, 2000)] == pytest.approx([0.4, 0.7, 1, 1])
+    settings = dataclasses.replace(SMALL, max_env_steps=4000)
+    assert [atari.beta_at(settings, n) for n in (0, 500, 1000, 2000)] == pytest.approx(
+        [0.4, 0.7, 1, 1]
+    )
 
 
 def test_a_game_with_no_idle_action_can_be_played():
-    atari = Atari(dataclasses.replace(SMALL, env="ALE/Backgammon-v5"))
-    assert next(atari.play(lambda stack: 0, np.random.default_rng(0)))["obs"].shape == (84, 84)
+    assert played(lambda stack: 0, 1, 0, env="ALE/Backgammon-v5")[0]["obs"].shape == (84, 84)
 
 
 @pytest.mark.parametrize(
-    ("env", "cause"), [("CartPole-v1", "not an Atari game"), ("ALE/Pnog-v5", "Pong")]
+    ("env", "cause"),
+    [("CartPole-v1", "not an Atari game.*aionet train cartpole"), ("ALE/Pnog-v5", "Pong")],
 )
 def test_an_environment_that_is_no_game_is_refused(env, cause):
     with pytest.raises(InputError, match=cause):
-        Atari(AtariSettings(env=env))
+        atari.environment(atari.Settings(env=env))
 
 
 @pytest.mark.parametrize("module", ["ale_py", "cv2"])
@@ -183,7 +184,7 @@ def test_a_short_run_writes_priorities_back_leaves_a_policy_and_resumes_with_a_g
     buffer = rbcore.load(run / "replay.snapshot")
     assert len(set(buffer.sample(len(buffer), beta=1, replace=False).weights)) > 10
 
-    model, policy = AtariModel(6), training.load_policy(run)
+    model, policy = atari.make_model(6), training.load_policy(run)
     saved = torch.load(run / "checkpoint_best.pth", weights_only=True)
     model.load_state_dict(saved["model_state_dict"])
     stack = gymnasium_steps([0], 50, 0)[0][0]

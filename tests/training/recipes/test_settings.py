@@ -1,7 +1,7 @@
 import pytest
 
 from training._errors import InputError
-from training._recipes.dqn.settings import DQNSettings
+from training._recipes.cartpole import Settings
 from training._recipes.settings import apply, apply_assignments, read_toml
 
 
@@ -26,7 +26,7 @@ from training._recipes.settings import apply, apply_assignments, read_toml
 )
 def test_set_gives_a_value_of_the_settings_type(assignment, expected):
     key = assignment.partition("=")[0].strip()
-    value = getattr(apply_assignments(DQNSettings(), [assignment]), key)
+    value = getattr(apply_assignments(Settings(), [assignment]), key)
     assert (value, type(value)) == (expected, type(expected))
 
 
@@ -59,7 +59,7 @@ def test_set_gives_a_value_of_the_settings_type(assignment, expected):
 )
 def test_a_wrong_assignment_names_the_setting_and_what_it_takes(assignment, message):
     with pytest.raises(InputError, match=message):
-        apply_assignments(DQNSettings(), [assignment])
+        apply_assignments(Settings(), [assignment])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -67,7 +67,7 @@ def test_a_wrong_assignment_names_the_setting_and_what_it_takes(assignment, mess
 def test_a_file_reads_the_same_however_its_editor_saved_it(tmp_path, encoding, newline):
     path = tmp_path / "mine.toml"
     path.write_text('actors = 3\n# é\nenv = "Acrobot-v1"', encoding=encoding, newline=newline)
-    assert apply(DQNSettings(), read_toml(path), "") == DQNSettings(actors=3, env="Acrobot-v1")
+    assert apply(Settings(), read_toml(path), "") == Settings(actors=3, env="Acrobot-v1")
 
 
 @pytest.mark.parametrize(

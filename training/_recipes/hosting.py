@@ -1,16 +1,18 @@
-"""A run's replay server: what guards it, and how actors from outside come and go."""
+"""A run's replay server: what guards it, and how its actors come and go."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from aionet._internal import Address, get_logger
 from rbcore.service import ReplayServer, Table
+from training._actors.actors import Actors
 from training._errors import InputError
-from training._recipes.dqn.settings import TABLE
-from training._recipes.job import JOB, Job
+from training._recipes import is_copy
+from training._recipes.job import JOB, Job, Order, act_locally
 from training._recipes.ranks import Place
 from training._recipes.recipe import RecipeRun
 
@@ -19,7 +21,7 @@ _log = get_logger(__name__)
 # How long a finished run waits for the actors that joined it to hear of that, and leave.
 _FINISH_SECONDS = 5.0
 # For each host that means "every interface", the way to it from this machine.
-LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _NETWORK_LOGGERS = [logging.getLogger(name) for name in ("aionet", "rbcore.service")]
 
 
@@ -40,7 +42,9 @@ def with_security_required(run: RecipeRun[Any]) -> RecipeRun[Any]:
 
 
 @contextlib.asynccontextmanager
-async def serving(run: RecipeRun[Any], table: Table, job: Job) -> AsyncIterator[ReplayServer]:
+async def serving(
+    run: RecipeRun[Any], tables: Mapping[str, Table], job: Job, options: Mapping[str, Any]
+) -> AsyncIterator[ReplayServer]:
     def on_peer_lost(_: object) -> None:
         if not run.settings.actors and not _has_clients(server):
             _log.info("No actor is left. The run waits for another.")
@@ -52,10 +56,11 @@ async def serving(run: RecipeRun[Any], table: Table, job: Job) -> AsyncIterator[
             address = _own_address(run.settings.address, run.place)
             server = ReplayServer(
                 address,
-                {TABLE: table},
+                tables,
                 on_peer_lost=on_peer_lost,
                 token=run.security.token,
                 ssl=run.security.context,
+                **options,
             )
             await stack.enter_async_context(server)
         except (OSError, ValueError) as error:
@@ -67,16 +72,35 @@ async def serving(run: RecipeRun[Any], table: Table, job: Job) -> AsyncIterator[
         yield server
 
 
+@contextlib.asynccontextmanager
+async def local_actors(run: RecipeRun[Any], job: Job, address: str) -> AsyncIterator[Actors]:
+    bound, security = Address.parse(address), run.security
+    near = str(dataclasses.replace(bound, host=_LOOPBACK.get(bound.host, bound.host)))
+    order = Order(
+        job.as_message(),
+        job.recipe.path,
+        run.place.rank,
+        near,
+        security.token,
+        security.certificate,
+    )
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the result.
+        async with Actors(act_locally, run.settings.actors, args=(order,)) as actors:
+            yield actors
+
+
 def _log_how_to_join(run: RecipeRun[Any], address: Address) -> None:
-    is_everywhere = address.host in LOOPBACK
+    is_everywhere = address.host in _LOOPBACK
     words = ["aionet act", dataclasses.replace(address, host="HOST") if is_everywhere else address]
+    if is_copy(run.recipe):
+        words.append("--recipe FILE.py")
     if run.security.token:
         words.append("--token-file FILE")
     if run.security.context:
         words.append("--tls-ca FILE")
     who = "Actors" if run.place.size == 1 else f"Rank {run.place.rank}'s actors"
     _log.info(f"{who} join with: {' '.join(map(str, words))}")
-    if not run.settings.actors and address.host in LOOPBACK.values():
+    if not run.settings.actors and address.host in _LOOPBACK.values():
         _log.info(
             "The run waits for them, and only this machine can reach that address. "
             "For others, add --set address=tcp://0.0.0.0:PORT, and a token."

@@ -1,1 +1,0 @@
-"""Double dueling DQN. Importing `learner` or `model` loads torch; the rest does not."""

@@ -1,0 +1,94 @@
+"""What a recipe's `train` is given."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from aionet._internal import Tasks
+from rbcore.service import ReplayServer, Table
+from training._actors.actors import Actors
+from training._recipes.hosting import finish_remote_actors, local_actors, serving
+from training._recipes.job import REPLAY, Job
+from training._recipes.recipe import RecipeRun
+from training._recipes.snapshots import BufferSaver
+
+if TYPE_CHECKING:
+    from training._epochs.runner import EpochRunner
+    from training._events import RunResult
+    from training._recipes.recipe_file import FileRecipe
+
+
+class Run:
+    """One use of `aionet train`. The command has dealt with flags, settings, TLS and ranks.
+
+    Attributes:
+        settings: the recipe's `Settings`, checked.
+        folder: the run folder, which only rank 0 may touch.
+        resume: whether `--resume` was given.
+        rank, ranks: this learner's number under torchrun, and how many there are.
+    """
+
+    def __init__(self, run: RecipeRun[Any], recipe: "FileRecipe") -> None:
+        self.settings: Any = run.settings
+        self.folder, self.resume = run.folder, run.resume
+        self.rank, self.ranks = run.place.rank, run.place.size
+        self._run, self._recipe = run, recipe
+        self._actors: Actors | None = None
+        self._restored_rows = 0
+
+    @property
+    def runner_options(self) -> dict[str, Any]:
+        """The keywords that give an `EpochRunner` this run's folder, settings and resume."""
+        return self._run.runner_options
+
+    @contextlib.asynccontextmanager
+    async def serve(
+        self, tables: Mapping[str, Table], **options: Any
+    ) -> AsyncIterator[ReplayServer]:
+        """Serve the tables, and run the recipe's `act` in `settings.actors` processes.
+
+        `aionet act` adds more. When the block ends, or is cancelled, so do the run's own actors.
+
+        Args:
+            tables: by name. One called "replay" is saved in the folder, and `--resume` restores it.
+            options: more keywords for `ReplayServer`.
+
+        Raises:
+            InputError: the address cannot be used.
+        """
+        run = self._run
+        saver = BufferSaver(run, tables[REPLAY]) if REPLAY in tables else None
+        if saver is not None:
+            await saver.restore()
+            self._restored_rows = tables[REPLAY].rows_inserted
+        explored = self._restored_rows // max(run.settings.actors, 1)
+        job = Job(self._recipe, run.settings, explored)
+        async with serving(run, tables, job, options) as server:
+            tasks = Tasks()
+            try:
+                if saver is not None:
+                    tasks.spawn(saver.keep_saved())
+                async with local_actors(run, job, server.address) as self._actors:
+                    yield server
+            finally:
+                await tasks.close()
+            await finish_remote_actors(server)
+
+    async def train(self, runner: "EpochRunner") -> "RunResult":
+        """Await `runner.run()`, inside `serve`. SIGTERM suspends it, and cancelling cancels it.
+
+        Raises:
+            RunFailed: every one of the run's own actors has failed for good.
+            RankError: another rank has failed or gone.
+        """
+        if self._actors is None:
+            return await self._run.train(runner)
+        return await self._actors.supervise(self._run.train(runner))
+
+    def progress(self, done: int, total: int, figures: Mapping[str, float]) -> None:
+        """Show that `done` of `total` steps are over, with the latest `figures` by name."""
+        if not self.rank:
+            self._run.progress(done, total, figures)
+
+    def _share(self, subject: str, find: Callable[[], Any]) -> Any:
+        return self._run.place.share(subject, find)

@@ -1,0 +1,17 @@
+"""What a recipe's file is built from. docs/recipes.md explains them.
+
+Names load on first use, so that reading a recipe's settings loads nothing heavy.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    "training._recipes",
+    submod_attrs={
+        "actor": ["Actor"],
+        "environment": ["Environment"],
+        "run": ["Run"],
+        "scoreboard": ["Scoreboard"],
+        "settings": ["InputError", "Settings", "setting"],
+    },
+)
