@@ -1,13 +1,17 @@
 """Recording the steps of Gymnasium's vector environments, without importing Gymnasium."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rbcore._buffer import TransitionBuffer
 from rbcore._errors import SchemaError
+from rbcore._rows.checker import Checker
+
+if TYPE_CHECKING:
+    from rbcore.service import BlockingReplayClient
 
 _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
 _OWN_FIELDS = {"obs", "action", "reward", "next_obs", "terminated", "truncated"}
@@ -23,19 +27,27 @@ class VectorRecorder:
     its true final observation. Any number of recorders may share a buffer.
 
     A Dict space becomes nested fields, and a Tuple space the fields "0", "1" and so on.
+
+    Args:
+        buffer: a `TransitionBuffer`, or an open `BlockingReplayClient` of a server that has one.
+        envs: the vector environment.
+        table: with a client, the table to write to. The recorder asks the server about it at once.
+
+    Raises:
+        TypeError: `buffer`, or the table's, is not a `TransitionBuffer`.
     """
 
-    def __init__(self, buffer: TransitionBuffer, envs: Any) -> None:
-        if not isinstance(buffer, TransitionBuffer):
-            raise TypeError(f"buffer must be a TransitionBuffer, not {type(buffer).__name__}.")
+    def __init__(
+        self, buffer: "TransitionBuffer | BlockingReplayClient", envs: Any, *, table: str = "replay"
+    ) -> None:
         if not hasattr(envs, "num_envs"):
             raise TypeError(
                 f"envs must be a vector environment, not {type(envs).__name__}. "
                 "Make one with gymnasium.make_vec."
             )
-        self._buffer = buffer
         self._envs = envs
         self._mode = _autoreset_mode(envs)
+        self._buffer = _destination(buffer, table)
         self._count: int = envs.num_envs
         self._obs: Any = None  # our own copy, since an environment may reuse its arrays
         self._ended: Mask = np.zeros(self._count, bool)  # and not yet reset
@@ -74,7 +86,8 @@ class VectorRecorder:
     def step(self, actions: Any, *, extras: Mapping[str, Any] | None = None) -> Any:
         """Step the environments, record that, and return their five results unchanged.
 
-        `extras` are more fields for these rows, each with one value for each environment.
+        `extras` are more fields for these rows, each with one value for each environment. With a
+        client, it waits and raises as the client's `extend` does, once the environments have moved.
 
         Raises:
             SchemaError: the actions or extras do not fit the buffer. Nothing is stepped.
@@ -114,7 +127,9 @@ class VectorRecorder:
         action = _copy(actions, self._envs.single_action_space)
         columns = {"obs": self._obs, "action": action, **_copy(extras, None)}
         blanks = dict.fromkeys(("reward", "terminated", "truncated"), self._ended)
-        self._buffer._core.checker.rows({**columns, **blanks, "next_obs": self._obs})
+        buffer = self._buffer
+        checker = buffer.checker() if isinstance(buffer, _Table) else buffer._core.checker
+        checker.rows({**columns, **blanks, "next_obs": self._obs})
         return columns
 
     def _with_final_obs(self, obs: Any, ended: Mask, info: Any) -> Any:
@@ -129,6 +144,46 @@ class VectorRecorder:
             final = _select(finals, index) if isinstance(finals, Mapping) else finals[index]
             _assign(next_obs, index, _copy(final, space))
         return next_obs
+
+
+class _Table:
+    """A server's table, through a blocking client."""
+
+    def __init__(self, client: "BlockingReplayClient", name: str) -> None:
+        self._client, self._name = client, name
+        self._checker = self._ask()
+
+    def extend(self, columns: Any, *, stream: NDArray[np.int64]) -> None:
+        self._client.extend(self._name, columns, stream=stream)
+
+    def checker(self) -> Checker:
+        if not self._checker.has_schema:  # some writer's first row will set it
+            self._checker = self._ask()
+        return self._checker
+
+    def _ask(self) -> Checker:
+        layout = self._client._call(self._client._client._describe, self._name)["layout"]
+        if layout["kind"] != "steps":
+            raise TypeError(
+                f"table {self._name!r} holds plain rows, and the recorder writes steps. "
+                "Give the table a TransitionBuffer, or name another with table=."
+            )
+        return Checker(layout)
+
+
+def _destination(buffer: Any, table: str) -> TransitionBuffer | _Table:
+    if isinstance(buffer, TransitionBuffer):
+        if table != "replay":
+            raise TypeError(f"table={table!r} is for a client. With a buffer, leave it out.")
+        return buffer
+    from rbcore.service import BlockingReplayClient  # which imports this package
+
+    if not isinstance(buffer, BlockingReplayClient):
+        raise TypeError(
+            "buffer must be a TransitionBuffer or a BlockingReplayClient, "
+            f"not {type(buffer).__name__}."
+        )
+    return _Table(buffer, table)
 
 
 def _autoreset_mode(envs: Any) -> str:

@@ -7,6 +7,8 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import rbcore
+from rbcore.service import BlockingReplayClient, ReplayClient, Table
+from tests.rbcore.service.test_blocking import Host
 
 BOX = gym.spaces.Box(0, 10**6, (1,), np.int64)
 SPACES = {
@@ -181,3 +183,51 @@ def test_what_cannot_be_recorded_is_refused():
     unlabelled.num_envs = 1
     with pytest.raises(ValueError, match="autoreset mode is None"):
         rbcore.VectorRecorder(rbcore.TransitionBuffer(1), unlabelled)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_client_writes_the_rows_that_a_buffer_gets(mode):
+    local, served = (rbcore.TransitionBuffer(999, n_step=2, frame_stack=2) for _ in range(2))
+    with Host(Table(served)) as host, BlockingReplayClient(host.address) as client:
+        for destination, options in (local, {}), (client, {"table": "t"}):
+            with make((0, 3, "dict"), (10_000, 5, "dict"), autoreset_mode=mode) as envs:
+                recorder = rbcore.VectorRecorder(destination, envs, **options)
+                recorder.reset()
+                for tick in range(40):
+                    recorder.step([tick % 5, 1], extras={"tick": [tick, tick]})
+                    if tick == 21:
+                        recorder.reset()
+        client.flush()
+        assert client.size("t") == len(local) > 60
+        rows = client.get("t", client.ids("t"))
+    np.testing.assert_equal(dict(rows), dict(local.get(local.ids())))
+
+
+def test_rows_that_a_table_would_refuse_step_nothing():
+    with (
+        Host(Table(rbcore.TransitionBuffer(9))) as host,
+        BlockingReplayClient(host.address) as client,
+        make((0, 9)) as envs,
+    ):
+        recorder = rbcore.VectorRecorder(client, envs, table="t")
+        recorder.reset()
+        recorder.step([0])
+        with pytest.raises(rbcore.SchemaError, match="late"):
+            recorder.step([0], extras={"late": [1]})
+        assert recorder.step([0])[0].tolist() == [[2]]
+
+
+def test_a_wrong_client_or_table_is_refused_at_once():
+    with (
+        Host(Table(rbcore.ReplayBuffer(9))) as host,
+        BlockingReplayClient(host.address) as client,
+        make((0, 9)) as envs,
+    ):
+        with pytest.raises(TypeError, match="'t' holds plain rows"):
+            rbcore.VectorRecorder(client, envs, table="t")
+        with pytest.raises(KeyError, match="replay"):
+            rbcore.VectorRecorder(client, envs)
+        with pytest.raises(TypeError, match="BlockingReplayClient, not ReplayClient"):
+            rbcore.VectorRecorder(ReplayClient(host.address), envs)
+        with pytest.raises(TypeError, match="is for a client"):
+            rbcore.VectorRecorder(rbcore.TransitionBuffer(9), envs, table="t")
