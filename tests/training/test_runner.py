@@ -68,7 +68,8 @@ async def test_the_folder_holds_the_curve_the_settings_and_the_checkpoints(tmp_p
 
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         *(f"checkpoint_{label}.pth" for label in (0, 2, 4, "best", "last")),
-        *("columns.json", "config.toml", "errors.jsonl", "lc.csv", "report.html"),
+        *("columns.json", "config.toml", "epoch_times.jsonl", "errors.jsonl"),
+        *("lc.csv", "report.html"),
     ]
     curve = read_curve(tmp_path)
     assert (

@@ -73,7 +73,7 @@ async def test_it_resumes_to_the_figures_of_an_unbroken_run(folder):
 async def test_it_has_every_file_that_a_run_writes_and_its_text_is_written_alike(tmp_path):
     await build(tmp_path, seed=0, epochs=2).run()
     new, stored = contents(tmp_path), contents(FIXTURE)
-    assert new.keys() == stored.keys()
+    assert new.keys() == {*stored, "epoch_times.jsonl"}  # whose fixture is times-v1
     assert [new[name] for name in ("config.toml", "columns.json")] == [
         stored[name] for name in ("config.toml", "columns.json")
     ]

@@ -13,6 +13,7 @@ from training._epochs.saving import RunSaver
 from training._epochs.supplies import RunFacts, RunSupplies
 from training._epochs.thread import RunThread
 from training._errors import Abandoned
+from training._folder.times import EpochTimes
 from training._ranks import Failure, Ranks, join_ranks
 from training._state.progress import RunProgress
 from training._trainer.devices import enter_thread
@@ -38,6 +39,7 @@ class ActiveRun:
         self.has_folder = False
         self.saver = RunSaver()
         self.observer = Observer()
+        self.times = EpochTimes.zero(0)
         self.progress = RunProgress(
             plan.columns, plan.best_column, plan.maximize, epoch=plan.start_epoch - 1
         )

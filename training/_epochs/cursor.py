@@ -31,6 +31,8 @@ class Cursor:
         self.has_run_out = bookmark.has_run_out
         self.spare: Any = LATE
         """A batch to stand in with."""
+        self.waited = 0.0
+        """The seconds that `take` has spent on the loader."""
         self._run = run
         self._loader: Any = plan.loaders[name]
         self._registered_as = plan.state.name_of(self._loader)
@@ -82,7 +84,9 @@ class Cursor:
                 deadline = deadline or time.monotonic() + _GRACE_SECONDS
                 if not begun or (timeout := deadline - time.monotonic()) <= 0:
                     return LATE
+            asked = time.monotonic()
             batch = END if self.has_run_out else self.feed.take(timeout)
+            self.waited += time.monotonic() - asked
             if batch is not LATE:
                 break
         run.thread.check()

@@ -3,12 +3,14 @@
 import contextlib
 import time
 import warnings
+from collections.abc import Iterator
 
 from aionet._internal import get_logger
 from training._epochs.active import ActiveRun
 from training._epochs.epoch import Epoch
 from training._epochs.saving import open_saver
 from training._events import EpochEvent, Figures, RunResult
+from training._folder.times import EpochTimes
 from training._state.run import Resumed
 
 log = get_logger(__name__)
@@ -39,7 +41,9 @@ def train(run: ActiveRun, stack: contextlib.ExitStack) -> RunResult:
     while epoch is not None or (not ranks.any(run.is_stopping) and _has_epochs_left(run)):
         if epoch is None and (suspended := ranks.any(run.is_suspending)):
             break
-        if suspended := _run_epoch(run, epoch or Epoch(run, run.progress.epoch + 1)):
+        with _timing(run):
+            suspended = _run_epoch(run, epoch or Epoch(run, run.progress.epoch + 1))
+        if suspended:
             break
         epoch = None
     if suspended and run.has_folder:
@@ -80,6 +84,18 @@ def _go_on_within_epoch(run: ActiveRun, resumed: Resumed) -> None:
             f"{list(run.plan.loaders)[first.passes]!r} starts again, with the saved model.",
             stacklevel=1,
         )
+
+
+@contextlib.contextmanager
+def _timing(run: ActiveRun) -> Iterator[None]:
+    """Record an epoch's times, however it ends."""
+    times = run.times = EpochTimes.zero(run.progress.epoch + 1)
+    steps, started = run.progress.steps, time.monotonic()
+    try:
+        yield
+    finally:
+        times.steps, times.seconds = run.progress.steps - steps, time.monotonic() - started
+        run.saver.add_times(times)
 
 
 def _run_epoch(run: ActiveRun, epoch: Epoch) -> bool:

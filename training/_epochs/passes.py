@@ -4,6 +4,7 @@ In each round, every rank that still has a batch takes a step, and all vote on h
 rounds of one group reach the model, the metrics and the bookmark together, or not at all.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -54,8 +55,14 @@ class Pass:
 
     def run(self) -> StepVote:
         """Step until all ranks have run out, or one ends the pass. Return the last vote."""
-        while (vote := self._run_group()).active and not (vote.cut or vote.absent):
-            pass
+        started = time.monotonic()
+        try:
+            while (vote := self._run_group()).active and not (vote.cut or vote.absent):
+                pass
+        finally:
+            if self._cursor.is_trained:
+                self._run.times.training_seconds += time.monotonic() - started
+                self._run.times.waiting_seconds += self._cursor.waited
         if not (self._cursor.bookmark.rounds or vote.cut or vote.absent):
             self._check_may_be_empty()
         return vote

@@ -11,6 +11,7 @@ from training._epochs.supplies import Unacknowledged
 from training._folder.checkpoint import read_checkpoint, write_checkpoint
 from training._folder.description import config_as_toml
 from training._folder.run_folder import LAST, RunFolder, open_run_folder
+from training._folder.times import EpochTimes
 from training._ranks import Failure, Ranks
 from training._state.hyperparameters import reconcile
 from training._state.progress import Bookmark, RunProgress
@@ -60,6 +61,9 @@ class RunSaver:
 
     def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
         """Keep the failures of one step, or those that end the run."""
+
+    def add_times(self, times: EpochTimes) -> None:
+        """Keep the times of an epoch, or of as much of it as was done."""
 
 
 class OtherRankSaver(RunSaver):
@@ -144,6 +148,12 @@ class FolderSaver(RunSaver):
     def add_failures(self, failures: Sequence[Failure], *, skipped: bool) -> None:
         for failure in failures:
             self._folder.add_failure(vars(failure), skipped=skipped)
+
+    def add_times(self, times: EpochTimes) -> None:
+        try:
+            self._folder.add_times(times)
+        except OSError as error:  # It must not hide the run's own failure.
+            log.warning("an epoch's times were not recorded", error=error)
 
     def _write_last(
         self,

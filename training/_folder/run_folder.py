@@ -16,10 +16,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from aionet._internal import locked, replacing
 from training._errors import CheckpointError, RunFolderError
 from training._events import Row
 from training._folder.description import CONFIG_MARK
+from training._folder.times import TIMES_FILE, EpochTimes
 
 FIRST = "checkpoint_0.pth"
 LAST = "checkpoint_last.pth"
@@ -27,6 +30,7 @@ ERRORS_FORMAT = 1
 
 _RUN_FILE = re.compile(
     r"checkpoint_(\d+|best|last)\.pth|config\.toml|lc\.csv|errors\.jsonl|columns\.json|report\.html"
+    f"|{re.escape(TIMES_FILE)}"
 )
 
 
@@ -134,9 +138,12 @@ class RunFolder:
             file.write(config_toml.encode(errors="replace"))
         with replacing(self.path / "lc.csv") as file:
             file.write(_csv_lines([columns, *(row.values() for row in history)]))
-        with (self.path / "errors.jsonl").open("a+b") as file:
-            if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
-                file.write(b"\n")  # A crash cut the last record short.
+        if not self.resumes:
+            (self.path / TIMES_FILE).unlink(missing_ok=True)
+        for name in ("errors.jsonl", TIMES_FILE):
+            with (self.path / name).open("a+b") as file:
+                if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                    file.write(b"\n")  # A crash cut the last record short.
 
     def copy_last(self, labels: Iterable[object]) -> None:
         """Keep the last checkpoint as `checkpoint_<label>.pth` too."""
@@ -148,6 +155,10 @@ class RunFolder:
     def add_row(self, row: Row) -> None:
         with (self.path / "lc.csv").open("ab") as file:
             file.write(_csv_lines([row.values()]))
+
+    def add_times(self, times: EpochTimes) -> None:
+        with (self.path / TIMES_FILE).open("ab") as file:
+            file.write(msgspec.json.encode(times) + b"\n")
 
     def add_failure(self, failure: Mapping[str, Any], *, skipped: bool) -> None:
         record = {"format": ERRORS_FORMAT, "skipped": skipped, **failure}

@@ -1,8 +1,8 @@
-"""Curves as inline SVG. Only numbers go in, so nothing here needs escaping."""
+"""Curves as inline SVG. No text from a run goes in, so nothing here needs escaping."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from training._report.curves import Values
@@ -45,17 +45,24 @@ class _Axis:
         return [(value, _label(value)) for value in values if value or not self.log]
 
 
-def chart(epochs: list[int], series: list[Values], marked: int | None) -> str:
-    """Draw each series against the epochs, with a line at the `marked` one."""
+def chart(
+    places: Sequence[float],
+    series: list[Values],
+    marked: float | None,
+    axis: str = "epoch",
+    *,
+    from_zero: bool = False,
+) -> str:
+    """Draw each series against the `places`, which rise, with a line at the `marked` one."""
     finite = [y for values in series for y in values if y is not None and math.isfinite(y)]
     if not finite:
         return '<p class="empty">No finite value to draw.</p>'
-    across = _Axis(epochs[0], epochs[-1], _LEFT, _RIGHT)
-    up = _value_axis(min(finite), max(finite))
-    parts = list(_grid(across, up))
+    across = _Axis(places[0], places[-1], _LEFT, _RIGHT)
+    up = _value_axis(min(*finite, 0) if from_zero else min(finite), max(finite))
+    parts = list(_grid(across, up, axis))
     if marked is not None:
         parts.append(f'<path class="best" d="M{across.pixel(marked):.1f} {_TOP}V{_BOTTOM}"/>')
-    xs = [across.pixel(epoch) for epoch in epochs]
+    xs = [across.pixel(place) for place in places]
     for index, values in enumerate(series):
         parts.append(f'<g class="c{index % COLOURS}">{"".join(_curve(xs, values, up))}</g>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>'
@@ -78,17 +85,17 @@ def _scientific(value: float) -> str:
     return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
 
 
-def _grid(across: _Axis, up: _Axis) -> Iterator[str]:
+def _grid(across: _Axis, up: _Axis, axis: str) -> Iterator[str]:
     for value, label in up.ticks():
         y = up.pixel(value)
         yield f'<path class="grid" d="M{_LEFT} {y:.1f}H{_RIGHT}"/>'
         yield f'<text x="{_LEFT - 7}" y="{y + 4:.1f}" text-anchor="end">{label}</text>'
-    for value, label in across.ticks(whole=True):
+    for value, label in across.ticks(whole=axis == "epoch"):
         x = across.pixel(value)
         yield f'<path class="axis" d="M{x:.1f} {_BOTTOM}v4"/>'
         yield f'<text x="{x:.1f}" y="{_BOTTOM + 18}" text-anchor="middle">{label}</text>'
     yield f'<path class="axis" d="M{_LEFT} {_BOTTOM}H{_RIGHT}"/>'
-    yield f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 4}" text-anchor="middle">epoch</text>'
+    yield f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 4}" text-anchor="middle">{axis}</text>'
     if up.log:
         yield f'<text x="{_LEFT}" y="{_HEIGHT - 4}">log scale</text>'
 

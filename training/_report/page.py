@@ -2,10 +2,11 @@
 
 import html
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from training._report.chart import COLOURS, chart
+from training._report.pace import Plot, return_plots, speed_panels, verdict
 from training._report.record import Panel, RunRecord
 from training._text import figure, printable, with_unit
 
@@ -50,7 +51,7 @@ def render(run: RunRecord) -> str:
         f"<title>{_text(run.name)}: run report</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
         f"<h1>{_text(run.name)}</h1>\n<p>{_text(_summary(run))}</p>",
         *(f'<p class="bad">{_text(note)}</p>' for note in run.notes),
-        *_curves(run),
+        *_charts(run),
         *_failures(run),
         *_settings(run),
         "</body>\n</html>\n",
@@ -78,18 +79,39 @@ def _summary(run: RunRecord) -> str:
     return text
 
 
-def _curves(run: RunRecord) -> Iterator[str]:
-    yield "<h2>Curves</h2>"
+def _charts(run: RunRecord) -> Iterator[str]:
     if not run.epochs:
-        yield '<p class="empty">No epoch has been completed.</p>'
+        yield '<h2>Curves</h2>\n<p class="empty">No epoch has been completed.</p>'
         return
-    yield '<div class="charts">'
-    for panel in run.panels:
-        yield f"<figure><figcaption>{_text(with_unit(panel.metric, panel.unit))}</figcaption>"
-        yield chart(run.epochs, list(panel.series.values()), run.best.epoch if run.best else None)
-        yield from _legend(panel)
-        yield "</figure>"
-    yield "</div>"
+    returns = [_against(plot, run) for plot in return_plots(run)]
+    curves = _section("Curves", (_by_epoch(panel, run) for panel in run.panels))
+    speeds = (_by_epoch(panel, run, from_zero=True) for panel in speed_panels(run))
+    speed = _section("Speed", speeds, verdict(run))
+    yield from (_section("Return", returns), speed, curves) if returns else (curves, speed)
+
+
+def _section(title: str, figures: Iterable[str], remark: str = "") -> str:
+    heading = f"<h2>{title}</h2>" + (f"\n<p>{_text(remark)}</p>" if remark else "")
+    return "\n".join([heading, '<div class="charts">', *figures, "</div>"])
+
+
+def _by_epoch(panel: Panel, run: RunRecord, *, from_zero: bool = False) -> str:
+    best = run.best.epoch if run.best else None
+    svg = chart(run.epochs, list(panel.series.values()), best, from_zero=from_zero)
+    return _figure(panel, svg)
+
+
+def _against(plot: Plot, run: RunRecord) -> str:
+    known = sorted((place, row) for row, place in enumerate(plot.places) if place is not None)
+    series = [[values[row] for _, row in known] for values in plot.panel.series.values()]
+    best = plot.places[run.epochs.index(run.best.epoch)] if run.best else None
+    svg = chart([place for place, _ in known], series, best, plot.axis)
+    return _figure(plot.panel, svg, f" against {plot.axis}")
+
+
+def _figure(panel: Panel, svg: str, against: str = "") -> str:
+    caption = f"<figcaption>{_text(with_unit(panel.metric, panel.unit))}{against}</figcaption>"
+    return "\n".join([f"<figure>{caption}", svg, *_legend(panel), "</figure>"])
 
 
 def _legend(panel: Panel) -> Iterator[str]:

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from training._folder.description import GUIDE_FILE, ColumnGuide
+from training._folder.times import TIMES_FILE, EpochTimes
 from training._report.curves import Values, read_curves, read_text
 
 T = TypeVar("T")
@@ -46,6 +49,8 @@ class RunRecord:
     """The first and the last ones, if there are many."""
     failure_count: int
     notes: list[str]
+    times: dict[int, EpochTimes]
+    """By epoch, over all attempts at it."""
 
 
 def read_run(folder: Path) -> RunRecord:
@@ -64,10 +69,13 @@ def read_run(folder: Path) -> RunRecord:
     guide = optional(GUIDE_FILE, ColumnGuide.parse) or ColumnGuide([], {})
     settings = optional("config.toml", lambda text: dict(_flatten(tomllib.loads(text))))
     failures, count = optional("errors.jsonl", lambda text: _failures(text, notes)) or ([], 0)
+    times = optional(TIMES_FILE, lambda text: _times(text, notes)) or {}
     panels = _panels(curves.columns, guide)
     best = _best(curves.epochs, panels, guide)
     name = folder.resolve().name
-    return RunRecord(name, curves.epochs, panels, best, settings or {}, failures, count, notes)
+    return RunRecord(
+        name, curves.epochs, panels, best, settings or {}, failures, count, notes, times
+    )
 
 
 def _panels(columns: dict[str, Values], guide: ColumnGuide) -> list[Panel]:
@@ -127,7 +135,26 @@ def _failures(text: str, notes: list[str]) -> tuple[list[dict[str, Any]], int]:
             (first if count <= _FAILURES_AT_EACH_END else last).append(record)
         elif line.strip():
             damaged.append(number)
-    if damaged:
-        more = f" So are {len(damaged) - 1:,} more." if damaged[1:] else ""
-        notes.append(f"Line {damaged[0]} of errors.jsonl is damaged, and is left out.{more}")
+    notes.extend(_damage("errors.jsonl", damaged))
     return [*first, *last], count
+
+
+def _times(text: str, notes: list[str]) -> dict[int, EpochTimes]:
+    times: dict[int, EpochTimes] = {}
+    damaged = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            attempt = msgspec.json.decode(line, type=EpochTimes)
+        except ValueError:
+            if line.strip():
+                damaged.append(number)
+        else:
+            times.setdefault(attempt.epoch, EpochTimes.zero(attempt.epoch)).add(attempt)
+    notes.extend(_damage(TIMES_FILE, damaged))
+    return times
+
+
+def _damage(name: str, lines: list[int]) -> Iterator[str]:
+    if lines:
+        more = f" So are {len(lines) - 1:,} more." if lines[1:] else ""
+        yield f"Line {lines[0]} of {name} is damaged, and is left out.{more}"
