@@ -11,7 +11,7 @@ from training import _distribution
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
 
-@pytest.mark.parametrize("extra", ["atari", "flights", "s3", "tensorboard"])
+@pytest.mark.parametrize("extra", ["atari", "flights", "prometheus", "s3", "tensorboard"])
 def test_once_installed_it_names_the_extras_own_packages(extra):
     cause, command = _distribution.missing(extra, "this").split(" Run: ")
     assert cause == f"this needs the {extra!r} extra."

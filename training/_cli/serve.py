@@ -1,6 +1,7 @@
 """`aionet serve`"""
 
 import argparse
+import contextlib
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,8 @@ from training._errors import InputError
 
 if TYPE_CHECKING:
     from rbcore.service import ReplayServer, Table
+    from training._cli.metrics_server import MetricsServer
+    from training._cli.server_config import ServerConfig
 
 SUMMARY = "serve the replay tables that a TOML file describes"
 DESCRIPTION = """\
@@ -40,6 +43,10 @@ the server's keys, above the first table (paths count from the file's folder):
   accept_weights     true lets clients publish weights (default: false)
   max_weight_bytes   the largest set of weights (default: max_message_bytes if
                      that is set, or else 32 GiB)
+  metrics_port       offers Prometheus metrics at /metrics on this port; needs
+                     the prometheus extra (default: no metrics)
+  metrics_host       the IP address for that port, which takes no token
+                     (default: 127.0.0.1)
 
 each table's keys, under [tables.NAME] (the first choice is the default):
   capacity           the rows that it holds; required
@@ -95,11 +102,12 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError(f"{arguments.config}: {error}") from None
 
 
-def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Table"]]:
+def _build(
+    config: "ServerConfig", path: Path, token: str | None
+) -> tuple["ReplayServer", dict[str, "Table"]]:
     from rbcore.service import ReplayServer
-    from training._cli.server_config import build_tables, read_config
+    from training._cli.server_config import build_tables
 
-    config = read_config(path)
     tables = build_tables(config, path)
     context = None
     if config.tls_cert is not None:
@@ -123,21 +131,42 @@ def _build(path: Path, token: str | None) -> tuple["ReplayServer", dict[str, "Ta
     return server, tables
 
 
+def _bind_metrics(host: str, port: int) -> "MetricsServer":
+    import importlib.util
+
+    from training._distribution import missing
+
+    if importlib.util.find_spec("prometheus_client") is None:
+        raise InputError(missing("prometheus", "metrics_port"))
+    from training._cli.metrics_server import MetricsServer
+
+    return MetricsServer(host, port)
+
+
 async def _serve(path: Path, token: str | None) -> int:
     import asyncio
 
     from aionet._internal import together
     from rbcore._internal import until_journal_fails
+    from training._cli.server_config import read_config
 
-    server, tables = _build(path, token)
+    config = read_config(path)
+    server, tables = _build(config, path, token)
     received: asyncio.Queue[int] = asyncio.Queue()
-    async with server:
+    async with contextlib.AsyncExitStack() as stack:
+        metrics, addresses = None, {}
+        if config.metrics_port is not None:  # First, since restoring the tables may take long.
+            metrics = stack.enter_context(_bind_metrics(config.metrics_host, config.metrics_port))
+        await stack.enter_async_context(server)
+        if metrics is not None:
+            await stack.enter_async_context(metrics.serving(server.status))
+            addresses["metrics"] = metrics.url
         # Until now a signal ends the process at once. From here on there are rows to save: the
         # last snapshot gets all the time that it needs, and its failure is the command's.
         for number in interrupts.signals():
             asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
         sizes = {name: len(table) for name, table in tables.items()}
-        print_result({"address": server.address, "rows": sizes})
+        print_result({"address": server.address, "rows": sizes, **addresses})
         endings = (received.get(), until_journal_fails(server))
         [ending] = await together(endings, until=asyncio.FIRST_COMPLETED)
     # After a failure of the journal, leaving the block has raised its cause.

@@ -1,6 +1,7 @@
 """The file that `aionet serve` reads, and the tables that it describes."""
 
 import dataclasses
+import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -57,6 +58,10 @@ class ServerConfig:
     max_weight_bytes: int = setting(
         MAX_WEIGHT_BYTES, "The largest set of weights", above=0, at_most=LARGEST_LIMIT
     )
+    metrics_port: int | None = setting(
+        None, "The port for Prometheus metrics; 0 for any free one", at_least=0, at_most=65_535
+    )
+    metrics_host: str = setting("127.0.0.1", "The IP address that offers them")
     tables: dict[str, TableConfig] = setting({}, "The tables, by name")  # noqa: RUF009
 
 
@@ -71,6 +76,11 @@ _CONDITIONS = {
     "lease": ("limiter", ["queue"]),
     "min_size": ("limiter", ["min_size", "samples_per_insert"]),
 }
+_NEEDS = {
+    "snapshot_interval": "snapshot_dir",
+    "tls_key": "tls_cert",
+    "metrics_host": "metrics_port",
+}
 _PATHS = ("snapshot_dir", "tls_cert", "tls_key")
 
 
@@ -81,11 +91,18 @@ def read_config(path: Path) -> ServerConfig:
     config = apply(ServerConfig(), values, str(path))
     if not config.tables:
         raise InputError(f"{path}: no table to serve. Add [tables.NAME], with its capacity.")
-    for key, needed in (("snapshot_interval", "snapshot_dir"), ("tls_key", "tls_cert")):
+    for key, needed in _NEEDS.items():
         if key in values and needed not in values:
             raise InputError(f"{path}: {key} has no effect without {needed}. Set that too.")
     if config.journal and config.snapshot_dir is None:
         raise InputError(f"{path}: journal needs snapshot_dir, the folder to keep it in. Set that.")
+    try:
+        ipaddress.ip_address(config.metrics_host)
+    except ValueError:
+        raise InputError(
+            f"{path}: metrics_host must be an IP address alone, not {config.metrics_host!r}. "
+            'Use "127.0.0.1" for this machine, or "0.0.0.0" for others too.'
+        ) from None
     if "max_message_bytes" in values and "max_weight_bytes" not in values:
         config = dataclasses.replace(config, max_weight_bytes=config.max_message_bytes)
     paths: dict[str, Any] = {}

@@ -1,16 +1,21 @@
 """`aionet status`"""
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from training._cli import interrupts, options
 from training._cli.options import seconds
 from training._cli.output import print_result
+from training._cli.status_watch import Aligned, open_view
 from training._errors import InputError, RunFailed
 from training._text import printable
 
 _GRACE_SECONDS = 0.5
+_INTERVAL_SECONDS = 1.0
 _MAX_CLIENTS = 20
 _MAX_HOLDERS = 8
 
@@ -25,6 +30,7 @@ and who waits for whom. It may be a server of `aionet serve`, of
 EXAMPLES = """\
 examples:
   aionet status tcp://127.0.0.1:7000
+  aionet status tcp://127.0.0.1:7000 --watch
   aionet status tcp://10.0.0.1:7000 --token-file token --tls-ca cert.pem --json
 """
 
@@ -32,6 +38,17 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", metavar="ADDRESS", help="tcp://HOST:PORT or unix://PATH")
     parser.add_argument("--json", action="store_true", help="print it all as one JSON object")
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="show it again and again until Ctrl-C, and wait for a server that is away",
+    )
+    parser.add_argument(
+        "--interval",
+        type=seconds,
+        metavar="SECONDS",
+        help="the time between two looks of --watch (default: 1)",
+    )
     parser.add_argument(
         "--timeout",
         type=seconds,
@@ -43,6 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.watch:
+        return _watch(arguments)
+    if arguments.interval is not None:
+        raise InputError("--interval has no effect without --watch. Pass that too.")
     status = interrupts.run(lambda: _fetch(arguments), _GRACE_SECONDS)
     if arguments.json:
         print_result(status)
@@ -51,7 +72,44 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _watch(arguments: argparse.Namespace) -> int:
+    import logging
+
+    logging.disable(logging.WARNING)  # The view itself says when the server has gone.
+    try:
+        interrupts.run(lambda: _follow(arguments), _GRACE_SECONDS)
+    except BrokenPipeError:  # The reader has had enough, as `head` does. Python flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
 async def _fetch(arguments: argparse.Namespace) -> _Status:
+    async with _connected(arguments) as look:
+        return await look()
+
+
+async def _follow(arguments: argparse.Namespace) -> None:
+    import asyncio
+
+    interval = arguments.interval or _INTERVAL_SECONDS
+    with contextlib.closing(open_view(_lines, as_json=arguments.json)) as view:
+        while True:
+            try:
+                async with _connected(arguments) as look:
+                    while True:
+                        view.show(await look())
+                        await asyncio.sleep(interval)
+            except RunFailed as error:
+                view.show_absence(str(error))
+            await asyncio.sleep(interval)
+
+
+@contextlib.asynccontextmanager
+async def _connected(
+    arguments: argparse.Namespace,
+) -> AsyncIterator[Callable[[], Awaitable[_Status]]]:
+    """Give a function that asks for the status. A server that is away raises `RunFailed`."""
+    import asyncio
     import secrets
 
     import aionet
@@ -70,14 +128,23 @@ async def _fetch(arguments: argparse.Namespace) -> _Status:
         )
     except ValueError as error:
         raise InputError(str(error)) from None
+
+    async def look() -> _Status:
+        status = await client.status(timeout=arguments.timeout)
+        return {**status, "clients": [each for each in status["clients"] if each["name"] != name]}
+
     try:
-        async with client:
-            status = await client.status(timeout=arguments.timeout)
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(client)
+            try:
+                yield look
+            except (asyncio.CancelledError, BrokenPipeError):
+                await stack.aclose()  # A watch's normal end, so the server logs no lost client.
+                raise
     except aionet.Refused as error:
         raise InputError(str(error)) from None
-    except aionet.Error as error:
+    except (aionet.Error, TimeoutError) as error:
         raise RunFailed(str(error)) from None
-    return {**status, "clients": [each for each in status["clients"] if each["name"] != name]}
 
 
 def _lines(status: _Status) -> Iterator[str]:
@@ -93,10 +160,11 @@ def _lines(status: _Status) -> Iterator[str]:
     yield from _tables(status["tables"])
     for name, table in status["tables"].items():
         if table["waiting"]:
-            writers, samplers = len(table["waiting_writers"]), len(table["waiting_samplers"])
-            yield f"In {name!r}, {table['waiting']} ({writers} writing, {samplers} sampling)."
+            yield " ".join([f"In {name!r}, {table['waiting']}.", *_waiters(table)])
         if table.get("rows_taken") or table.get("rows_acked"):
             yield f"In {name!r}, {_leases(table)}."
+    if not any(table["waiting"] for table in status["tables"].values()):
+        yield "Nobody waits for a table."
     yield ""
     yield from _clients(status["clients"])
 
@@ -127,6 +195,17 @@ def _journal(journal: _Status) -> str:
     if journal["error"]:
         parts.append(f"IT HAS FAILED: {journal['error']}")
     return ", ".join(parts)
+
+
+def _waiters(table: _Status) -> Iterator[str]:
+    for key, wish in (("waiting_writers", "to add rows"), ("waiting_samplers", "for a batch")):
+        if names := table[key]:
+            shown = [
+                "the server's own process" if name == "local" else repr(name)
+                for name in names[:_MAX_HOLDERS]
+            ]
+            more = f" and {len(names) - len(shown):,} more" if names[_MAX_HOLDERS:] else ""
+            yield f"Waiting {wish}: {', '.join(shown)}{more}."
 
 
 def _leases(table: _Status) -> str:
@@ -185,11 +264,12 @@ def _state(client: _Status) -> str:
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Align rows of a name, some figures and a remark. Nothing is wrapped or cut."""
+    """Align rows of a name, some figures and a remark."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for name, *figures, remark in cells:
-        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), remark])
+        padded = [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), remark]
+        yield Aligned("  ".join(padded))
 
 
 def _bytes(count: float) -> str:

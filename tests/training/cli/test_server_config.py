@@ -89,6 +89,9 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
     ("text", "message"),
     [
         ("", "no table to serve"),
+        ("metrics_port = 65536\n" + TABLE, "metrics_port must be at most 65535"),
+        ('metrics_host = "127.0.0.1"\n' + TABLE, "no effect without metrics_port"),
+        ('metrics_port = 0\nmetrics_host = ""\n' + TABLE, "metrics_host must be an IP address"),
         ("[table.t]", "'table'. Did you mean 'tables'"),
         ("adress = 1\n" + TABLE, "'adress'. Did you mean 'address'"),
         ("[tables.t]\ncapactiy = 8", "'tables.t.capactiy'. Did you mean 'capacity'"),
