@@ -57,11 +57,6 @@ def read_forces(output: str) -> tuple[float, bool]:
     return error, error < of_zero / 5
 
 
-def read_pendulum(output: str) -> tuple[float, bool]:
-    (result,) = map(float, re.findall(r"fresh episodes: (\S+)", output))
-    return result, result >= -200
-
-
 def dqn(env: str, goal: int, seeds: int) -> Task:
     command = train("cartpole", "--set", f"env={env}")
     return Task(command, f"return {goal}", at_least(goal, "eval_return"), seeds)
@@ -71,12 +66,12 @@ TASKS = {
     "cartpole": dqn("CartPole-v1", 475, seeds=10),
     "acrobot": dqn("Acrobot-v1", -100, seeds=3),
     "mountaincar": dqn("MountainCar-v0", -110, seeds=3),
+    "pendulum": Task(train("sac"), "return -200", at_least(-200, "eval_return"), 5),
     "go": Task(train("go"), "win rate 0.95", at_least(0.95, "win_rate"), 3),
     "clicks": Task(train("clicks"), "AUC 0.68", at_least(0.68, "auc"), 1),
     "lennard-jones": Task(
         example("lennard_jones"), "force RMSE, meV/Å, a fifth of zero force's", read_forces, None
     ),
-    "pendulum": Task(example("pendulum"), "return -200", read_pendulum, 4),
 }
 
 

@@ -65,8 +65,6 @@ FORCES = "Validation force RMSE: {} meV/Ã…\nPredicting zero force: 100.000 meV/Ã
     [
         ("lennard-jones", FORCES.format(4.2), (4.2, True)),
         ("lennard-jones", FORCES.format(21), (21, False)),
-        ("pendulum", "Mean return over 100 fresh episodes: -152.3\n", (-152.3, True)),
-        ("pendulum", "Mean return over 100 fresh episodes: -200.1\n", (-200.1, False)),
     ],
 )
 def test_what_an_example_prints_is_judged_against_its_goal(name, output, expected):

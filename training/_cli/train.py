@@ -41,6 +41,8 @@ recipes:
             vector observations and discrete actions. Needs nothing more.
   atari     Convolutional DQN with prioritized replay, for the games of ale-py.
             Needs the atari extra, and about 2 GB of memory for its buffer.
+  sac       Soft actor-critic, for any Gymnasium environment with vector
+            observations and continuous actions. Needs nothing more.
   go        AlphaZero-style self-play on a 5x5 board, or training on a folder
             of SGF records. Needs nothing more.
   clicks    A click model that trains online on time-split logs. Needs logs of

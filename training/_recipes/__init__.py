@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 RECIPES = {
     "cartpole": "training._recipes.cartpole",
     "atari": "training._recipes.atari",
+    "sac": "training._recipes.sac",
     "go": "training._recipes.go",
     "clicks": "training._recipes.clicks",
 }
