@@ -110,6 +110,6 @@ def memory(kind: str, options: Mapping[str, Any], game: str, capacity: int) -> R
     steps.check(filled(kind, options, steps, REPEATED))  # which loads the libraries
     before = resident_bytes()
     buffer = filled(kind, options, steps, capacity)
-    steps.check(buffer)
     figure = (resident_bytes() - before) / capacity
+    steps.check(buffer)
     yield lambda seconds: figure
