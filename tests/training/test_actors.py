@@ -152,6 +152,8 @@ async def test_without_actors_the_learner_still_runs_and_raises_as_itself():
     async with training.Actors(acts.idle, 0) as actors:
         with pytest.raises(KeyError, match="mine"):
             await actors.supervise(learn())
+        with pytest.raises(TypeError, match="Call the function"):
+            await actors.supervise(learn)
     with pytest.raises(RuntimeError, match="inside"):
         await actors.supervise(learn())
     with pytest.raises(RuntimeError, match="new ones"):

@@ -1,6 +1,7 @@
 """Keeps a number of actors running."""
 
 import asyncio
+import inspect
 import itertools
 from collections.abc import Awaitable, Callable
 from typing import NoReturn, Self, TypeVar
@@ -92,6 +93,11 @@ class Actors:
             RunFailed: every actor has failed, with no restart left. It has the last traceback.
             SetupError: the actors cannot import `act`, or the main script has no guard.
         """
+        if not inspect.isawaitable(awaitable):
+            raise SetupTypeError(
+                f"supervise needs an awaitable, not a {type(awaitable).__name__}. "
+                "Call the function, as in supervise(runner.run())."
+            )
         if not self._is_open:
             if asyncio.iscoroutine(awaitable):
                 awaitable.close()
