@@ -91,8 +91,9 @@ def spy(server, name, weights):
 
 ReplayServer.publish = spy
 cartpole.make_model = lambda *args: models.append(make_model(*args)) or models[0]
-main(["train", "cartpole", "--set", "max_env_steps=2500", "--set", "actors=1"])
-torch.save(published[:8], f"rank-{os.environ['RANK']}.pth")  # those before the first evaluation
+if __name__ == "__main__":
+    main(["train", "cartpole", "--set", "max_env_steps=2500", "--set", "actors=1"])
+    torch.save(published[:8], f"rank-{os.environ['RANK']}.pth")  # before the first evaluation
 """
 
 

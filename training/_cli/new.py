@@ -23,12 +23,12 @@ examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", choices=COPYABLE, help=", ".join(COPYABLE))
+    parser.add_argument("original", metavar="RECIPE", choices=COPYABLE, help=", ".join(COPYABLE))
     parser.add_argument("file", metavar="FILE.py", type=Path, help="the file to write")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    target, spec = arguments.file, importlib.util.find_spec(RECIPES[arguments.recipe])
+    target, spec = arguments.file, importlib.util.find_spec(RECIPES[arguments.original])
     assert spec is not None
     if target.suffix != ".py":
         raise InputError(

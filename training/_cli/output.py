@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from training._text import one_line
+from training._text import one_line, printable
 
 # The library's advice names Python's arguments.
 _COMMAND_TERMS = {
@@ -17,6 +17,7 @@ _COMMAND_TERMS = {
     "resume=True": "--resume",
     "journal=True": "journal = true",
 }
+_TRACEBACK = "\nTraceback (most recent call last):"
 # Whole words only, so that a path or a value that holds one is left as it is.
 _PYTHON_TERM = re.compile(rf"(?<= )({'|'.join(_COMMAND_TERMS)})(?=[ .,;'\"]|$)")
 
@@ -36,5 +37,10 @@ def print_error(error: Exception) -> None:
 
 
 def in_command_terms(text: str) -> str:
-    """Return a message of the library as one line, with options in place of arguments."""
-    return one_line(_PYTHON_TERM.sub(lambda term: _COMMAND_TERMS[term[0]], text))
+    """Return a message of the library as one line, with options in place of arguments.
+
+    An actor's traceback at its end keeps its lines.
+    """
+    text, mark, frames = text.partition(_TRACEBACK)
+    line = one_line(_PYTHON_TERM.sub(lambda term: _COMMAND_TERMS[term[0]], text))
+    return line + mark + "\n".join(map(printable, frames.split("\n")))

@@ -1,10 +1,11 @@
 """What a recipe's `train` is given."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from aionet._internal import Tasks
+from aionet._internal import to_the_end
 from rbcore.service import ReplayServer, Table
 from training._actors.actors import Actors
 from training._recipes.hosting import finish_remote_actors, local_actors, serving
@@ -34,6 +35,7 @@ class Run:
         self.rank, self.ranks = run.place.rank, run.place.size
         self._run, self._recipe = run, recipe
         self._actors: Actors | None = None
+        self._saving: asyncio.Task[Any] | None = None
         self._restored_rows = 0
 
     @property
@@ -64,14 +66,15 @@ class Run:
         explored = self._restored_rows // max(run.settings.actors, 1)
         job = Job(self._recipe, run.settings, explored)
         async with serving(run, tables, job, options) as server:
-            tasks = Tasks()
+            if saver is not None:
+                self._saving = asyncio.create_task(saver.keep_saved())
             try:
-                if saver is not None:
-                    tasks.spawn(saver.keep_saved())
                 async with local_actors(run, job, server.address) as self._actors:
                     yield server
             finally:
-                await tasks.close()
+                if self._saving is not None:
+                    self._save_at_last()
+                    await to_the_end(asyncio.wait([self._saving]))
             await finish_remote_actors(server)
 
     async def train(self, runner: "EpochRunner") -> "RunResult":
@@ -83,12 +86,24 @@ class Run:
         """
         if self._actors is None:
             return await self._run.train(runner)
-        return await self._actors.supervise(self._run.train(runner))
+        running = asyncio.create_task(self._actors.supervise(self._run.train(runner)))
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError:
+            self._save_at_last()  # now, because the runner may be stuck
+            running.cancel()
+            await to_the_end(running)
+            raise
+        return running.result()
 
     def progress(self, done: int, total: int, figures: Mapping[str, float]) -> None:
         """Show that `done` of `total` steps are over, with the latest `figures` by name."""
         if not self.rank:
             self._run.progress(done, total, figures)
+
+    def _save_at_last(self) -> None:
+        if self._saving is not None and not self._saving.cancelling():
+            self._saving.cancel()
 
     def _share(self, subject: str, find: Callable[[], Any]) -> Any:
         return self._run.place.share(subject, find)

@@ -166,7 +166,10 @@ def as_toml(settings: object) -> str:
 
 
 def _fields(settings: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(settings)}
+    """A recipe's own come before those that all have."""
+    common = Settings.__dataclass_fields__ if isinstance(settings, Settings) else {}
+    fields = sorted(dataclasses.fields(settings), key=lambda field: field.name in common)
+    return {field.name: field for field in fields}
 
 
 def _parse_value(text: str) -> object:

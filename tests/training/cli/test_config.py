@@ -13,7 +13,8 @@ from training._recipes.settings import as_mapping
 def test_config_prints_every_setting_and_reads_its_own_output(tmp_path):
     printed = aionet("config", "cartpole", "--set", "env=Acrobot-v1", cwd=tmp_path).stdout
     values = tomllib.loads(printed)
-    assert list(values) == ["recipe", *dataclasses.asdict(Settings())]
+    assert list(values)[:2] == ["recipe", "env"]
+    assert values.keys() == {"recipe", *dataclasses.asdict(Settings())}
     assert values["env"] == "Acrobot-v1"
     (tmp_path / "mine.toml").write_text(printed)
     assert aionet("config", "mine.toml", cwd=tmp_path).stdout == printed
