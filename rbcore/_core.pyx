@@ -107,7 +107,8 @@ cdef class Core:
         cdef Schema schema = self.checker.schema
         limits = {"capacity_bytes": self.capacity_bytes}
         limits["compressed_bytes"] = self.checker.compressed_bytes
-        return (limits if self.capacity_bytes else {}) | {
+        late = {"late": list(self.checker.late)} if self.checker.late else {}
+        return (limits if self.capacity_bytes else {}) | late | {
             "kind": self.checker.kind,
             "schema": None if schema is None else schema.export(),
             "inferred": schema is None or schema.inferred,

@@ -29,6 +29,7 @@ from rbcore._rows.excerpts import excerpt
 from rbcore._rows.fields import label
 from rbcore._rows.foreign import as_dict
 from rbcore._rows.kinds import KINDS
+from rbcore._rows.late import with_blanks
 from rbcore._rows.ragged import Ragged, offsets_of
 
 cnp.import_array()
@@ -49,6 +50,7 @@ cdef class Checker:
         self.capacity_bytes = description.get("capacity_bytes")
         self.message_bytes = description.get("message_bytes")
         self.compressed_bytes = description.get("compressed_bytes", 0)
+        self.late = tuple(description.get("late", ()))
         if description["schema"] is not None:
             self.adopt(Schema(self.kind, description["schema"], description["inferred"]))
 
@@ -59,6 +61,8 @@ cdef class Checker:
 
     cdef Rows read(self, data, priorities, streams, bint single):
         cdef Schema schema = self.schema if self.schema is not None else self.propose(data, single)
+        if self.late:
+            data = with_blanks(data, schema.fields, self.late, single)
         cdef Rows rows = schema.read(data, priorities, streams, single, self.priority_limit)
         return self.check_sizes(rows) if schema.has_variable else rows
 
@@ -142,6 +146,37 @@ cdef class Checker:
         else:
             chunk = pack_chunk(self.format, rows, start, stop)
         return [*chunk, pack_values(rows, start, stop)] if self.schema.has_variable else chunk
+
+    def values(self, Rows rows not None, str name, Py_ssize_t start, Py_ssize_t stop):
+        """Return as a list some rows' values of a field that is a scalar or text."""
+        cdef Py_ssize_t row, index = self.index_of(rows, name, start, stop)
+        field = self.schema.fields[index]
+        if field.text:
+            return [
+                piece_of(rows, index, row).data[: piece_of(rows, index, row).size].decode("utf-8", "replace")
+                for row in range(start, stop)
+            ]
+        cdef cnp.ndarray array = np.empty((stop - start, *field.shape), field.dtype)
+        cdef Py_ssize_t size = self.schema.columns[index].nbytes
+        for row in range(start, stop):
+            memcpy(
+                cnp.PyArray_BYTES(array) + (row - start) * size,
+                rows.cells[index].data + row * rows.cells[index].stride,
+                size,
+            )
+        return array.tolist()
+
+    def lengths(self, Rows rows not None, str name, Py_ssize_t start, Py_ssize_t stop):
+        """As `values`, for the lengths of a field that has an axis."""
+        cdef Py_ssize_t row, index = self.index_of(rows, name, start, stop)
+        cdef Column* column = &self.schema.columns[index]
+        if column.form == FIXED:
+            return [column.shape[0]] * (stop - start)
+        return [piece_of(rows, index, row).size // column.item_bytes for row in range(start, stop)]
+
+    cdef Py_ssize_t index_of(self, Rows rows, str name, Py_ssize_t start, Py_ssize_t stop) except -1:
+        rows.check_range(self.schema, start, stop)
+        return [field.path for field in self.schema.fields].index((name,))
 
     def ids(self, ids):
         """Return int64 ids along one axis."""

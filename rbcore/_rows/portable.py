@@ -62,3 +62,8 @@ def part_of(column: Any, rows: slice) -> Any:
     if isinstance(column, Mapping):
         return {key: part_of(each, rows) for key, each in column.items()}
     return joined(column[rows])
+
+
+def picked(column: Any, rows: list[int]) -> Any:
+    """Return these rows of one column, in a form that a buffer takes."""
+    return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]

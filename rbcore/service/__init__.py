@@ -3,6 +3,7 @@
 from rbcore.service._client.blocking import BlockingReplayClient
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._protocol import ServerFinished, ServerRestarted
+from rbcore.service._rollouts.queue import RolloutQueue
 from rbcore.service._server.server import ReplayServer
 from rbcore.service._table.limiters import MinSize, Queue, SamplesPerInsert
 from rbcore.service._table.table import Table
@@ -13,6 +14,7 @@ __all__ = [
     "Queue",
     "ReplayClient",
     "ReplayServer",
+    "RolloutQueue",
     "SamplesPerInsert",
     "ServerFinished",
     "ServerRestarted",

@@ -12,7 +12,7 @@ from rbcore.service._client.blocking import BlockingReplayClient
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._table.changes import Ids
-from rbcore.service._table.draws import Draw, WindowDraw
+from rbcore.service._table.draws import Draw, TakeRequest, WindowDraw
 from rbcore.service._table.ids import FIRST_TAGGED, Tag
 from rbcore.service._table.table import Table
 
@@ -23,6 +23,8 @@ class QueueFacts(NamedTuple):
     size: int
     lease: float | None
     journalled: bool
+    group_size: int | None = None  # None unless it is a `RolloutQueue`
+    max_lag: int | None = None
 
 
 class Holder:
@@ -43,15 +45,18 @@ class Holder:
             if queue is None:
                 return None
             size = queue.size or source.buffer.capacity
-            return QueueFacts(size, queue.lease, self._tenure is not None)
+            return QueueFacts(size, queue.lease, self._tenure is not None, **source._gate.facts())
         facts = (await self._run(source._describe, self._name)).get("queue")
         self._tenure, journalled = source._session.tenure, source._session.has_journal
-        return None if facts is None else QueueFacts(facts["size"], facts["lease"], journalled)
+        if facts is None:
+            return None
+        more = facts.get("group_size"), facts.get("max_lag")
+        return QueueFacts(facts["size"], facts["lease"], journalled, *more)
 
-    async def take(self, count: int) -> Batch:
+    async def take(self, count: int, max_tokens: int | None = None) -> Batch:
         if isinstance(self._source, Table):
-            return await self._source.take(count)
-        return await self._receive(self._source, Draw.of(count, False), None)
+            return await self._source.take(count, max_tokens=max_tokens)
+        return await self._receive(self._source, TakeRequest.of(count, max_tokens), 0.0)
 
     async def sample(self, count: int, beta: float) -> Batch:
         if isinstance(self._source, Table):
@@ -112,7 +117,7 @@ class Holder:
             return await function(*args)
         return await self._thread.call_from_loop(function, *args)
 
-    async def _receive(self, client: ReplayClient, draw: Draw, beta: float | None) -> Batch:
+    async def _receive(self, client: ReplayClient, draw: Draw, beta: float) -> Batch:
         receipt = Receipt()
         try:
             given = None if self._thread is None else receipt

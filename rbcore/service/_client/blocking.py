@@ -20,7 +20,7 @@ from aionet._internal import (
 from rbcore import Batch
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
-from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw
+from rbcore.service._table.draws import Draw, GroupDraw, TakeRequest, WindowDraw
 from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES
 from rbcore.service._weights.thawing import Filling
 
@@ -179,17 +179,36 @@ class BlockingReplayClient:
         draw = GroupDraw.of(count, by, replace)
         return self._draw(table, draw, check_amount("beta", beta), timeout)
 
-    def take(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
+    def take(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        timeout: float | None = None,
+        max_tokens: int | None = None,
+        missing: str | None = None,
+    ) -> Batch:
         """Lease a queue's oldest `batch_size` rows, until `ack` or `release`."""
-        return self._draw(table, Draw.of(batch_size, False), None, timeout)[0]
+        return self._draw(table, TakeRequest.of(batch_size, max_tokens, missing), 0.0, timeout)[0]
+
+    def reserve(self, table: str, count: int, *, timeout: float | None = None) -> None:
+        """Wait until a `RolloutQueue` wants `count` more rows."""
+        self._call(self._client.reserve, table, count, timeout=timeout)
 
     def ack(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove these rows, which are done with, from a queue."""
         self._call(self._client.ack, table, ids, timeout=timeout)
 
-    def release(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+    def release(
+        self,
+        table: str,
+        ids: ArrayLike,
+        *,
+        timeout: float | None = None,
+        missing: str | None = None,
+    ) -> None:
         """Put these taken rows back at the front of the queue."""
-        self._call(self._client.release, table, ids, timeout=timeout)
+        self._call(self._client.release, table, ids, timeout=timeout, missing=missing)
 
     def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
@@ -292,9 +311,7 @@ class BlockingReplayClient:
         with subscriber.unread_on_failure(key, news):
             return news[0], Filling(news[1], into).run()
 
-    def _draw(
-        self, table: str, draw: Draw, beta: float | None, timeout: float | None
-    ) -> list[Batch]:
+    def _draw(self, table: str, draw: Draw, beta: float, timeout: float | None) -> list[Batch]:
         receipt = Receipt()
         try:
             batches = self._call(self._client._draw, table, draw, beta, timeout, receipt)

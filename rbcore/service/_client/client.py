@@ -28,7 +28,14 @@ from rbcore.service._client.remote_table import Checked
 from rbcore.service._client.session import ClientSession
 from rbcore.service._client.subscriber import Key, fill
 from rbcore.service._client.writer import Writer
-from rbcore.service._table.draws import Draw, GroupDraw, WindowDraw, scanned
+from rbcore.service._table.draws import (
+    Draw,
+    GroupDraw,
+    TakeRequest,
+    WindowDraw,
+    check_missing,
+    scanned,
+)
 from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES, Limits
 
 _NO_IDS = np.empty(0, np.int64)
@@ -253,7 +260,15 @@ class ReplayClient:
         draw = GroupDraw.of(count, by, replace)
         return await self._draw(table, draw, check_amount("beta", beta), timeout)
 
-    async def take(self, table: str, batch_size: int, *, timeout: float | None = None) -> Batch:
+    async def take(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        timeout: float | None = None,
+        max_tokens: int | None = None,
+        missing: str | None = None,
+    ) -> Batch:
         """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else.
 
         They go back on `release`, when this client leaves or is lost, or after the queue's `lease`.
@@ -263,12 +278,35 @@ class ReplayClient:
             table: the table's name.
             batch_size: how many rows. It waits for all of them.
             timeout: how many seconds to wait; None for no limit.
+            max_tokens: for a `RolloutQueue`, stop before the group that would exceed so many.
+            missing: for a `RolloutQueue`, take from one row to `batch_size` that lack this late
+                field. The batch leaves out the late fields that any of them lacks.
 
         Raises:
             ValueError: the limiter is no `Queue` or could never hold that many, or the server is
                 too old to lease rows.
         """
-        return (await self._draw(table, Draw.of(batch_size, False), None, timeout))[0]
+        take = TakeRequest.of(batch_size, max_tokens, missing)
+        return (await self._draw(table, take, 0.0, timeout))[0]
+
+    async def reserve(self, table: str, count: int, *, timeout: float | None = None) -> None:
+        """Wait until a `RolloutQueue` wants so many more rows, which will be fresh at their turn.
+
+        Fetch the newest weights after this. Each row that this client adds uses one of its
+        reservations. If it is cancelled or times out, nothing is reserved.
+
+        Args:
+            table: the table's name.
+            count: how many rows the caller is about to make.
+            timeout: how many seconds to wait; None for no limit.
+
+        Raises:
+            ValueError: it is no `RolloutQueue`, or has `max_lag` but no `rows_per_version`.
+        """
+        count, remote = check_count("count", count), self._session.table(table)
+        wait = Wait(f"reserving {count} rows of table {table!r}", remote.name, timeout)
+        await self._session.begin()
+        await (await remote.open_fetcher(wait)).reserve(count, wait)
 
     async def ack(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove rows that are done with from a queue, whoever holds them.
@@ -282,7 +320,14 @@ class ReplayClient:
         """
         await self._call("ack", table, timeout, lambda checker: ((checker.ids(ids),), _NO_IDS))
 
-    async def release(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
+    async def release(
+        self,
+        table: str,
+        ids: ArrayLike,
+        *,
+        timeout: float | None = None,
+        missing: str | None = None,
+    ) -> None:
         """Put rows that this client has taken back at the front of the queue.
 
         If cancelled, it does all of it or nothing.
@@ -291,8 +336,10 @@ class ReplayClient:
             table: the table's name.
             ids: the rows. Others' are passed over, and those that have gone count as stale.
             timeout: how many seconds to wait; None for no limit.
+            missing: for a `RolloutQueue`, the late field that they were taken for.
         """
-        await self._call("release", table, timeout, lambda checker: ((checker.ids(ids),), _NO_IDS))
+        more = () if missing is None else (check_missing(missing),)
+        await self._call("release", table, timeout, lambda c: ((c.ids(ids), *more), _NO_IDS))
 
     async def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
@@ -486,13 +533,12 @@ class ReplayClient:
         self,
         name: str,
         draw: Draw,
-        beta: float | None,
+        beta: float,
         timeout: float | None,
         receipt: Receipt | None = None,
     ) -> list[Batch]:
-        """Without a `beta`, take the rows."""
         table = self._session.table(name)
-        verb = "taking" if beta is None else "sampling"
+        verb = "taking" if isinstance(draw, TakeRequest) else "sampling"
         wait = Wait(f"{verb} {draw} from table {name!r}", table.name, timeout)
         await self._session.begin()
         return await table.draw(draw, beta, wait, receipt)

@@ -13,7 +13,7 @@ from rbcore.service._client.connection import Connection, Wait
 from rbcore.service._client.lane import LOST
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._table.changes import Ids
-from rbcore.service._table.draws import Draw, Drawn, GroupDraw
+from rbcore.service._table.draws import Draw, Drawn, GroupDraw, TakeRequest
 from rbcore.service._table.ids import FIRST_TAGGED
 
 _KEPT_SHAPES = 4
@@ -45,10 +45,17 @@ class Fetcher:
         calls = [call for queue in self._unclaimed.values() for call in queue]
         return _count_rows(calls)
 
-    async def take(self, count: int, wait: Wait, receipt: Receipt | None) -> list[Drawn]:
-        while not (drawn := await self._lease(("take", count, self._max_bytes), wait, receipt)):
+    async def take(self, take: TakeRequest, wait: Wait, receipt: Receipt | None) -> list[Drawn]:
+        message: tuple[Any, ...] = ("take", take.count, self._max_bytes)
+        if take.max_tokens is not None or take.missing is not None:
+            message += (take.max_tokens, take.missing)
+        while not (drawn := await self._lease(message, wait, receipt)):
             pass
         return drawn
+
+    async def reserve(self, count: int, wait: Wait) -> None:
+        while not await self._lease(("reserve", count), wait, None):
+            pass
 
     async def draw(self, draw: Draw, wait: Wait, receipt: Receipt | None) -> list[Drawn]:
         key = None if type(draw) is Draw and self._consumes else draw
@@ -79,7 +86,7 @@ class Fetcher:
             raise
 
         def settle(arrived: bool) -> None:
-            if not arrived or message[0] != "take":
+            if not arrived or message[0] not in ("take", "reserve"):
                 self._settle(call, arrived)
 
         drawn: list[Drawn] | None = call.result()

@@ -13,7 +13,7 @@ from rbcore.service._client.fetcher import Fetcher
 from rbcore.service._client.receipts import Receipt
 from rbcore.service._client.writer import Writer
 from rbcore.service._table.changes import Ids
-from rbcore.service._table.draws import Draw
+from rbcore.service._table.draws import Draw, TakeRequest
 
 # A call's arguments, and the rows that it outdates in prefetched batches, with None for all.
 Checked = tuple[tuple[Any, ...], Ids | None]
@@ -63,21 +63,25 @@ class RemoteTable:
         return self._info
 
     async def draw(
-        self, draw: Draw, beta: float | None, wait: Wait, receipt: Receipt | None
+        self, draw: Draw, beta: float, wait: Wait, receipt: Receipt | None
     ) -> list[Batch]:
-        """Without a `beta`, take the rows."""
-        if self.fetcher is None or self._line:
-            async with self._turn(wait):
-                if self.fetcher is None:
-                    await self._open(wait, again=True)
-                    # A client that also writes expects to draw what it has just flushed.
-                    prefetch = self._prefetch if self.writer is None else 0
-                    self.fetcher = Fetcher(
-                        self.name, self._info, self._connection, prefetch, self._max_bytes
-                    )
-        if beta is None:
-            return draw.batches(await self.fetcher.take(draw.count, wait, receipt), 0.0)
-        return draw.batches(await self.fetcher.draw(draw, wait, receipt), beta)
+        fetcher = self.fetcher
+        if fetcher is None or self._line:
+            fetcher = await self.open_fetcher(wait)
+        if isinstance(draw, TakeRequest):
+            return draw.batches(await fetcher.take(draw, wait, receipt), beta)
+        return draw.batches(await fetcher.draw(draw, wait, receipt), beta)
+
+    async def open_fetcher(self, wait: Wait) -> Fetcher:
+        async with self._turn(wait):
+            if self.fetcher is None:
+                await self._open(wait, again=True)
+                # A client that also writes expects to draw what it has just flushed.
+                prefetch = self._prefetch if self.writer is None else 0
+                self.fetcher = Fetcher(
+                    self.name, self._info, self._connection, prefetch, self._max_bytes
+                )
+            return self.fetcher
 
     async def call(
         self, operation: str, wait: Wait, check: Callable[[Checker], Checked] | None = None

@@ -246,6 +246,8 @@ class Writer:
         loss = Loss(unconfirmed, 0, unconfirmed)
         if self._kept_before_session is not None and "written" in info:
             rejected = self._rows_rejected - self._rejected_before_session
+            if "group_size" in (info.get("queue") or ()):
+                rejected = 0  # A `RolloutQueue` counts them as written.
             confirmed = self.rows_done - self._rows_before_session - rejected
             short = self._kept_before_session + confirmed - info["written"]
             loss = Loss(unconfirmed, max(short, 0), max(short + unconfirmed, 0))

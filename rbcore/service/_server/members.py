@@ -44,7 +44,7 @@ class Members:
         """Give back a client's rows, and end its streams."""
         self.apply(Part(identity))
         for gate in self._gates.values():
-            if gate.paused or identity in gate.contents.accounts:
+            if gate.knows(identity):
                 gate.apply_soon(Leave(for_good), identity)
 
     def apply(self, fact: Join | Part) -> None:

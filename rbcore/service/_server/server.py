@@ -152,6 +152,9 @@ class ReplayServer:
                 self._journal = folder.journal
             for gate in self._gates.values():
                 await gate.until_resumed()
+                if gate.facts():
+                    gate.version_of = self._weights.version
+                    self._weights.on_version.append(gate.settle)
                 gate.begin_serving()
             self._awaited = dict(self._members.joined)
             self._started = asyncio.get_running_loop().time()

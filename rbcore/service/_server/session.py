@@ -32,7 +32,7 @@ _log = get_logger(__name__)
 PORT_OPERATIONS = frozenset(
     {"open", "size", "get", "ids", "priorities", "as_added", "settle", "recall", "refund"}
 )
-DRAW_OPERATIONS = frozenset({"draw", "take"})
+DRAW_OPERATIONS = frozenset({"draw", "take", "reserve"})
 CHANGE_OPERATIONS = frozenset(
     {"update_priorities", "update", "delete", "clear", "ack", "release", "release_all"}
 )

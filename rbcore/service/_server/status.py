@@ -70,6 +70,7 @@ class Meter:
             "waiting_writers": sorted({feed.name for feed in gate.feeds}),
             "waiting_samplers": sorted({waiter.name for waiter in gate.waiters}),
             "waiting": _who_waits(gate),
+            **gate.status(),
         }
 
 

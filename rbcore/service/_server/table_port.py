@@ -28,7 +28,7 @@ from rbcore.service._server.members import Join
 from rbcore.service._table.access import Access, Use
 from rbcore.service._table.changes import Count, SetSchema, Settle
 from rbcore.service._table.draws import DRAWS, Draw, Drawn, GroupDraw, WindowDraw
-from rbcore.service._table.gate import Feed, Gate
+from rbcore.service._table.gate import Gate
 
 _MOST_UNSETTLED = 2 * CALL_SLOTS  # the table keeps their batches
 _MESSAGE_OVERHEAD = 1024
@@ -60,7 +60,9 @@ class TablePort:
         self.is_closing = False
         self._gate, self._core, self._journal = gate, gate.contents.core, gate.contents.journal
         self._conversation, self._settings = conversation, settings
-        self._feed = Feed(member.identity, member.owner, member.name, self._on_insert)
+        self._feed = gate.new_feed(
+            member.identity, member.owner, member.name, self._on_insert, self._on_reject
+        )
         self._is_lasting = member.identity > 0 and self._journal is not None
         settles = self._is_lasting or (member.identity > 0 and gate.queue is not None)
         self._use = Use.CONFIRMED if settles and gate.consumes else Use.SPENT
@@ -104,7 +106,7 @@ class TablePort:
             "prefetchable": self._core.draws_at_random and not gate.consumes,
             "draw": True,
             "any_data": True,
-            "queue": None if queue is None else {"size": size, "lease": queue.lease},
+            "queue": None if queue is None else {"size": size, "lease": queue.lease} | gate.facts(),
             "settles": self._use is Use.CONFIRMED,
             "written": gate.contents.written_by(self.access.author),
         }
@@ -158,8 +160,7 @@ class TablePort:
             if self._is_lasting:  # after a restart, it could not tell which rows to send again
                 self._conversation.channel.abort(f"its rows do not fit the table: {error}")
                 return
-            self._rows_rejected += count
-            self._report("rejected", self._rows_rejected, *pack_error(error))
+            self._on_reject(error, count)
             self._confirm(count, cost)
         else:
             self._costs.append(cost)
@@ -175,6 +176,10 @@ class TablePort:
             self._cost_done = self._cost_received
             self._report("rejected", self._rows_rejected, *pack_error(self._journal.failure))
             self._report("written", self._rows_done, self._cost_done)
+
+    def _on_reject(self, error: Exception, count: int = 1) -> None:
+        self._rows_rejected += count
+        self._report("rejected", self._rows_rejected, *pack_error(error))
 
     def _on_insert(self, first_id: int, count: int, finished: bool) -> None:
         if count:
@@ -226,7 +231,7 @@ class TablePort:
         return to_portable(columns), *rest
 
     def _check_readable(self) -> None:
-        if self.access.author <= 0 and not self._core.checker.is_plain:
+        if self.access.author <= 0 and (self._core.checker.late or not self._core.checker.is_plain):
             raise ValueError(
                 f"table {self.name!r} has fields that this client's release cannot read, such as "
                 "ones of variable length, text or bfloat16. Upgrade the client."
@@ -249,8 +254,15 @@ class TablePort:
         """Draw with masses, from which the client gets the table's own weights for any beta."""
         return self._draw(DRAWS[operation].of(*args), self._use, call, wait, max_bytes)
 
-    def take(self, count: int, max_bytes: int, *, call: int) -> Awaitable[list[Drawn] | None]:
-        return self._draw(Draw.of(count, False), Use.TAKEN, call, True, max_bytes)
+    def take(
+        self, count: int, max_bytes: int, max_tokens: Any = None, missing: Any = None, *, call: int
+    ) -> Awaitable[list[Drawn] | None]:
+        draw = self._gate.as_take(count, max_tokens, missing)
+        return self._draw(draw, Use.TAKEN, call, True, max_bytes)
+
+    async def reserve(self, count: int, *, call: int) -> bool:
+        await self.access.reserve(count, call=call)
+        return True
 
     async def settle(self, draw_call: int, delivered: bool) -> None:
         """Out of turn, since it must not wait behind a draw that waits for it."""

@@ -22,7 +22,6 @@ from rbcore.service._table.changes import (
     Ids,
     Release,
     SetPriorities,
-    Take,
     Update,
     UseUp,
 )
@@ -119,7 +118,9 @@ class Access:
         rows, checker = self._own_ids(ids), self._core.checker
 
         def check() -> Update:  # in its turn, since an earlier call may yet set the schema
-            return Update(rows, checker.columns(columns, len(rows)))
+            checked = checker.columns(columns, len(rows))
+            self.gate.check_update(checked)
+            return Update(rows, checked)
 
         await self.change(check, len(rows), whole=True, call=call)
 
@@ -137,10 +138,14 @@ class Access:
         rows = self._own_ids(ids)
         await self.change(lambda: Ack(rows), call=call)
 
-    async def release(self, ids: Any, *, call: int = NO_CALL) -> None:
+    async def release(self, ids: Any, missing: Any = None, *, call: int = NO_CALL) -> None:
         self._check_queue("release")
-        rows = self._own_ids(ids)
-        await self.change(lambda: Release(rows), call=call)
+        change = self.gate.as_release(self._own_ids(ids), missing)
+        await self.change(lambda: change, call=call)
+
+    async def reserve(self, count: Any, *, call: int = NO_CALL) -> None:
+        await self.in_order(lambda: None)
+        await self.gate.reserve(count, self.author, call)
 
     async def release_all(self, *, call: int = NO_CALL) -> None:
         self._check_queue("release")
@@ -195,8 +200,7 @@ class Access:
         gate, outlet = self.gate, self._outlet
         if use is Use.TAKEN:
             self._check_queue("take")
-        draw.check(self._contents.buffer)
-        gate.limiter._check_draw(draw.rows, draw.least)
+        gate.check_draw(draw)
         while not (self._is_next(draw) if self._is_ready_for(draw) else await self._in_turn(draw)):
             if not wait:
                 return []
@@ -218,7 +222,7 @@ class Access:
         if not gate.consumes:
             change = Count(len(ids))
         elif gate.queue is not None and use is not Use.SPENT:
-            change = Take(ids, drawn=use is Use.CONFIRMED)
+            change = draw.lease(ids, drawn=use is Use.CONFIRMED)
         else:
             change = UseUp(ids, drawn if use is Use.CONFIRMED else None)
         gate.apply(change, self.author, call)
@@ -238,7 +242,7 @@ class Access:
     def _is_ready_for(self, draw: Draw) -> bool:
         """Whether `_in_turn` would have no need to wait, for the commonest kind of draw."""
         outlet = self._outlet
-        return type(draw) is Draw and self.is_free and not (outlet and outlet.busy)
+        return draw.index is None and self.is_free and not (outlet and outlet.busy)
 
     def _is_next(self, draw: Draw) -> bool:
         if self.gate.consumes:

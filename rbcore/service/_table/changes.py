@@ -126,6 +126,38 @@ class JumpIds(Fact):
     count: int
 
 
+# Only a `RolloutQueue` has the rest.
+
+
+class AddAhead(Add):
+    """One row that passes its author's earlier ones. `position` counts all that author's rows."""
+
+    position: int
+
+
+class PassOver(Fact):
+    """Counts the author's next row as written: it has gone in ahead, or is rejected."""
+
+
+class TakeLate(Fact):
+    """Leases to the author the giving of one late field to these rows."""
+
+    field: str
+    ids: Ids
+
+
+class ReleaseLate(Fact):
+    field: str
+    ids: Ids
+
+
+class Drop(Fact):
+    """Removes whole groups that have `expired`, or else are stale."""
+
+    ids: Ids
+    expired: bool
+
+
 Change = (
     Add
     | Update
@@ -143,4 +175,9 @@ Change = (
     | CloseUp
     | SkipIds
     | JumpIds
+    | AddAhead
+    | PassOver
+    | TakeLate
+    | ReleaseLate
+    | Drop
 )

@@ -1,10 +1,12 @@
 """The one place that changes a table, and that tells the journal."""
 
 from collections import deque
-from typing import Any, assert_never
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
+from rbcore import SnapshotError
 from rbcore._buffer import ArrayBuffer
 from rbcore._rows.portable import from_portable, to_portable
 from rbcore.service._journal.entries import encode, with_arrays
@@ -31,7 +33,7 @@ from rbcore.service._table.changes import (
     Update,
     UseUp,
 )
-from rbcore.service._table.leases import Leases
+from rbcore.service._table.leases import Lease, Leases
 
 _MOST_DEPARTED = 10_000
 
@@ -71,6 +73,24 @@ class Contents:
         self._recorded = self._outline()
         self._unsynced: deque[tuple[int, int]] = deque()  # each `Add`'s entry, and its first id
 
+    def all_leases(self) -> Iterator[Lease]:
+        return iter(self.leases)
+
+    def save_state(self) -> Any:
+        """Return what a snapshot must keep beyond the buffer and the counts."""
+        return None
+
+    def restore_state(self, saved: Any) -> None:
+        if saved is not None:
+            raise SnapshotError("it is of a RolloutQueue. Make the table one.")
+
+    def save_dealings(self) -> Any:
+        """As `save_state`, for what only a server with a journal keeps."""
+        return None
+
+    def restore_dealings(self, saved: Any) -> None:
+        """A table of another kind has been refused by now."""
+
     def written_by(self, author: int) -> int:
         account = self.accounts.get(author)
         return self.departed.get(author, 0) if account is None else account.written
@@ -97,7 +117,9 @@ class Contents:
         stored = change
         if isinstance(change, Add):
             chunk = self.core.checker.pack(change.rows, change.start, change.stop)
-            stored = Add(chunk, change.owner, 0, change.stop - change.start)
+            stored = msgspec.structs.replace(
+                change, rows=chunk, start=0, stop=change.stop - change.start
+            )
         elif isinstance(change, Update):
             stored = Update(change.ids, to_portable(change.columns))
         entry = encode((self._name, stored, author, call))
@@ -180,7 +202,7 @@ class Contents:
             case JumpIds():
                 core.jump_ids(change.count)
             case _:
-                assert_never(change)
+                raise ValueError(f"only a RolloutQueue knows a {type(change).__name__}")
         if call != NO_CALL:
             self._account(author).last_call = call
         return 0

@@ -13,7 +13,7 @@ from rbcore import Batch
 from rbcore._buffer import ArrayBuffer
 from rbcore._core import Core, check_key, weigh
 from rbcore._rows.portable import from_portable
-from rbcore.service._table.changes import Ids
+from rbcore.service._table.changes import Change, Ids, Take
 
 Key = str | tuple[str, ...] | None
 # Columns, ids, and the streams of steps.
@@ -83,6 +83,10 @@ class Draw(msgspec.Struct, frozen=True, gc=False):
     def ids_in(self, drawn: list[Drawn]) -> Ids:
         return drawn[0][1]
 
+    def lease(self, ids: Ids, drawn: bool) -> Change:
+        """Return the change that gives a queue's rows to whoever asked."""
+        return Take(ids, drawn)
+
     def batches(self, drawn: list[Drawn], beta: float) -> list[Batch]:
         ((columns, ids, masses, mask),) = drawn
         weights = _ones(len(ids)) if masses is None else _weights(masses, beta)
@@ -100,6 +104,27 @@ class Draw(msgspec.Struct, frozen=True, gc=False):
             f"a buffer of capacity {buffer.capacity} can never give {self}: {cause}. "
             "Draw smaller batches, or use a larger buffer."
         )
+
+
+class TakeRequest(Draw, frozen=True):
+    """A client's `take`. The table makes a draw of its own from these arguments."""
+
+    max_tokens: int | None
+    missing: str | None
+
+    @classmethod
+    def of(cls, batch_size: Any, max_tokens: Any = None, missing: Any = None) -> Self:
+        tokens = None if max_tokens is None else check_count("max_tokens", max_tokens)
+        return cls(check_count("batch_size", batch_size), False, tokens, check_missing(missing))
+
+    def __str__(self) -> str:
+        return f"{self.count} rows" + (f" that lack {self.missing!r}" if self.missing else "")
+
+
+def check_missing(missing: Any) -> str | None:
+    if not (missing is None or isinstance(missing, str)):
+        raise TypeError(f"missing must be the name of one late field, not {missing!r:.100}.")
+    return None if missing is None else str(missing)
 
 
 class WindowDraw(Draw, frozen=True):

@@ -4,12 +4,13 @@ import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from aionet._internal import Signal, get_logger, on_thread
 from rbcore._rows.schema import Rows
-from rbcore.service._table.changes import LOCAL, NO_CALL, Add, Change, CloseUp, Settle
+from rbcore.service._table.changes import LOCAL, NO_CALL, Add, Change, CloseUp, Ids, Release, Settle
 from rbcore.service._table.contents import Contents
 from rbcore.service._table.draws import Draw
 from rbcore.service._table.ids import Tag, renumbering
@@ -20,6 +21,8 @@ _log = get_logger(__name__)
 # A snapshot's thread makes room without a word, so whoever waits for that looks this often.
 _RETRY_SECONDS = 0.002
 
+OnInsert = Callable[[int, int, bool], None]
+
 
 class Feed:
     """One writer's checked chunks, in order, that wait for the limiter.
@@ -29,9 +32,7 @@ class Feed:
     If the journal fails, it hears of one last run with no rows.
     """
 
-    def __init__(
-        self, author: int, owner: int, name: str, on_insert: Callable[[int, int, bool], None]
-    ) -> None:
+    def __init__(self, author: int, owner: int, name: str, on_insert: OnInsert) -> None:
         self.author, self.owner, self.name = author, owner, name
         self.waiting = 0
         self.error: Exception | None = None
@@ -85,6 +86,7 @@ class Gate:
         paused: a thread has the buffer, so a call that takes its lock would block the loop.
         stalled: rows that the limiter allows are waiting for the journal or a snapshot.
         changed: notified when leases or a pause may have ended.
+        version_of: gives the newest version of the weights of a name, once a server has any.
     """
 
     def __init__(self, contents: Contents, limiter: Limiter) -> None:
@@ -97,6 +99,7 @@ class Gate:
         self.tag: Tag | None = None
         self.paused = self.stalled = False
         self.changed = Signal()
+        self.version_of: Callable[[str], int] = lambda name: 0
         self._has_new_ids = False
         self._lack: Exception | None = None
         contents.core.keeps_rows = self.queue is not None
@@ -155,6 +158,13 @@ class Gate:
     def settle(self) -> None:
         """After any change: let in the rows that now fit, and wake the sampler that is next."""
         self.stalled = False
+        self._let_in()
+        if self.stalled and self._retry is None:
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
+        if self.waiters and (waiter := self._next()):
+            waiter.turn.notify()
+
+    def _let_in(self) -> None:
         while self.feeds and not self.paused:
             if self.has_failed:
                 self.feeds.popleft().give_up()
@@ -179,21 +189,62 @@ class Gate:
             self._lack = None
             if feed.waiting:
                 self.feeds.append(feed)  # writers take turns
-        if self.stalled and self._retry is None:
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
-        if self.waiters and (waiter := self._next()):
-            waiter.turn.notify()
 
     def counts(self) -> Counts:
         contents = self.contents
         held = self._held_at_pause if self.paused else len(contents.buffer)
         return Counts(held, contents.inserted, contents.sampled)
 
+    def knows(self, author: int) -> bool:
+        """Whether it has anything of this client's to end when that goes."""
+        return self.paused or author in self.contents.accounts
+
+    # What a `RolloutQueue` does otherwise
+
+    def facts(self) -> dict[str, Any]:
+        """More for a queue's description, as `status` is for the table's status."""
+        return {}
+
+    def status(self) -> dict[str, Any]:
+        return {}
+
+    def new_feed(
+        self,
+        author: int,
+        owner: int,
+        name: str,
+        on_insert: OnInsert,
+        on_reject: Callable[[Exception], None] | None = None,
+    ) -> Feed:
+        """`on_reject` hears of a bad row before `on_insert` does. Without it, `offer` raises."""
+        return Feed(author, owner, name, on_insert)
+
+    def as_take(self, count: Any, max_tokens: Any, missing: Any) -> Draw:
+        if max_tokens is not None or missing is not None:
+            raise _needs_rollouts("max_tokens" if missing is None else "missing")
+        return Draw.of(count, False)
+
+    def as_release(self, ids: Ids, missing: Any) -> Change:
+        if missing is not None:
+            raise _needs_rollouts("missing")
+        return Release(ids)
+
+    def check_draw(self, draw: Draw) -> None:
+        """Refuse one that could never be met."""
+        draw.check(self.contents.buffer)
+        self.limiter._check_draw(draw.rows, draw.least)
+
+    def check_update(self, fields: Collection[str]) -> None:
+        """Refuse fields that cannot be updated."""
+
+    async def reserve(self, count: Any, author: int, call: int) -> None:
+        raise _needs_rollouts("reserve")
+
     # Ids
 
     def begin_serving(self) -> None:
         """Make sure that no id from an earlier server names a row that it did not name then."""
-        for lease in self.contents.leases:
+        for lease in self.contents.all_leases():
             lease.since = time.monotonic()  # no holder could act while it was being restored
         self.watch_leases()
         if self._held and not self._has_new_ids:
@@ -246,19 +297,19 @@ class Gate:
         if self.queue is None or self.queue.lease is None:
             return
         loop = asyncio.get_running_loop()
-        oldest = next((each for each in self.contents.leases if not each.drawn), None)
+        oldest = min((e.since for e in self.contents.all_leases() if not e.drawn), default=None)
         if oldest is None and self._expiry is not None:
             self._expiry.cancel()
             self._expiry = None
         elif oldest is not None and (self._expiry is None or self._expiry_loop is not loop):
             self._expiry_loop = loop
-            left = min(oldest.since + self.queue.lease - time.monotonic(), 1e9)
+            left = min(oldest + self.queue.lease - time.monotonic(), 1e9)
             expire = functools.partial(self._expire, self.queue.lease)
             self._expiry = loop.call_later(max(left, _RETRY_SECONDS), expire)
 
     def _expire(self, seconds: float) -> None:
         now = time.monotonic()
-        for lease in [] if self.paused else list(self.contents.leases):
+        for lease in [] if self.paused else list(self.contents.all_leases()):
             if not lease.drawn and lease.since + seconds <= now:
                 self.apply(Settle(lease.call, delivered=False), lease.holder)
         self._expiry = None
@@ -275,9 +326,10 @@ class Gate:
 
     def offer(self, feed: Feed, rows: Rows) -> None:
         """Queue at least one row behind the feed's others, and insert what fits."""
-        if not feed.waiting:
-            self.feeds.append(feed)
+        was_waiting = feed.waiting
         feed.append(rows)
+        if not was_waiting:
+            self.feeds.append(feed)
         self.settle()
 
     def withdraw(self, feed: Feed) -> None:
@@ -380,3 +432,7 @@ class Gate:
             return waiter.draw.is_possible(self.contents.core)
         except (ValueError, TypeError, MemoryError):
             return True  # drawing then raises it in the sampler, and not in some writer
+
+
+def _needs_rollouts(what: str) -> ValueError:
+    return ValueError(f"{what} is for a RolloutQueue, and this table is none. Make it one.")

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from aionet._internal import on_thread
 from rbcore import SnapshotError, _snapshot
 from rbcore.service._journal.entries import with_arrays
-from rbcore.service._table.changes import Ids
+from rbcore.service._table.changes import Ids, Take
 from rbcore.service._table.contents import Account
 from rbcore.service._table.gate import Gate
 from rbcore.service._table.ids import Tag
@@ -24,14 +25,16 @@ class Counters(msgspec.Struct, omit_defaults=True):
     rows_sampled: int | None = None
     rows_acked: int = 0
     written: dict[int, int] = {}  # by client, so that each can be told what a restart has lost
+    rollouts: Any = None
 
 
-class Dealings(msgspec.Struct, array_like=True):
+class Dealings(msgspec.Struct, array_like=True, omit_defaults=True):
     """What a server with a journal saves beside a table, so that its clients can go on."""
 
     tag: Tag | None
     accounts: dict[int, Account]
     leases: list[tuple[int, int, Ids, bool]]  # as `Leases.add` takes them
+    rollouts: Any = None
 
     @classmethod
     def of(cls, gate: Gate) -> "Dealings":
@@ -40,7 +43,7 @@ class Dealings(msgspec.Struct, array_like=True):
             for author, account in gate.contents.accounts.items()
         }
         leases = [(e.holder, e.call, e.rows, e.drawn) for e in gate.contents.leases]
-        return cls(gate.tag, accounts, leases)
+        return cls(gate.tag, accounts, leases, gate.contents.save_dealings())
 
     def restore(self, gate: Gate) -> None:
         contents = gate.contents
@@ -50,9 +53,8 @@ class Dealings(msgspec.Struct, array_like=True):
             contents.accounts[author] = account
             account.batches = with_arrays(account.batches)
         for holder, call, ids, drawn in self.leases:
-            contents.core.take(ids)
-            contents.leases.add(holder, call, ids, drawn)
-            contents.sampled += len(ids)
+            contents.apply(Take(ids, drawn), holder, call)
+        contents.restore_dealings(self.rollouts)
 
 
 async def until_freezable(*gates: Gate) -> None:
@@ -65,7 +67,13 @@ def freeze_table(gate: Gate) -> _snapshot.Frozen:
     contents = gate.contents
     written = {author: each.written for author, each in contents.accounts.items() if author > 0}
     sampled = contents.sampled - sum(lease.count for lease in contents.leases)
-    counters = Counters(contents.inserted, sampled, contents.acked, contents.departed | written)
+    counters = Counters(
+        contents.inserted,
+        sampled,
+        contents.acked,
+        contents.departed | written,
+        contents.save_state(),
+    )
     return _snapshot.freeze(contents.buffer, msgspec.to_builtins(counters))
 
 
@@ -75,11 +83,15 @@ def fill_table(gate: Gate, read: Callable[..., _snapshot.Snapshot]) -> None:
     metadata = read(into=contents.buffer).metadata
     try:
         counters = msgspec.convert(metadata, Counters, str_keys=True)
+        contents.forget()
+        contents.restore_state(counters.rollouts)
     except msgspec.ValidationError as error:
         contents.core.clear()
         raise SnapshotError(f"its counts are damaged: {error}. Put back a copy.") from None
+    except SnapshotError:
+        contents.core.clear()
+        raise
     inserted = counters.rows_inserted
-    contents.forget()
     contents.inserted = len(contents.buffer) if inserted is None else inserted
     contents.sampled, contents.acked = counters.rows_sampled or 0, counters.rows_acked
     contents.departed = counters.written

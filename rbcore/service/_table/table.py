@@ -29,7 +29,7 @@ from rbcore.service._table.access import Access, Use
 from rbcore.service._table.changes import LOCAL, Add, SetSchema, Settle
 from rbcore.service._table.contents import Contents
 from rbcore.service._table.draws import Draw, Drawn, GroupDraw, WindowDraw, scanned
-from rbcore.service._table.gate import Feed, Gate
+from rbcore.service._table.gate import Gate
 from rbcore.service._table.limiters import Limiter, MinSize
 
 _T = TypeVar("_T")
@@ -64,12 +64,15 @@ class Table:
                 f"not {type(limiter).__name__}."
             )
         limiter._check(buffer)
-        self._contents = Contents(buffer)
-        self._gate = Gate(self._contents, limiter)
+        self._gate = self._new_gate(buffer, limiter)
+        self._contents = self._gate.contents
         self._access = Access(self._gate, LOCAL, LOCAL_NAME)
         self._calls = itertools.count()
         self._unclaimed: list[tuple[Draw, list[Drawn]]] = []  # used up for calls since cancelled
         self._pacer = Pacer()
+
+    def _new_gate(self, buffer: ArrayBuffer, limiter: Limiter) -> Gate:
+        return Gate(Contents(buffer), limiter)
 
     def __len__(self) -> int:
         return self._gate.size
@@ -162,7 +165,14 @@ class Table:
             async with time_limit(timeout, lambda: "the journal has not reached the disk"):
                 await journal.sync()
 
-    async def take(self, batch_size: int, *, timeout: float | None = None) -> Batch:
+    async def take(
+        self,
+        batch_size: int,
+        *,
+        timeout: float | None = None,
+        max_tokens: int | None = None,
+        missing: str | None = None,
+    ) -> Batch:
         """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else.
 
         They go back on `release`, or after the queue's `lease`. Cancelling it holds no rows.
@@ -170,11 +180,15 @@ class Table:
         Args:
             batch_size: how many rows. It waits for all of them.
             timeout: how many seconds to wait; None for no limit.
+            max_tokens: for a `RolloutQueue`, stop before the group that would exceed so many.
+            missing: for a `RolloutQueue`, take from one row to `batch_size` that lack this late
+                field. The batch leaves out the late fields that any of them lacks.
 
         Raises:
             ValueError: the limiter is no `Queue`, or could never hold that many.
         """
-        return (await self._draw(Draw.of(batch_size, False), 0.0, timeout, Use.TAKEN))[0]
+        draw = self._gate.as_take(batch_size, max_tokens, missing)
+        return (await self._draw(draw, 0.0, timeout, Use.TAKEN))[0]
 
     async def ack(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
         """Remove rows that are done with from a queue, whoever holds them.
@@ -185,14 +199,17 @@ class Table:
         """
         await self._change(timeout, self._access.ack, ids)
 
-    async def release(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
+    async def release(
+        self, ids: ArrayLike, *, timeout: float | None = None, missing: str | None = None
+    ) -> None:
         """Put rows that this process has taken back at the front of the queue.
 
         Args:
             ids: the rows. Others' are passed over, and those that have gone count as stale.
             timeout: how many seconds to wait; None for no limit.
+            missing: for a `RolloutQueue`, the late field that they were taken for.
         """
-        await self._change(timeout, self._access.release, ids)
+        await self._change(timeout, self._access.release, ids, missing)
 
     async def sample(
         self,
@@ -392,7 +409,7 @@ class Table:
             added = f"{len(ids) - feed.waiting} of {len(ids)}" if len(ids) else "no"
             return f"room to write ({added} rows were added): {gate.describe()}"
 
-        feed = Feed(LOCAL, LOCAL, LOCAL_NAME, record)
+        feed = gate.new_feed(LOCAL, LOCAL, LOCAL_NAME, record)
         try:
             if is_offered := self._access.is_free:
                 offer()

@@ -1,6 +1,7 @@
 """A server's weights: the newest version under each name, and the rules for its number."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aionet._internal import Line, Signal, check_count, on_thread
@@ -46,6 +47,7 @@ class WeightStore:
         self.versions: dict[str, int] = {}
         self.names: set[str] = set()  # those that clients have begun to publish under
         self.changed = Signal()
+        self.on_version: list[Callable[[], None]] = []
         self.memory = Memory(may_share)
         self.differences: defaultdict[str, Differences] = defaultdict(Differences)
         self.journal: Journal | None = None
@@ -126,6 +128,8 @@ class WeightStore:
         self._newest[name] = frozen
         self.versions[name] = frozen.version
         self.changed.notify()
+        for listener in self.on_version:
+            listener()
 
     def _record(self, name: str, version: int) -> bool:
         """Put a version into the journal. Return whether that has yet to reach the disk."""
@@ -169,5 +173,6 @@ class WeightStore:
     def close(self) -> None:
         """Free the weights. Their numbers stay."""
         self._newest.clear()
+        self.on_version.clear()
         self.differences.clear()
         self.memory.close()

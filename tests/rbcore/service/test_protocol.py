@@ -12,7 +12,7 @@ import pytest
 
 import aionet
 from aionet._settings import ChannelSettings
-from rbcore.service import ReplayClient, ReplayServer
+from rbcore.service import ReplayClient, ReplayServer, RolloutQueue
 from rbcore.service._protocol import SERVICE
 from rbcore.service._server.session import (
     CHANGE_OPERATIONS,
@@ -135,14 +135,15 @@ async def test_the_recording_has_every_operation_and_the_manual_describes_each()
     later = {"join", "draw", "take", "ack", "release", "release_all", "settle", "recall", "refund"}
     served |= WEIGHT_OPERATIONS
     later |= {"weights", "piece", "share", "drop", "draft", "upload", "publish"}
-    later |= {"ids", "priorities", "as_added"}
+    later |= {"ids", "priorities", "as_added", "reserve"}
     assert served - calls == later
     page = (ROOT / "docs/service-protocol.md").read_text()
     assert served <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
 
 
 async def test_the_manual_lists_every_key_of_the_status(tmp_path):
-    async with served(table_of(), {"snapshot_dir": tmp_path, "journal": True}) as (_, client):
+    table = RolloutQueue(8, schema={"n": "int8"})
+    async with served(table, {"snapshot_dir": tmp_path, "journal": True}) as (_, client):
         status = await client.status()
     parts = [status, status["tables"]["t"], status["clients"][0]]
     parts += [status["snapshots"], status["journal"]]

@@ -1,0 +1,1 @@
+"""`RolloutQueue`: groups, late fields, lag and reservations, as additions to a queue."""
