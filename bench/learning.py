@@ -69,6 +69,7 @@ TASKS = {
     "pendulum": Task(train("sac"), "return -200", at_least(-200, "eval_return"), 5),
     "go": Task(train("go"), "win rate 0.95", at_least(0.95, "win_rate"), 3),
     "clicks": Task(train("clicks"), "AUC 0.68", at_least(0.68, "auc"), 1),
+    "async-ppo": Task(example("async_ppo"), "return 475", at_least(475, "eval_return"), 3),
     "lennard-jones": Task(
         example("lennard_jones"), "force RMSE, meV/Å, a fifth of zero force's", read_forces, None
     ),
