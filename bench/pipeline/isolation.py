@@ -5,8 +5,10 @@ TensorFlow and Ray would also look for a cloud's metadata server.
 
 import os
 import socket
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from bench.harness import NotMeasured, Process, Program, network
@@ -30,3 +32,30 @@ def require_isolation() -> None:
     interfaces = [name for _, name in socket.if_nameindex()]
     if interfaces != ["lo"] or os.environ.get("NO_GCE_CHECK") != "true":
         raise NotMeasured("Reverb runs only with NO_GCE_CHECK=true, in a network with just lo")
+
+
+@contextmanager
+def started_ray(store_bytes: int, cpus: int | None = None) -> Iterator[Any]:
+    """By default Ray contacts outside addresses. Read its source before changing its pin."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise NotMeasured("Ray runs only in a network with just lo")
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file it asks cloud metadata services.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ.update(
+            HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"
+        )
+        import ray  # type: ignore[import-not-found]
+
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            resources={"TPU": 0},
+            num_cpus=cpus,
+            object_store_memory=store_bytes,
+            _temp_dir=home,
+        )
+        try:
+            yield ray
+        finally:
+            ray.shutdown()

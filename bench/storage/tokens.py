@@ -12,18 +12,11 @@ from bench.harness import Corrupt, seconds_per_call
 from bench.replay.memory import resident_bytes
 from bench.replay.operations import Rounds, check_share
 from bench.replay.rows import Numbers
+from bench.storage.lengths import LONGEST, lengths_of
 
-SHORTEST, MEAN, LONGEST = 64, 1000, 4096
 WIDTH = 64  # the rows of each `extend` and each batch
 READY_CHUNKS = 8
 CHECKED_BATCHES = 8
-
-_SHARES = np.random.default_rng(0).beta(1, (LONGEST - MEAN) / (MEAN - SHORTEST), 100_003)
-_LENGTHS = (SHORTEST + (LONGEST - SHORTEST) * _SHARES).round().astype(np.int64)
-
-
-def lengths_of(numbers: Numbers) -> Numbers:
-    return _LENGTHS[numbers % len(_LENGTHS)]
 
 
 def columns_of(numbers: Numbers, *, padded: bool) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Rollouts from a generator, through a queue, to a learner."""
