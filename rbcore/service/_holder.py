@@ -53,6 +53,11 @@ class Holder:
         more = facts.get("group_size"), facts.get("max_lag")
         return QueueFacts(facts["size"], facts["lease"], journalled, *more)
 
+    def describe_blocking(self) -> QueueFacts | None:
+        """Like `describe`, for a blocking client and without a loop."""
+        assert self._thread is not None
+        return self._thread.call(Holder(self._source, self._name).describe)
+
     async def take(self, count: int, max_tokens: int | None = None) -> Batch:
         if isinstance(self._source, Table):
             return await self._source.take(count, max_tokens=max_tokens)

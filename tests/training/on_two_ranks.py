@@ -1,6 +1,7 @@
 """What `test_ranks.py` runs under torchrun. Each scenario leaves a report from each rank."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import threading
@@ -15,9 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import training
+from rbcore.service import ReplayClient, ReplayServer
 from tests.training import line
 from tests.training.line import assert_same, batches, make_runner, make_trainer
-from tests.training.sources import queues
+from tests.training.sources import queues, rollouts
 from tests.training.torchrun import RANK, play, report
 from tests.waiting import until
 
@@ -304,6 +306,30 @@ async def a_checkpoint_lists_each_ranks_rows_and_a_batch_skipped_for_another_has
         assert await queues.rest_of(table) == list(range(12, 30))
     listed = line.load(folder / "checkpoint_last.pth")["unacknowledged"]["jobs"]
     assert [len(ids) for ids in listed] == [12, 12]
+
+
+@scenario
+async def no_rank_takes_rollouts_while_another_publishes(folder):
+    address = f"unix://{folder.parent / 'r'}"
+    async with contextlib.AsyncExitStack() as stack:
+        if not RANK:
+            server = ReplayServer(address, {"jobs": (queue := rollouts.queue(max_lag=0))})
+            await stack.enter_async_context(server)
+            await server.publish("policy", 0)
+            await rollouts.fill(queue, [1] * 8)
+        client = await stack.enter_async_context(ReplayClient(address))
+        seen = queues.Seen()
+
+        async def publish(event):
+            if not RANK:
+                await asyncio.sleep(0.3)  # in which a rank that does not wait would take
+                await rollouts.fill(queue, [await server.publish("policy", 0)] * 4, first=100)
+
+        loader = training.ReplayLoader(client, 4, batches=2, table="jobs")
+        await seen.runner(loader, after_step=publish).run()
+        assert min(seen.numbers[4:]) >= 100
+        if not RANK:
+            await until(lambda: len(server.status()["clients"]) == 1)
 
 
 @scenario

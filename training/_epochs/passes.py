@@ -52,6 +52,7 @@ class Pass:
         self._supply = run.supplies[cursor.name]
         self._unsaved_groups = 0
         self._has_updated = False
+        self._meets_after_step = True
 
     def run(self) -> StepVote:
         """Step until all ranks have run out, or one ends the pass. Return the last vote."""
@@ -240,6 +241,8 @@ class Pass:
             )
             for callback in run.plan.after_step:
                 run.resolve(callback(event))
+            if self._meets_after_step:  # No rank may take a batch while another still publishes.
+                self._meets_after_step = run.ranks.any(self._supply.bounds_lag)
 
     def _check_may_be_empty(self) -> None:
         run, cursor = self._run, self._cursor

@@ -36,6 +36,10 @@ class Supply:
     waits_for_checkpoint = False
     """Whether its rows stay at their source until a checkpoint has them."""
 
+    bounds_lag = False
+    """Whether a batch must be fresh for the weights that `after_step` has published. It is known
+    once the loader has given a batch."""
+
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         """What the run iterates."""

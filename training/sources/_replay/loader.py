@@ -5,13 +5,13 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Literal
 
-from rbcore import ReplayBuffer, TransitionBuffer
-from rbcore._internal import Holder
-from rbcore.service import BlockingReplayClient, ReplayClient, Table
+from rbcore import Batch, ReplayBuffer, TransitionBuffer
+from rbcore._internal import Holder, QueueFacts
+from rbcore.service import BlockingReplayClient, ReplayClient, RolloutQueue, Table
 from training._epochs.supplies import RunFacts, Supply
 from training._errors import SetupError, SetupTypeError, whole_number
 from training.sources._replay.batch import Ids, Priorities, ReplayBatch, as_batch, pair_with_ids
-from training.sources._replay.supplies import CheckpointSupply, Order, StepSupply
+from training.sources._replay.supplies import CheckpointSupply, Order, StepSupply, holds_rollouts
 from training.sources._replay.windows import WindowHolder, check_windows
 
 _SERVED = (Table, ReplayClient, BlockingReplayClient)
@@ -28,6 +28,9 @@ class ReplayLoader:
     not use. It samples instead outside a runner, from a server that is too old to lease, and from
     a queue that is too small for every rank's `prefetch + accumulate` batches and one more.
 
+    From a `RolloutQueue` it takes whole groups, and outside a runner acknowledges them at once.
+    If that has `max_lag`, nothing is prefetched, so the bound holds at the step.
+
     With `length` it draws windows, as the source's `sample_windows` does, and gives `batch.mask`.
     The step then returns one priority for each window, which goes to `batch.ids[:, burn_in]`.
     Windows are never leased.
@@ -43,6 +46,8 @@ class ReplayLoader:
             With "checkpoint", once a checkpoint has that step, so that each row is in the final
             model exactly once, whatever is killed. That needs a `run_dir`, and a journalled queue
             without `lease=` that holds what all ranks take between two checkpoints.
+        max_tokens: for a `RolloutQueue`, end a batch before the group that would take it past
+            this many tokens. `batch_size` is then the most rows.
         length: the rows in each window, after those of `burn_in`. None draws single rows.
         by: the integer field whose value a window's rows share; a tuple of keys if it is nested.
             A `TransitionBuffer` knows its episodes, and takes none.
@@ -63,6 +68,7 @@ class ReplayLoader:
         table: str | None = None,
         beta: float | Callable[[int], float] = 0.4,
         ack: Literal["step", "checkpoint"] = "step",
+        max_tokens: int | None = None,
         length: int | None = None,
         by: str | tuple[str, ...] | None = None,
         pad: bool = False,
@@ -88,7 +94,11 @@ class ReplayLoader:
         self._windows = check_windows(length, by, pad, stride, burn_in)
         if length is not None:
             _check_source_of_windows(source, by, ack)
-        self._ack = ack
+        if max_tokens is not None:
+            max_tokens = whole_number("max_tokens", max_tokens, least=1)
+            if length is not None or not (is_client or isinstance(source, RolloutQueue)):
+                raise SetupError("max_tokens= is for the groups of a RolloutQueue. Leave it out.")
+        self._ack, self._max_tokens = ack, max_tokens
         self._source: Any = source
         self._table = () if table is None else (table,)
         self._batch_size = whole_number("batch_size", batch_size, least=1)
@@ -96,6 +106,9 @@ class ReplayLoader:
         self._beta = beta
         self._drawn = self._first = 0
         self._in_memory = not inspect.iscoroutinefunction(source.sample)
+        # Outside a runner, a served table is asked what it is before the first batch.
+        self._has_rollouts = None if self._is_served and length is None else False
+        self._in_lockstep = False
 
     def __len__(self) -> int:
         return self._batches
@@ -104,13 +117,17 @@ class ReplayLoader:
         self._refuse_checkpoint_acks()
         if not self._in_memory:
             raise TypeError("a table or a client has to be awaited: use `async for`.")
-        return (as_batch(self._sample()) for _ in self._draws())
+        return (as_batch(self._draw_blocking()) for _ in self._draws())
 
     async def __aiter__(self) -> AsyncIterator[ReplayBatch]:
         """Yield one epoch's batches. It raises and cancels as the source's `sample` does."""
         self._refuse_checkpoint_acks()
         for _ in self._draws():
-            if isinstance(self._source, BlockingReplayClient):
+            if self._has_rollouts is None:
+                self._suit(await self._holder().describe())
+            if self._has_rollouts:
+                yield as_batch(await self._spend())
+            elif isinstance(self._source, BlockingReplayClient):
                 yield as_batch(await self._holder().sample(self._batch_size, self._next_beta()))
             elif self._in_memory:
                 await asyncio.sleep(0)
@@ -134,6 +151,25 @@ class ReplayLoader:
         beta = self._beta(self._drawn) if callable(self._beta) else self._beta
         self._drawn += 1
         return beta
+
+    def _suit(self, queue: QueueFacts | None) -> None:
+        self._has_rollouts = holds_rollouts(queue, self._batch_size, self._max_tokens)
+        self._in_lockstep = queue is not None and queue.max_lag is not None
+
+    async def _spend(self) -> Batch:
+        holder = self._holder()
+        batch = await holder.take(self._batch_size, self._max_tokens)
+        await holder.ack(batch.ids)
+        return batch
+
+    def _draw_blocking(self) -> Any:
+        if self._has_rollouts is None:
+            self._suit(self._holder().describe_blocking())
+        if not self._has_rollouts:
+            return self._sample()
+        batch = self._source.take(*self._table, self._batch_size, max_tokens=self._max_tokens)
+        self._source.ack(*self._table, batch.ids)
+        return batch
 
     def _sample(self) -> Any:
         windows = self._windows
@@ -174,9 +210,11 @@ class ReplayLoader:
             return Supply(self)
         order = Order(
             batch_size=self._batch_size,
+            max_tokens=self._max_tokens,
             burn_in=self._windows.burn_in,
             draws=self._draws,
-            room=self._room(run, mix or [self]),
+            room=self._room(run, mix or [self], prefetches=True),
+            least_room=self._room(run, mix or [self], prefetches=False),
             prefetches_samples=not self._in_memory,
             next_beta=self._next_beta,
             set_epoch=self.set_epoch,
@@ -185,19 +223,20 @@ class ReplayLoader:
         supply = CheckpointSupply if self._ack == "checkpoint" else StepSupply
         return supply(self._holder(), order, run.thread)
 
-    def _room(self, run: RunFacts, mix: Sequence["ReplayLoader"]) -> int:
+    def _room(self, run: RunFacts, mix: Sequence["ReplayLoader"], *, prefetches: bool) -> int:
         """Return the most rows of this table that the run can need at once."""
         loaders = mix if self._ack == "step" else _replay_loaders(run.loaders)
         sharing = (e for e in loaders if e._source is self._source and e._table == self._table)
-        return sum(each._own_room(run) for each in sharing)
+        return sum(each._own_room(run, prefetches=prefetches) for each in sharing)
 
-    def _own_room(self, run: RunFacts) -> int:
+    def _own_room(self, run: RunFacts, *, prefetches: bool) -> int:
+        ahead, spare = (run.prefetch, 1) if prefetches else (0, 0)
         group = run.accumulate if any(self is e for e in _replay_loaders([run.trained])) else 1
         if self._ack == "step":
-            return (run.ranks * (run.prefetch + group) + 1) * self._batch_size
+            return (run.ranks * (ahead + group) + spare) * self._batch_size
         batches = self._batches
         if self is run.trained and run.checkpoint_every_steps is not None:
-            batches = min(batches, run.checkpoint_every_steps * group + run.prefetch)
+            batches = min(batches, run.checkpoint_every_steps * group + ahead)
         return run.ranks * batches * self._batch_size
 
 
@@ -217,6 +256,8 @@ def _check_source_of_windows(source: object, by: object, ack: str) -> None:
         raise SetupError(
             'ack="checkpoint" needs leases, and windows are not leased. Leave out length= or ack=.'
         )
+    if isinstance(source, RolloutQueue):
+        raise SetupError("a RolloutQueue gives groups, and no windows. Leave out length=.")
     buffer = source.buffer if isinstance(source, Table) else source
     if isinstance(buffer, ReplayBuffer) and by is None:
         raise SetupError("windows of a ReplayBuffer need by=, the field that names an episode.")

@@ -23,7 +23,7 @@ class MixedLoader:
 
     Args:
         loaders: `ReplayLoader`s over sources of one schema, with equal `batches`, `length` and
-            `burn_in`. None may have `ack="checkpoint"`.
+            `burn_in`. None may have `ack="checkpoint"` or `max_tokens`.
 
     Raises:
         SetupError: the loaders do not fit together. Fields are compared as batches are drawn.
@@ -47,6 +47,10 @@ class MixedLoader:
         """Put each loader's schedule of `beta` at the start of an epoch, counted from 1."""
         for part in self._parts:
             part.set_epoch(epoch)
+
+    @property
+    def _in_lockstep(self) -> bool:
+        return any(part._in_lockstep for part in self._parts)
 
     def _start_at(self, count: int) -> None:
         for part in self._parts:
@@ -97,6 +101,7 @@ class _MixedSupply(Supply):
     def before_step(self) -> None:
         for supply in self._supplies:
             supply.before_step()
+            self.bounds_lag |= supply.bounds_lag
 
     def batch_ended(self) -> None:
         for supply in self._supplies:
@@ -151,6 +156,10 @@ def _checked(loaders: Sequence[ReplayLoader]) -> tuple[ReplayLoader, ...]:
             raise SetupError(
                 f'loader {index} has ack="checkpoint", which a MixedLoader cannot keep. '
                 'Use ack="step", or give that loader to the runner itself.'
+            )
+        if loader._max_tokens is not None:
+            raise SetupError(
+                f"loader {index} has max_tokens=, so its share of a batch would vary. Leave it out."
             )
         if any(loader is other for other in loaders[:index]):
             raise SetupError(f"loader {index} is in the list twice. Raise its batch_size instead.")

@@ -10,7 +10,7 @@ import torch
 
 from aionet._internal import get_logger
 from rbcore import Batch
-from rbcore._internal import Holder
+from rbcore._internal import Holder, QueueFacts
 from training._epochs.supplies import Supply
 from training._epochs.thread import RunThread
 from training._errors import SetupError
@@ -27,18 +27,37 @@ class Order:
     """What a loader wants from its table."""
 
     batch_size: int
+    max_tokens: int | None
     burn_in: int
     draws: Callable[[], range]
     room: int
     """The size of queue in which the run's leases cannot block each other."""
+    least_room: int
+    """The same, if nothing is prefetched."""
     prefetches_samples: bool
     next_beta: Callable[[], float]
     set_epoch: Callable[[int], None]
     start_at: Callable[[int], None]
 
 
+def holds_rollouts(queue: QueueFacts | None, batch_size: int, max_tokens: int | None) -> bool:
+    """Return whether the table is a `RolloutQueue`, and refuse an order that it cannot meet."""
+    if queue is None or queue.group_size is None:
+        if max_tokens is not None:
+            raise SetupError("max_tokens= is for a RolloutQueue, and this source is none.")
+        return False
+    if batch_size % queue.group_size:
+        raise SetupError(
+            f"batch_size={batch_size} would split a group of the RolloutQueue. "
+            f"Make it a multiple of its group_size={queue.group_size}."
+        )
+    return True
+
+
 class _TableSupply(Supply):
     """It is its own loader, which the run iterates on the event loop."""
+
+    _may_prefetch = True
 
     def __init__(self, holder: Holder, order: Order, thread: RunThread) -> None:
         super().__init__(self)
@@ -68,8 +87,22 @@ class _TableSupply(Supply):
     def _start_at(self, count: int) -> None:
         self._order.start_at(count)
 
+    @property
+    def _in_lockstep(self) -> bool:
+        return not self._may_prefetch
+
+    def _suit(self, queue: QueueFacts | None) -> int | None:
+        """Return the room that a `RolloutQueue` needs, or None if the table is not one."""
+        order = self._order
+        if not holds_rollouts(queue, order.batch_size, order.max_tokens):
+            return None
+        assert queue is not None
+        self.bounds_lag = queue.max_lag is not None
+        self._may_prefetch = not self.bounds_lag and queue.size >= order.room
+        return order.least_room
+
     async def _draw(self) -> Batch:
-        batch = await self._holder.take(self._order.batch_size)
+        batch = await self._holder.take(self._order.batch_size, self._order.max_tokens)
         self._unended.append(batch.ids.copy())  # The step may do anything to its own.
         return batch
 
@@ -92,10 +125,6 @@ class StepSupply(_TableSupply):
 
     _takes: bool | None = None  # Asked with the first batch, where a stop can end the wait.
 
-    @property
-    def _in_lockstep(self) -> bool:
-        return not (self._takes or self._order.prefetches_samples)
-
     def before_step(self) -> None:
         self._courier.check()
 
@@ -106,13 +135,23 @@ class StepSupply(_TableSupply):
     async def _draw(self) -> Batch:
         if self._takes is None:
             self._takes = await self._can_take()
+            if not self._takes:
+                self._may_prefetch = self._order.prefetches_samples
         if self._takes:
             return await super()._draw()
         return await self._holder.sample(self._order.batch_size, self._order.next_beta())
 
     async def _can_take(self) -> bool:
         queue = await self._holder.describe()
-        if queue is not None and queue.size < self._order.room:
+        room = self._suit(queue)
+        if queue is None:
+            return False
+        if room is not None and queue.size < room:
+            raise SetupError(
+                f"the RolloutQueue holds {queue.size:,} rows, and one update takes {room:,} on all "
+                "ranks together. Enlarge it, or lower batch_size or accumulate."
+            )
+        if room is None and queue.size < self._order.room:
             log.warning(
                 "the queue is too small for leases, so a run that ends early loses the batches "
                 "that it has drawn. Enlarge it, or lower prefetch",
@@ -120,7 +159,7 @@ class StepSupply(_TableSupply):
                 needed=self._order.room,
             )
             return False
-        return queue is not None
+        return True
 
 
 class CheckpointSupply(_TableSupply):
@@ -134,15 +173,16 @@ class CheckpointSupply(_TableSupply):
 
     def check_source(self) -> None:
         queue = self._wait_for(self._holder.describe())
+        room = self._suit(queue) or self._order.room
         if queue is None:
             need = "a table whose limiter is a Queue, on a server of this release or a later one"
         elif not queue.journalled:
             need = "a journal. Serve the table with snapshot_dir= and journal=True"
         elif queue.lease is not None:
-            need = f"leases without a time limit. Leave out the Queue's lease={queue.lease:g}"
-        elif queue.size < self._order.room:
+            need = f"leases without a time limit. Leave out the queue's lease={queue.lease:g}"
+        elif queue.size < room:
             need = (
-                f"room for the {self._order.room:,} rows that all ranks take between two "
+                f"room for the {room:,} rows that all ranks take between two "
                 f"checkpoints, and the queue holds {queue.size:,}. Enlarge it, or lower batches= "
                 "or checkpoint_every_steps="
             )
