@@ -41,6 +41,9 @@ _TABLE = (
     _Figure("rows_sampled", "sampled_rows", "Rows drawn, less those that went back"),
     _Figure("rows_taken", "taken_rows", "Rows under a lease", _total),
     _Figure("rows_acked", "acked_rows_total", "Rows acknowledged"),
+    _Figure("rows_stale", "stale_rows_total", "Rollouts dropped for being past max_lag"),
+    _Figure("rows_expired", "expired_rows_total", "Rollouts dropped from incomplete groups"),
+    _Figure("rows_reserved", "reserved_rows", "Rollouts that generators have yet to add"),
     _Figure("stale_updates", "stale_updates_total", "Updates of rows that had gone"),
     _Figure("waiting_writers", "waiting_writers", "Clients that wait to write", len),
     _Figure("waiting_samplers", "waiting_samplers", "Clients that wait to draw", len),
@@ -61,9 +64,21 @@ def metrics_of(status: Status) -> Iterator[Metric]:
     weights = {name: {"version": version} for name, version in status.get("weights", {}).items()}
     yield from _families("server", _SERVER, {"": status})
     yield from _families("table", _TABLE, status["tables"], label="table")
+    yield from _lacking_rows(status["tables"])
     yield from _families("weights", _WEIGHTS, weights, label="name")
     yield from _families("snapshot", _SNAPSHOT, {"": status.get("snapshots") or {}})
     yield from _families("journal", _JOURNAL, {"": status.get("journal") or {}})
+
+
+def _lacking_rows(tables: Mapping[str, Status]) -> Iterator[Metric]:
+    family = GaugeMetricFamily(
+        "aionet_table_lacking_rows", "Rollouts that lack a late field", labels=["table", "field"]
+    )
+    for name, table in tables.items():
+        for field, count in table.get("rows_lacking", {}).items():
+            family.add_metric([name, field], count)
+    if family.samples:
+        yield family
 
 
 def _families(

@@ -50,7 +50,8 @@ the server's keys, above the first table (paths count from the file's folder):
 
 each table's keys, under [tables.NAME] (the first choice is the default):
   capacity           the rows that it holds; required
-  buffer             "rows", or "transitions" with n_step, gamma, frame_stack
+  buffer             "rows", or "transitions" with n_step, gamma, frame_stack,
+                     or "rollouts"
   sampler            "uniform", "fifo", "lifo", "max_heap", "min_heap", or
                      "prioritized" with alpha
   limiter            "min_size" with min_size, "queue" with lease, or
@@ -66,6 +67,18 @@ each table's keys, under [tables.NAME] (the first choice is the default):
                      (default: they are held in memory)
   max_uses           draws after which a row is removed (default: no limit)
   seed               seeds the sampler (default: random)
+
+with buffer = "rollouts", a table is a queue for generators, judges and a
+learner. It needs capacity and schema, and takes only lease and these:
+  group_by           the field whose value a group's rows share
+  group_size         the rows in a group; above 1 it needs expire (default: 1)
+  late               the fields that are filled in later, as in ["reward"]
+  expire             seconds after which an incomplete group is dropped
+  weights            the name of the weights that the field "version" counts
+                     (default: "policy"); publishing them needs accept_weights
+  max_lag            versions that a group may be behind (default: no limit)
+  rows_per_version   the rows that the learner uses for each version, by which
+                     reserve paces the generators
 """
 EXAMPLES = """\
 examples:

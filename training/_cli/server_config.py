@@ -9,7 +9,7 @@ from typing import Any, Literal
 import rbcore
 from aionet._internal import LARGEST_LIMIT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, QUEUE_BYTES
 from rbcore._internal import MAX_WEIGHT_BYTES, SAMPLERS, settings_of
-from rbcore.service import MinSize, Queue, SamplesPerInsert, Table
+from rbcore.service import MinSize, Queue, RolloutQueue, SamplesPerInsert, Table
 from training._errors import InputError
 from training._recipes.settings import apply, read_toml, setting
 
@@ -19,7 +19,9 @@ class TableConfig:
     """A setting left at `None` takes the default of the class that it is passed to."""
 
     capacity: int | None = setting(None, "Rows that the table holds", at_least=1)
-    buffer: Literal["rows", "transitions"] = setting("rows", "ReplayBuffer or TransitionBuffer")
+    buffer: Literal["rows", "transitions", "rollouts"] = setting(
+        "rows", "ReplayBuffer, TransitionBuffer or RolloutQueue"
+    )
     n_step: int | None = setting(None, "Steps summed into a return", at_least=1)
     gamma: float | None = setting(None, "The discount for each step", at_least=0, at_most=1)
     frame_stack: int | None = setting(None, "Frames in an observation", at_least=1)
@@ -27,11 +29,18 @@ class TableConfig:
     alpha: float | None = setting(None, "The exponent of priorities", at_least=0)
     max_uses: int | None = setting(None, "Draws after which a row is removed", at_least=1)
     seed: int | None = setting(None, "Seeds the sampler", at_least=0)
-    limiter: Literal["min_size", "samples_per_insert", "queue"] = setting("min_size", "Who waits")
+    limiter: Literal["min_size", "samples_per_insert", "queue"] | None = setting(None, "Who waits")
     min_size: int | None = setting(None, "Rows needed before any is drawn", at_least=1)
     ratio: float | None = setting(None, "Rows drawn for each row added", above=0)
     tolerance: float | None = setting(None, "How far a side may run ahead, in drawn rows", above=0)
     lease: float | None = setting(None, "Seconds after which taken rows go back", above=0)
+    group_by: str | None = setting(None, "The field whose value a group's rows share")
+    group_size: int | None = setting(None, "Rows in a group", at_least=1)
+    late: tuple[str, ...] | None = setting(None, "The fields that writers leave out")
+    weights: str | None = setting(None, "The name of the weights that rows are made with")
+    max_lag: int | None = setting(None, "Versions that a group may be behind", at_least=0)
+    rows_per_version: int | None = setting(None, "Rows trained on for each version", at_least=1)
+    expire: float | None = setting(None, "Seconds that a group may stay incomplete", above=0)
     capacity_bytes: int | None = setting(None, "Bytes of variable and compressed data", at_least=1)
     compress: tuple[str, ...] = setting((), "The fields to compress")
     storage_dir: str | None = setting(None, "A folder for scratch files that hold the rows")
@@ -65,8 +74,13 @@ class ServerConfig:
     tables: dict[str, TableConfig] = setting({}, "The tables, by name")  # noqa: RUF009
 
 
+_ROLLOUT_KEYS = (
+    *("group_by", "group_size", "late", "expire"),
+    *("weights", "max_lag", "rows_per_version"),
+)
 # Settings that would be ignored, unless another has one of these values.
-_CONDITIONS = {
+_CONDITIONS: dict[str, tuple[str, list[str | None]]] = {
+    **dict.fromkeys(_ROLLOUT_KEYS, ("buffer", ["rollouts"])),
     "n_step": ("buffer", ["transitions"]),
     "gamma": ("buffer", ["transitions"]),
     "frame_stack": ("buffer", ["transitions"]),
@@ -74,7 +88,7 @@ _CONDITIONS = {
     "ratio": ("limiter", ["samples_per_insert"]),
     "tolerance": ("limiter", ["samples_per_insert"]),
     "lease": ("limiter", ["queue"]),
-    "min_size": ("limiter", ["min_size", "samples_per_insert"]),
+    "min_size": ("limiter", ["min_size", "samples_per_insert", None]),
 }
 _NEEDS = {
     "snapshot_interval": "snapshot_dir",
@@ -96,6 +110,13 @@ def read_config(path: Path) -> ServerConfig:
             raise InputError(f"{path}: {key} has no effect without {needed}. Set that too.")
     if config.journal and config.snapshot_dir is None:
         raise InputError(f"{path}: journal needs snapshot_dir, the folder to keep it in. Set that.")
+    for name, table in config.tables.items():
+        counts_versions = table.max_lag is not None or table.weights is not None
+        if table.buffer == "rollouts" and counts_versions and not config.accept_weights:
+            raise InputError(
+                f"{path}: [tables.{name}] counts versions of weights that no learner may publish. "
+                "Set accept_weights = true, above the first table."
+            )
     try:
         ipaddress.ip_address(config.metrics_host)
     except ValueError:
@@ -119,8 +140,7 @@ def build_tables(config: ServerConfig, path: Path) -> dict[str, Table]:
     tables = {}
     for name, table in config.tables.items():
         try:
-            _check(table)
-            tables[name] = Table(_buffer(_completed(table), path.parent), limiter=_limiter(table))
+            tables[name] = _table(table, path.parent)
         except (ValueError, TypeError, OverflowError, MemoryError, OSError) as error:
             raise InputError(f"{path}: [tables.{name}]: {error}") from None
     return tables
@@ -147,14 +167,27 @@ def _refuse_misplaced(values: dict[str, Any], path: Path) -> None:
                 )
 
 
-def _check(table: TableConfig) -> None:
+def _table(table: TableConfig, folder: Path) -> Table:
     if table.capacity is None:
         raise ValueError("capacity is missing. Give the number of rows to hold.")
+    if table.buffer == "rollouts":
+        return _rollout_queue(table.capacity, table, folder)
     for key, (other, allowed) in _CONDITIONS.items():
         if getattr(table, key) is not None and getattr(table, other) not in allowed:
             raise ValueError(
                 f'{key} has no effect here. Set {other} = "{allowed[0]}", or leave {key} out.'
             )
+    return Table(_buffer(_completed(table), folder), limiter=_limiter(table))
+
+
+def _rollout_queue(size: int, table: TableConfig, folder: Path) -> RolloutQueue:
+    options = _given(table, *_ROLLOUT_KEYS, "lease")
+    for key, value in vars(table).items():
+        if value not in (None, ()) and key not in (*options, "capacity", "buffer", "schema"):
+            raise ValueError(f'{key} has no effect with buffer = "rollouts". Leave it out.')
+    if not table.schema:
+        raise ValueError("schema is missing. Give each field's dtype and shape, late ones too.")
+    return RolloutQueue(size, schema=table.schema, **options)
 
 
 def _completed(table: TableConfig) -> TableConfig:
@@ -192,7 +225,7 @@ def _buffer(table: TableConfig, folder: Path) -> rbcore.ReplayBuffer | rbcore.Tr
 def _limiter(table: TableConfig) -> MinSize | SamplesPerInsert | Queue:
     if table.limiter == "queue":
         return Queue(lease=table.lease)
-    if table.limiter == "min_size":
+    if table.limiter in (None, "min_size"):
         return MinSize(table.min_size or 1)
     if table.ratio is None:
         raise ValueError("ratio is missing. Give the rows to draw for each row added.")

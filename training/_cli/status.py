@@ -163,6 +163,8 @@ def _lines(status: _Status) -> Iterator[str]:
             yield " ".join([f"In {name!r}, {table['waiting']}.", *_waiters(table)])
         if table.get("rows_taken") or table.get("rows_acked"):
             yield f"In {name!r}, {_leases(table)}."
+        if "rows_stale" in table:
+            yield f"In {name!r}, {_rollouts(table)}."
     if not any(table["waiting"] for table in status["tables"].values()):
         yield "Nobody waits for a table."
     yield ""
@@ -215,6 +217,16 @@ def _leases(table: _Status) -> str:
         holders.append(f"{sum(count for _, count in rest):,} by others, which --json lists")
     total, listing = sum(count for _, count in taken), f" ({', '.join(holders)})" if taken else ""
     return f"rows taken: {total:,}{listing}; acknowledged: {table['rows_acked']:,}"
+
+
+def _rollouts(table: _Status) -> str:
+    parts = [f"rows reserved: {table['rows_reserved']:,}"]
+    parts += (f"lacking {field!r}: {count:,}" for field, count in table["rows_lacking"].items())
+    stale, expired = table["rows_stale"], table["rows_expired"]
+    dropped = f"dropped: {stale:,} past max_lag and {expired:,} expired"
+    if stale or expired:
+        dropped += f", {(stale + expired) / max(table['rows_inserted'], 1):.1%} of all added"
+    return "; ".join([*parts, dropped])
 
 
 def _tables(tables: Mapping[str, _Status]) -> Iterator[str]:

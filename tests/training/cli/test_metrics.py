@@ -97,6 +97,29 @@ def test_the_metrics_are_the_servers_figures_and_the_manual_lists_them(page):
         assert any(f"`aionet_{part}_`" in row and f"`{rest}`" in row for row in manual), name
 
 
+def test_the_metrics_and_the_status_count_rollouts(tmp_path):
+    text = (
+        'metrics_port = 0\naccept_weights = true\n[tables.r]\nbuffer = "rollouts"\ncapacity = 50\n'
+        'late = ["reward"]\nmax_lag = 1\nrows_per_version = 20\n'
+        'schema = { version = "int64", reward = "float32" }\n'
+    )
+    with serving(tmp_path, text) as (_, line), BlockingReplayClient(line["address"]) as client:
+        client.publish("policy", 0, version=3)
+        client.extend("r", {"version": [1, 1, 3, 3, 3, 3, 3, 3]})
+        client.update("r", client.take("r", 3, missing="reward").ids, {"reward": [0, 0, 0]})
+        client.take("r", 1)
+        client.reserve("r", 4)
+        found = values(text_string_to_metric_families(scrape(line["metrics"])))
+        shown = aionet("status", line["address"], cwd=tmp_path).stdout
+    names = ("stale_rows_total", "expired_rows_total", "reserved_rows")
+    assert [found[f"aionet_table_{name}", "r"] for name in names] == [2, 0, 4]
+    assert found["aionet_table_lacking_rows", "reward", "r"] == 5
+    assert (
+        "In 'r', rows reserved: 4; lacking 'reward': 5; "
+        "dropped: 2 past max_lag and 0 expired, 25.0% of all added."
+    ) in shown
+
+
 def test_a_status_gives_only_the_figures_that_it_has():
     status = {
         "tables": {"a": {"size": 1, "rows_acked": 2}, "b": {"size": 3}},

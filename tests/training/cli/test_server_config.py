@@ -9,8 +9,10 @@ from training._cli.options import read_token
 from training._cli.server_config import build_tables, read_config
 from training._errors import InputError
 
-EXAMPLE = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/service.md").read_text(), re.DOTALL)[0]
+MANUAL = (ROOT / "docs/service.md").read_text()
+EXAMPLE, ROLLOUTS_EXAMPLE = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)
 TABLE = "[tables.t]\ncapacity = 8\n"
+ROLLOUTS = TABLE + 'buffer = "rollouts"\nschema = { version = "int64", reward = "float32" }\n'
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 
 
@@ -71,6 +73,16 @@ def test_a_queues_leases_have_a_time_limit_only_if_one_is_set(tmp_path):
     assert tables_of(tmp_path, queue + "lease = 1.5")["t"].limiter.lease == 1.5
 
 
+def test_a_queue_of_rollouts_takes_the_keywords_of_its_class(tmp_path):
+    queue = tables_of(tmp_path, ROLLOUTS_EXAMPLE + "lease = 9")["rollouts"]
+    assert (queue.buffer.capacity, queue.group_by, queue.group_size) == (4096, "prompt", 8)
+    assert (queue.late, queue.weights, queue.max_lag) == (("reward",), "policy", 2)
+    assert (queue.rows_per_version, queue.expire, queue.lease) == (128, 300, 9)
+    plain = tables_of(tmp_path, ROLLOUTS)["t"]
+    assert (plain.group_size, plain.max_lag) == (1, None)
+    assert tables_of(tmp_path, f"accept_weights = true\n{ROLLOUTS}max_lag = 0")["t"].max_lag == 0
+
+
 def test_paths_count_from_the_files_folder(tmp_path):
     (tmp_path / "server.toml").write_text('snapshot_dir = "saved"\n' + TABLE)
     assert read_config(tmp_path / "server.toml").snapshot_dir == str(tmp_path / "saved")
@@ -116,6 +128,14 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
         (TABLE + "journal = true", "tables.t.journal is the server's setting"),
         (TABLE + "lease = 5", 'lease has no effect here. Set limiter = "queue"'),
         (TABLE + 'limiter = "queue"\nlease = 0', "tables.t.lease must be"),
+        (TABLE + "max_lag = 0", 'max_lag has no effect here. Set buffer = "rollouts"'),
+        (TABLE + 'buffer = "rollouts"', "schema is missing"),
+        (ROLLOUTS + 'limiter = "min_size"', 'limiter has no effect with buffer = "rollouts"'),
+        (ROLLOUTS + 'compress = ["reward"]', "compress has no effect with"),
+        (ROLLOUTS + "max_lag = 0", "Set accept_weights = true"),
+        (ROLLOUTS + 'late = "reward"', "tables.t.late must be a list"),
+        (ROLLOUTS + 'late = ["rewards"]', "'rewards'"),
+        (ROLLOUTS + 'group_by = "version"\ngroup_size = 2', "expire"),
         ('snapshot_dir = ""\n' + TABLE, "snapshot_dir must be a path"),
         ('token = "sesame"\n' + TABLE, "Set AIONET_TOKEN"),
     ],
