@@ -67,6 +67,7 @@ TASKS = {
     "acrobot": dqn("Acrobot-v1", -100, seeds=3),
     "mountaincar": dqn("MountainCar-v0", -110, seeds=3),
     "pendulum": Task(train("sac"), "return -200", at_least(-200, "eval_return"), 5),
+    "grpo": Task(train("grpo"), "0.95 exact", at_least(0.95, "exact"), 5),
     "go": Task(train("go"), "win rate 0.95", at_least(0.95, "win_rate"), 3),
     "clicks": Task(train("clicks"), "AUC 0.68", at_least(0.68, "auc"), 1),
     "async-ppo": Task(example("async_ppo"), "return 475", at_least(475, "eval_return"), 3),

@@ -144,5 +144,12 @@ class Actors:
             _log.warning(str(error))
 
 
+class Team(Actors):
+    """Actors with different roles, so that none can stand in for another."""
+
+    def _lose(self, name: str, failure: Failure) -> None:
+        self._give_up(RunFailed(_tell(name, failure, ", and the run cannot go on without it.")))
+
+
 def _tell(name: str, failure: Failure, sequel: str) -> str:
     return f"{name} {failure.what}{sequel}\n{failure.traceback}".rstrip()

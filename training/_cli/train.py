@@ -43,6 +43,8 @@ recipes:
             Needs the atari extra, and about 2 GB of memory for its buffer.
   sac       Soft actor-critic, for any Gymnasium environment with vector
             observations and continuous actions. Needs nothing more.
+  grpo      A small language model that learns to reverse digits from rewards,
+            fed by generators and a judge. Needs nothing more.
   go        AlphaZero-style self-play on a 5x5 board, or training on a folder
             of SGF records. Needs nothing more.
   clicks    A click model that trains online on time-split logs. Needs logs of

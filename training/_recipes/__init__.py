@@ -17,6 +17,7 @@ RECIPES = {
     "cartpole": "training._recipes.cartpole",
     "atari": "training._recipes.atari",
     "sac": "training._recipes.sac",
+    "grpo": "training._recipes.grpo",
     "go": "training._recipes.go",
     "clicks": "training._recipes.clicks",
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from aionet._internal import Address, get_logger
 from rbcore.service import ReplayServer, Table
-from training._actors.actors import Actors
+from training._actors.actors import Actors, Team
 from training._errors import InputError
 from training._recipes import is_copy
 from training._recipes.job import JOB, Job, Order, act_locally
@@ -73,7 +73,9 @@ async def serving(
 
 
 @contextlib.asynccontextmanager
-async def local_actors(run: RecipeRun[Any], job: Job, address: str) -> AsyncIterator[Actors]:
+async def local_actors(
+    run: RecipeRun[Any], job: Job, address: str, *, needs_all: bool
+) -> AsyncIterator[Actors]:
     bound, security = Address.parse(address), run.security
     near = str(dataclasses.replace(bound, host=_LOOPBACK.get(bound.host, bound.host)))
     order = Order(
@@ -85,7 +87,8 @@ async def local_actors(run: RecipeRun[Any], job: Job, address: str) -> AsyncIter
         security.certificate,
     )
     with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the result.
-        async with Actors(act_locally, run.settings.actors, args=(order,)) as actors:
+        kind = Team if needs_all else Actors
+        async with kind(act_locally, run.settings.actors, args=(order,)) as actors:
             yield actors
 
 

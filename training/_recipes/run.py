@@ -45,7 +45,7 @@ class Run:
 
     @contextlib.asynccontextmanager
     async def serve(
-        self, tables: Mapping[str, Table], **options: Any
+        self, tables: Mapping[str, Table], *, needs_all_actors: bool = False, **options: Any
     ) -> AsyncIterator[ReplayServer]:
         """Serve the tables, and run the recipe's `act` in `settings.actors` processes.
 
@@ -53,6 +53,8 @@ class Run:
 
         Args:
             tables: by name. One called "replay" is saved in the folder, and `--resume` restores it.
+            needs_all_actors: fail the run once any of its own actors has failed for good, and not
+                only when all have. That suits actors with different roles.
             options: more keywords for `ReplayServer`.
 
         Raises:
@@ -69,7 +71,8 @@ class Run:
             if saver is not None:
                 self._saving = asyncio.create_task(saver.keep_saved())
             try:
-                async with local_actors(run, job, server.address) as self._actors:
+                actors = local_actors(run, job, server.address, needs_all=needs_all_actors)
+                async with actors as self._actors:
                     yield server
             finally:
                 if self._saving is not None:
@@ -81,7 +84,7 @@ class Run:
         """Await `runner.run()`, inside `serve`. SIGTERM suspends it, and cancelling cancels it.
 
         Raises:
-            RunFailed: every one of the run's own actors has failed for good.
+            RunFailed: the run's own actors have failed for good: all, or one that it needs.
             RankError: another rank has failed or gone.
         """
         if self._actors is None:
@@ -95,6 +98,20 @@ class Run:
             await to_the_end(running)
             raise
         return running.result()
+
+    def last_checkpoint(self) -> dict[str, Any] | None:
+        """Read the checkpoint that the runner will resume from, on rank 0. None if there is none.
+
+        It is for what actors need before the first step. It blocks, so call it off the event loop.
+
+        Raises:
+            CheckpointError: the file is damaged, or of a newer release.
+        """
+        from training._folder.checkpoint import read_checkpoint
+        from training._folder.run_folder import LAST
+
+        last = self.folder / LAST
+        return read_checkpoint(last) if self.resume and not self.rank and last.exists() else None
 
     def progress(self, done: int, total: int, figures: Mapping[str, float]) -> None:
         """Show that `done` of `total` steps are over, with the latest `figures` by name."""

@@ -127,13 +127,8 @@ class Scoreboard:
         return {} if self._run.rank else await asyncio.to_thread(self._result)
 
     def _stored_score(self) -> dict[str, Any]:
-        from training._folder.checkpoint import read_checkpoint
-        from training._folder.run_folder import LAST
-
-        last = self._run.folder / LAST
-        if not (self._run.resume and last.exists()):
+        if (checkpoint := self._run.last_checkpoint()) is None:
             return {}
-        checkpoint = read_checkpoint(last)
         return {"updates": checkpoint["progress"]["steps"], **checkpoint["state"]["score"]}
 
     def _after_step(self, event: StepEvent) -> None:
