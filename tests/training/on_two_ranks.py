@@ -321,12 +321,11 @@ async def no_rank_takes_rollouts_while_another_publishes(folder):
         seen = queues.Seen()
 
         async def publish(event):
-            if not RANK:
-                await asyncio.sleep(0.3)  # in which a rank that does not wait would take
-                await rollouts.fill(queue, [await server.publish("policy", 0)] * 4, first=100)
+            await asyncio.sleep(0.3)  # in which a rank that does not wait would take
+            await rollouts.fill(queue, [await server.publish("policy", 0)] * 4, first=100)
 
         loader = training.ReplayLoader(client, 4, batches=2, table="jobs")
-        await seen.runner(loader, after_step=publish).run()
+        await seen.runner(loader, after_step=None if RANK else publish).run()
         assert min(seen.numbers[4:]) >= 100
         if not RANK:
             await until(lambda: len(server.status()["clients"]) == 1)

@@ -241,8 +241,8 @@ class Pass:
             )
             for callback in run.plan.after_step:
                 run.resolve(callback(event))
-            if self._meets_after_step:  # No rank may take a batch while another still publishes.
-                self._meets_after_step = run.ranks.any(self._supply.bounds_lag)
+        if self._meets_after_step:  # No rank may take a batch while another still publishes.
+            self._meets_after_step = run.ranks.any(self._supply.bounds_lag)
 
     def _check_may_be_empty(self) -> None:
         run, cursor = self._run, self._cursor
