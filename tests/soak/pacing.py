@@ -58,4 +58,7 @@ async def run(speed, step_seconds, steps):
 
 if __name__ == "__main__":
     for speed, step_seconds in (10, 0.1), (0.1, 0.01):
-        print(f"generators at {speed} times the pace:", asyncio.run(run(speed, step_seconds, steps=100)))
+        print(
+            f"generators at {speed} times the pace:",
+            asyncio.run(run(speed, step_seconds, steps=100)),
+        )
