@@ -206,6 +206,12 @@ cdef class Core:
             return self.ledger.ring.filled - self.storage.emptied
 
     @property
+    def total(self):
+        """The sum of the drawable rows' masses, or their number if the sampler weighs none."""
+        with self.lock:
+            return self.ledger.selector.total()
+
+    @property
     def next_id(self):
         """The id that the next row will get."""
         with self.lock:

@@ -201,7 +201,7 @@ class BlockingClient:
             ssl=ssl,
             shared_memory=shared_memory,
         )
-        self._thread = LoopThread(self._client, address, "BlockingClient", "a Client")
+        self._thread = LoopThread(self._client, [address], "BlockingClient", "a Client")
 
     def __enter__(self) -> Self:
         self._thread.enter()

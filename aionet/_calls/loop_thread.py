@@ -13,7 +13,7 @@ import socket
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from aionet._calls.conversation import is_hosted_by_running_loop
@@ -109,13 +109,13 @@ class LoopThread:
     def __init__(
         self,
         block: contextlib.AbstractAsyncContextManager[Any],
-        address: str,
+        addresses: Sequence[str],
         owner: str,
         instead: str,
     ) -> None:
         self.lock = threading.Lock()
         self.is_open = False
-        self._block, self._address = block, address
+        self._block, self._addresses = block, list(addresses)
         self._owner, self._instead = owner, instead
         self._thread = threading.Thread(target=self._run, name=owner, daemon=True)
         self._entering, self._running = threading.Lock(), threading.Lock()
@@ -215,9 +215,9 @@ class LoopThread:
         return True
 
     def _check_caller(self) -> None:
-        if is_hosted_by_running_loop(self._address):
+        for address in filter(is_hosted_by_running_loop, self._addresses):
             raise RuntimeError(
-                f"this thread's event loop runs the server at {self._address}, which cannot answer "
+                f"this thread's event loop runs the server at {address}, which cannot answer "
                 f"while a {self._owner} blocks it. Use {self._instead} here, or move this code "
                 "to another thread, as with `await asyncio.to_thread(...)`."
             )

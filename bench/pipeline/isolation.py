@@ -45,7 +45,7 @@ def started_ray(store_bytes: int, cpus: int | None = None) -> Iterator[Any]:
         os.environ.update(
             HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"
         )
-        import ray  # type: ignore[import-not-found]
+        import ray
 
         ray.init(
             address="local",

@@ -64,6 +64,19 @@ def part_of(column: Any, rows: slice) -> Any:
     return joined(column[rows])
 
 
-def picked(column: Any, rows: list[int]) -> Any:
-    """Return these rows of one column, in a form that a buffer takes."""
+def picked(column: Any, rows: Any) -> Any:
+    """Return these rows of a column, or of a dict of columns."""
+    if isinstance(column, Mapping):
+        return {key: picked(each, rows) for key, each in column.items()}
+    if isinstance(column, Ragged):
+        values = np.concatenate([column.values[:0], *(column[row] for row in rows)])
+        return Ragged(values, offsets_of(column.lengths[rows]))
     return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
+
+
+def outline(column: Any) -> Any:
+    """Return what columns must have in common to be joined without a cast."""
+    if isinstance(column, Mapping):
+        return {key: outline(each) for key, each in column.items()}
+    column = column.values if isinstance(column, Ragged) else column
+    return "text" if isinstance(column, list) else (column.dtype, column.shape[1:])

@@ -7,6 +7,8 @@ Drawing without replacement and use counts are built on top of that, once, in th
 cimport numpy as cnp
 from libc.float cimport DBL_MAX
 
+from rbcore._primitives.slotset cimport size_of
+
 import numpy as np
 
 from rbcore._errors import require
@@ -35,6 +37,10 @@ cdef class Selector:
         self.drawable = SlotSet(capacity)
         self.arrays = [self.drawable.bit_array, self.drawable.count_array]
         self.priority_limit = self.mass_limit = DBL_MAX
+
+    def total(self):
+        """Return the sum that a row's chance is a share of."""
+        return float(size_of(self.drawable))
 
     cdef int keep_masses(self, cnp.ndarray array) except -1:
         self.mass_array, self.masses = array, <double*>cnp.PyArray_DATA(array)

@@ -55,6 +55,9 @@ cdef class PrioritizedSelector(Selector):
         if alpha > 0:
             self.priority_limit = min(pow(LARGEST_MASS, 1 / alpha), DBL_MAX)
 
+    def total(self):
+        return self.tree.levels[self.tree.top][0]
+
     cdef inline void set_leaf(self, int64_t slot, double priority) noexcept nogil:
         if priority != self.last_priority:
             self.last_priority = priority

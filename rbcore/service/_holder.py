@@ -11,6 +11,7 @@ from rbcore import Batch
 from rbcore.service._client.blocking import BlockingReplayClient
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
+from rbcore.service._client.shards.client import ShardedClient
 from rbcore.service._table.changes import Ids
 from rbcore.service._table.draws import Draw, TakeRequest, WindowDraw
 from rbcore.service._table.ids import FIRST_TAGGED, Tag
@@ -37,6 +38,10 @@ class Holder:
         self._table = () if table is None else (table,)
         self._tenure: object = None
 
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self._source, ShardedClient)
+
     async def describe(self) -> QueueFacts | None:
         """Return None if the table cannot lease rows. `check` counts from this moment."""
         source = self._source
@@ -47,7 +52,7 @@ class Holder:
             size = queue.size or source.buffer.capacity
             return QueueFacts(size, queue.lease, self._tenure is not None, **source._gate.facts())
         facts = (await self._run(source._describe, self._name)).get("queue")
-        self._tenure, journalled = source._session.tenure, source._session.has_journal
+        self._tenure, journalled = source._standing()
         if facts is None:
             return None
         more = facts.get("group_size"), facts.get("max_lag")
@@ -98,7 +103,7 @@ class Holder:
         if isinstance(source := self._source, Table):
             await source._change(None, source._access.release_all)
         else:
-            await self._run(source._call, "release_all", self._name, None)
+            await self._run(source._release_all, self._name)
 
     def check(self) -> None:
         """From any thread: raise `PeerLost` if the leases are known to have gone back."""
@@ -106,7 +111,7 @@ class Holder:
             if self._tenure is not None and source._contents.journal is not self._tenure:
                 raise aionet.PeerLost("the server that kept this table's journal has closed", "", 0)
         else:
-            source._session.check_tenure(self._tenure)
+            source._check_tenure(self._tenure)
 
     async def verify(self) -> None:
         """Like `check`, but ask the server first."""

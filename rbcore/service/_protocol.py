@@ -19,7 +19,17 @@ SERVICE = "replay/1"  # the handshake refuses any other version
 
 # Calls that may wait for ever have slots of their own, so that they never keep out the rest.
 WAITING_OPERATIONS = frozenset(
-    {"draw", "take", "reserve", "sample", "sample_windows", "sample_groups", "latest", "weights"}
+    {
+        "draw",
+        "take",
+        "reserve",
+        "await_offer",
+        "sample",
+        "sample_windows",
+        "sample_groups",
+        "latest",
+        "weights",
+    }
 )
 # Nobody waits for these, and each follows from a draw, so they have slots of their own too.
 FOLLOWING_OPERATIONS = frozenset({"settle", "recall", "refund"})

@@ -1,6 +1,6 @@
 """The replay client for code that has no event loop."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from ssl import SSLContext
 from types import TracebackType
 from typing import Any, Self
@@ -37,7 +37,7 @@ class BlockingReplayClient:
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         *,
         name: str | None = None,
         max_pending_rows: int = 8192,
@@ -66,9 +66,10 @@ class BlockingReplayClient:
             max_weight_bytes=max_weight_bytes,
         )
         self._writers = self._client._writers
-        self._subscriber = self._client._session.subscriber
+        self._subscriber = self._client._subscriber
+        addresses = [address] if isinstance(address, str) else address
         self._thread = LoopThread(
-            self._client, address, "BlockingReplayClient", "the Table or a ReplayClient"
+            self._client, addresses, "BlockingReplayClient", "the Table or a ReplayClient"
         )
         self._call = self._thread.call
 
@@ -273,7 +274,7 @@ class BlockingReplayClient:
         self, name: str, weights: Any, *, version: int | None = None, timeout: float | None = None
     ) -> int:
         """Make a copy of `weights` the newest version under `name`, and return its number."""
-        frozen = self._client._session.publisher.plan(weights).freeze()
+        frozen = self._client._publisher.plan(weights).freeze()
         return self._call(self._client.publish, name, frozen, version=version, timeout=timeout)
 
     def latest(

@@ -1,9 +1,10 @@
 """Writes to, samples from and exchanges weights with a replay server."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+import functools
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from ssl import SSLContext
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -66,7 +67,8 @@ class ReplayClient:
         aionet.Error: the call is a change, and the server's journal has failed.
 
     Args:
-        address: the server's `address`.
+        address: the server's `address`, or a list of those of up to 256 shards, which then act as
+            one server. docs/shards.md says how.
         name: what the server calls this client. No two live clients may share one, but a new one
             takes it over from one that has been disconnected for two seconds.
         max_pending_rows: how many rows may be unconfirmed for each table before writing waits.
@@ -80,9 +82,16 @@ class ReplayClient:
             shared_memory: as for `aionet.Sender`.
     """
 
+    def __new__(cls, address: object = "", *args: Any, **options: Any) -> Self:
+        if cls is ReplayClient and isinstance(address, list | tuple):
+            from rbcore.service._client.shards.client import ShardedClient
+
+            return cast(Self, object.__new__(ShardedClient))
+        return object.__new__(cls)
+
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         *,
         name: str | None = None,
         max_pending_rows: int = 8192,
@@ -108,9 +117,13 @@ class ReplayClient:
         max_pending_rows = check_count("max_pending_rows", max_pending_rows)
         prefetch = check_count("prefetch", prefetch, least=0)
         limits = Limits.of(max_weight_bytes, max_message_bytes)
-        self._session = ClientSession(address, settings, name, max_pending_rows, prefetch, limits)
+        self._session = ClientSession(
+            cast(str, address), settings, name, max_pending_rows, prefetch, limits
+        )
         self._max_message_bytes = settings.max_message_bytes
         self._entered = False
+        self._subscriber = self._session.subscriber
+        self._publisher: Any = self._session.publisher
         # Kept at hand for `add`.
         self._writers, self._pacer = self._session.writers, self._session.pacer
 
@@ -387,11 +400,7 @@ class ReplayClient:
             batch_size: the most rows in a batch, which must fit `max_message_bytes`.
             timeout: how many seconds to wait for each; None for no limit.
         """
-
-        async def read(ids: NDArray[np.int64]) -> Any:
-            args = (ids, self._max_message_bytes)
-            return await self._call("as_added", table, timeout, lambda _: (args, _NO_IDS))
-
+        read = functools.partial(self._as_added, table, timeout=timeout)
         batch_size = check_count("batch_size", batch_size)
         async for batch in scanned(await self.ids(table, timeout=timeout), batch_size, read):
             yield batch
@@ -510,7 +519,7 @@ class ReplayClient:
         """
         key = (check_name("the weights", name), bool(tensors) if into is None else None)
         await self._follow(key)
-        subscriber = self._session.subscriber
+        subscriber = self._subscriber
         if (news := subscriber.take(key)) is None or into is None:
             return news
         with subscriber.unread_on_failure(key, news):
@@ -521,8 +530,24 @@ class ReplayClient:
     ) -> tuple[int, Any]:
         key = (check_name("the weights", name), tensors)
         after = 0 if newer_than is None else check_count("newer_than", newer_than, least=0)
-        connection = await self._session.begin()
-        return await self._session.subscriber.fetch(connection, key, after, timeout)
+        return await self._fetch_weights(key, after, timeout)
+
+    async def _fetch_weights(self, key: Key, after: int, timeout: float | None) -> tuple[int, Any]:
+        return await self._subscriber.fetch(await self._session.begin(), key, after, timeout)
+
+    async def _as_added(self, table: str, ids: NDArray[np.int64], timeout: float | None) -> Any:
+        args = (ids, self._max_message_bytes)
+        return await self._call("as_added", table, timeout, lambda _: (args, _NO_IDS))
+
+    async def _release_all(self, table: str) -> None:
+        await self._call("release_all", table, None)
+
+    def _standing(self) -> tuple[object, bool]:
+        """Return what `_check_tenure` takes, and whether the server has a journal."""
+        return self._session.tenure, self._session.has_journal
+
+    def _check_tenure(self, tenure: object) -> None:
+        self._session.check_tenure(tenure)
 
     async def _follow(self, key: Key) -> None:
         session = self._session

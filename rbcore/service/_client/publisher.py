@@ -36,6 +36,7 @@ class Publisher:
         weights: Any,
         version: int | None,
         timeout: float | None,
+        kind: str = "new",
     ) -> int:
         """`weights` may be `Frozen` already."""
         version = check_version(version)
@@ -51,7 +52,7 @@ class Publisher:
         try:
             frozen = await on_thread(weights.freeze) if isinstance(weights, Plan) else weights
             after = self._newest[name].version if name in self._newest else 0
-            return await self._send(connection, wait, name, frozen, Claim(version, after))
+            return await self._send(connection, wait, name, frozen, Claim(version, after, kind))
         finally:
             await self._line.__aexit__()
 

@@ -37,6 +37,8 @@ class ClientSession:
     Attributes:
         tenure: rises with each server that does not know this client, and so has no leases of its.
         has_journal: whether the server has one.
+        shard: the server's number, if it is one of several. It then tells what it is, in `server`,
+            and what its `tables` are like.
     """
 
     def __init__(
@@ -56,6 +58,10 @@ class ClientSession:
         self.publisher = Publisher(weight_limits, loans)
         self.tenure = 0
         self.has_journal = False
+        self.shard: int | None = None
+        self.server: int | None = None
+        self.tables: dict[str, dict[str, Any]] = {}
+        self.prefetch, self.weight_limits = prefetch, weight_limits
         self._identity = 1 + secrets.randbits(52)  # JSON carries that exactly, in any language
         self._membership: int | None = None
         self.visit = Visit(address, settings, SERVICE, name, self._identity)
@@ -359,7 +365,9 @@ class ClientSession:
         """No change leaves before this is answered, so a journal never has one of a stranger's."""
         self._membership, self.has_journal = None, False
         if self.visit.conversation.channel.identity:
-            answer = await _ask(connection, listening, seconds, "join")
+            place = () if self.shard is None else (self.shard,)
+            answer = await _ask(connection, listening, seconds, "join", *place)
+            self.server, self.tables = answer.get("server"), answer.get("tables", {})
             self.has_journal = answer["journal"]
             self._membership = answer["membership"] if self.has_journal else None
             connection.has_pieces = answer.get("pieces", False)

@@ -45,7 +45,7 @@ class Subscriber:
 
     async def fetch(
         self,
-        connection: Connection,
+        connection: Any,
         key: Key,
         after: int,
         timeout: float | None,
@@ -63,7 +63,7 @@ class Subscriber:
         is_large = len(frozen.data) > PIECE_BYTES
         return frozen.version, await _run(lambda: thaw(frozen, tensors), is_large)
 
-    def follow(self, connection: Connection, key: Key, tasks: Tasks) -> None:
+    def follow(self, connection: Connection | None, key: Key, tasks: Tasks) -> None:
         """From now on, keep the newest version for `take`."""
         if key not in self.followed:
             self.followed.add(key)
@@ -105,7 +105,7 @@ class Subscriber:
         transfer.deadline = wait.deadline if times_transfer else None
         return await self._downloads[name].get(connection, with_grace(transfer), answer)
 
-    async def _keep_newest(self, connection: Connection, key: Key) -> None:
+    async def _keep_newest(self, connection: Connection | None, key: Key) -> None:
         version = 0
         patience: float | None = UNPUBLISHED_SECONDS
         while True:

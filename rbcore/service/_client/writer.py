@@ -119,11 +119,16 @@ class Writer:
         self._check_refusal()
         self._connection.caller.check()
 
-    async def extend(self, rows: Rows, timeout: float | None) -> None:
-        """Accept all of `rows` at once if they can ever fit, and otherwise chunk by chunk."""
+    async def extend(
+        self, rows: Rows, timeout: float | None, progress: list[int] | None = None
+    ) -> None:
+        """Accept all of `rows` at once if they can ever fit, and otherwise chunk by chunk.
+
+        `progress` holds how many of them have been accepted, by this writer or an earlier one.
+        """
         total = len(rows)
         piece = total if total <= self._piece_rows else self._chunk_rows
-        taken = 0
+        taken = 0 if progress is None else progress[0]
         wait = None
         while taken < total:
             stop = min(total, taken + piece)
@@ -133,6 +138,8 @@ class Writer:
             if is_held or (self._connection.pacer.due() and self.must_yield()):
                 wait = wait or Wait("", self._table, timeout)
                 wait.operation = f"writing to table {self._table!r} ({taken} of {total} rows taken)"
+                if progress is not None:
+                    progress[0] = taken
                 await self.wait_for_room(stop - taken, wait)
             while taken < stop:
                 end = min(stop, taken + self._chunk_rows - len(self.builder))

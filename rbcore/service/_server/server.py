@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from ssl import SSLContext
@@ -115,6 +116,7 @@ class ReplayServer:
             accepts=accept_weights,
             may_share=shared_memory and ssl is None,
         )
+        self._identity = secrets.randbits(62)  # which shows a client two names for one server
         self._members = Members(self._gates)
         interval = check_amount("snapshot_interval", snapshot_interval) or None
         _check_journal(journal, snapshot_dir, self._tables)
@@ -353,6 +355,7 @@ class ReplayServer:
             self._weights,
             self.status,
             self._settings,
+            self._identity,
         )
         self._sessions.add(session)
         if self._is_winding_down:

@@ -13,6 +13,7 @@ from aionet._internal import (
     Conversation,
     ProtocolError,
     Request,
+    check_count,
     get_logger,
     unshared,
 )
@@ -24,6 +25,7 @@ from rbcore.service._server.weight_port import WeightPort
 from rbcore.service._table.changes import NO_CALL
 from rbcore.service._table.draws import DRAWS
 from rbcore.service._table.gate import Gate
+from rbcore.service._table.ids import MOST_SHARDS
 from rbcore.service._weights.store import WeightStore
 
 _log = get_logger(__name__)
@@ -31,6 +33,7 @@ _log = get_logger(__name__)
 # Each is a method of `TablePort`, `Access`, `WeightPort` or `ServerSession`, and trusts no input.
 PORT_OPERATIONS = frozenset(
     {"open", "size", "get", "ids", "priorities", "as_added", "settle", "recall", "refund"}
+    | {"ticket", "offer", "await_offer"}
 )
 DRAW_OPERATIONS = frozenset({"draw", "take", "reserve"})
 CHANGE_OPERATIONS = frozenset(
@@ -39,7 +42,7 @@ CHANGE_OPERATIONS = frozenset(
 WEIGHT_OPERATIONS = frozenset(
     {"latest", "weights", "piece", "share", "drop", "draft", "upload", "publish"}
 )
-SESSION_OPERATIONS = frozenset({"join", "status", "explain"})
+SESSION_OPERATIONS = frozenset({"join", "status", "explain", "version"})
 
 # With a journal, these are answered only once all that came before is on disk. The first kind
 # promises just that. The second keeps its place behind the first, or tells of what is on its way.
@@ -59,6 +62,7 @@ class ServerSession:
         weights: WeightStore,
         server_status: Callable[[], dict[str, Any]],
         settings: ChannelSettings,
+        server: int,
     ) -> None:
         self.channel = conversation.channel
         self.member = member
@@ -69,6 +73,8 @@ class ServerSession:
         # with an identity also has calls that follow from its draws, made or still open.
         slots = (4 if member.identity > 0 else 2) * CALL_SLOTS + len(gates)
         self._answerer = Answerer(conversation, self._start, _describe, slots=slots, copy=False)
+        self._server = server
+        self._shard: int | None = None  # this server's number among the client's
         self._ports: dict[str, TablePort] = {}
         self._weight_port = WeightPort(weights, conversation)
         self._finished = self._is_closing = False
@@ -127,15 +133,25 @@ class ServerSession:
             ],
         }
 
-    async def join(self) -> dict[str, Any]:
+    async def join(self, shard: int | None = None) -> dict[str, Any]:
         """A client that finds the same `membership` as in its last session can go on from that."""
+        more = {}
+        if shard is not None:
+            self._shard = check_count("shard", shard, least=0, most=MOST_SHARDS - 1)
+            self._weight_port.renumbers = False
+            tables = {name: _likeness(gate) for name, gate in self._gates.items()}
+            more = {"server": self._server, "tables": tables}
         if self._journal is not None and self._journal.failure is not None:
             self.report_failure()
         return {
             "membership": self.member.owner,
             "journal": self._journal is not None,
             "pieces": True,
+            **more,
         }
+
+    async def version(self, name: str) -> int:
+        return self._weights.version(name)
 
     async def status(self) -> dict[str, Any]:
         await self._conversation.until_idle()
@@ -228,10 +244,29 @@ class ServerSession:
                 known = ", ".join(map(repr, self._gates)) or "no tables"
                 raise KeyError(f"there is no table {name!r:.100}. The server has {known}.")
             port = TablePort(
-                name, self._gates[name], self.member, self._conversation, self._settings
+                name,
+                self._gates[name],
+                self.member,
+                self._conversation,
+                self._settings,
+                self._shard,
             )
             self._ports[name], port.is_closing = port, self._is_closing
         return self._ports[name]
+
+
+def _likeness(gate: Gate) -> dict[str, Any]:
+    """What the tables of all shards must share. Their sizes and limits may differ."""
+    buffer, core = gate.contents.buffer, gate.contents.core
+    return {
+        "kind": core.description()["kind"],
+        **{name: value for name, value in core.settings().items() if name != "capacity"},
+        "schema": core.description()["schema"],
+        "sampler": repr(buffer.sampler),
+        "limiter": type(gate.limiter).__name__,
+        "at_random": core.draws_at_random,
+        "rollouts": bool(gate.facts()),
+    }
 
 
 def _answer(

@@ -29,6 +29,7 @@ from rbcore.service._table.access import Access, Use
 from rbcore.service._table.changes import Count, SetSchema, Settle
 from rbcore.service._table.draws import DRAWS, Draw, Drawn, GroupDraw, WindowDraw
 from rbcore.service._table.gate import Gate
+from rbcore.service._table.ids import ShardTag
 
 _MOST_UNSETTLED = 2 * CALL_SLOTS  # the table keeps their batches
 _MESSAGE_OVERHEAD = 1024
@@ -52,9 +53,11 @@ class TablePort:
         member: Join,
         conversation: Conversation,
         settings: ChannelSettings,
+        shard: int | None,
     ) -> None:
         self.name = name
-        self.access = Access(gate, member.identity, member.name, gate.tag, self)
+        tag = gate.tag if shard is None else ShardTag(shard, gate.tag, gate.contents)
+        self.access = Access(gate, member.identity, member.name, tag, self)
         self.open_draws = 0
         self.unsynced: dict[int, int] = {}
         self.is_closing = False
@@ -263,6 +266,29 @@ class TablePort:
     async def reserve(self, count: int, *, call: int) -> bool:
         await self.access.reserve(count, call=call)
         return True
+
+    async def ticket(self) -> int:
+        return next(self._gate.tickets)
+
+    async def offer(self, *request: Any) -> tuple[int, float]:
+        return await self.access.offer(self._offered(*request))
+
+    async def await_offer(self, *request: Any) -> bool:
+        self.open_draws += 1
+        try:
+            await self.access.await_offer(self._offered(*request))
+        finally:
+            self.open_draws -= 1
+        return True
+
+    def _offered(self, operation: str, options: tuple[Any, ...], count: int, least: int) -> Draw:
+        """Refuse it, if not even `least` could ever be drawn."""
+        make: Any = self._gate.as_take if operation == "take" else DRAWS[operation].of
+        if operation == "take":
+            self.access.check_queue("take")
+        self._gate.check_draw(make(least, *options))
+        draw: Draw = make(check_count("batch_size", count, most=MAX_BATCH_ROWS), *options)
+        return draw
 
     async def settle(self, draw_call: int, delivered: bool) -> None:
         """Out of turn, since it must not wait behind a draw that waits for it."""

@@ -43,6 +43,7 @@ class WeightPort:
 
     def __init__(self, store: WeightStore, conversation: Conversation) -> None:
         self.awaited: list[str] = []
+        self.renumbers = True  # A shard's versions must stay those of the others.
         self._store, self._conversation = store, conversation
         self._loans: dict[int, _Loan] = {}
         self._draft: _Draft | None = None
@@ -168,7 +169,7 @@ class WeightPort:
             raise ValueError(f"newer_than={newer_than} is no version. Pass one that latest gave.")
         self.awaited.append(name)
         try:
-            await self._store.wait(name, newer_than, bool(inherited), seen)
+            await self._store.wait(name, newer_than, bool(inherited), seen, self.renumbers)
         finally:
             self.awaited.remove(name)
         await self._conversation.until_idle()

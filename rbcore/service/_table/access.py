@@ -1,11 +1,14 @@
 """The one path from a caller to a table, for the server's own process and for clients alike."""
 
+import asyncio
+import bisect
 import enum
 import functools
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,7 +30,7 @@ from rbcore.service._table.changes import (
 )
 from rbcore.service._table.draws import Draw, Drawn, Scanned
 from rbcore.service._table.gate import Gate
-from rbcore.service._table.ids import Tag
+from rbcore.service._table.ids import ShardTag, Tag
 
 _T = TypeVar("_T")
 
@@ -67,7 +70,7 @@ class Access:
         gate: Gate,
         author: int,
         name: str,
-        tag: Tag | None = None,
+        tag: Tag | ShardTag | None = None,
         outlet: Outlet | None = None,
     ) -> None:
         self.gate, self.author, self.name = gate, author, name
@@ -134,12 +137,12 @@ class Access:
         await self.change(Clear, -1, call=call)
 
     async def ack(self, ids: Any, *, call: int = NO_CALL) -> None:
-        self._check_queue("ack")
+        self.check_queue("ack")
         rows = self._own_ids(ids)
         await self.change(lambda: Ack(rows), call=call)
 
     async def release(self, ids: Any, missing: Any = None, *, call: int = NO_CALL) -> None:
-        self._check_queue("release")
+        self.check_queue("release")
         change = self.gate.as_release(self._own_ids(ids), missing)
         await self.change(lambda: change, call=call)
 
@@ -148,7 +151,7 @@ class Access:
         await self.gate.reserve(count, self.author, call)
 
     async def release_all(self, *, call: int = NO_CALL) -> None:
-        self._check_queue("release")
+        self.check_queue("release")
         await self.change(lambda: Release(None), call=call)
 
     async def change(
@@ -199,7 +202,7 @@ class Access:
         """
         gate, outlet = self.gate, self._outlet
         if use is Use.TAKEN:
-            self._check_queue("take")
+            self.check_queue("take")
         gate.check_draw(draw)
         while not (self._is_next(draw) if self._is_ready_for(draw) else await self._in_turn(draw)):
             if not wait:
@@ -229,6 +232,27 @@ class Access:
         self.rows_sampled += len(ids)
         return drawn
 
+    async def offer(self, draw: Draw) -> tuple[int, float]:
+        """Return how much of a draw could be had now, and the total that weighs this shard."""
+
+        def is_too_many(count: int) -> bool:
+            return not self.gate.is_next(msgspec.structs.replace(draw, count=count))
+
+        most = draw.count
+        if not await self._in_turn(draw):
+            most = bisect.bisect_left(range(1, draw.count), True, key=is_too_many)
+        return most, self._core.total
+
+    async def await_offer(self, draw: Draw) -> None:
+        """Return once the draw could be had, and draw nothing."""
+        try:
+            self.gate.check_draw(draw)
+        except ValueError:
+            await asyncio.Event().wait()  # Another shard has to make up for this one.
+        if not await self._in_turn(draw):
+            await self.gate.until_next(draw, self.name)
+            self.gate.settle()
+
     def check_journal(self) -> None:
         if self._contents.journal is not None:
             self._contents.journal.check()
@@ -236,8 +260,9 @@ class Access:
     def shows_unsynced(self, ids: Ids) -> bool:
         """Whether a crash could take back any of these rows."""
         first = self._contents.first_unsynced_id()
-        offset = 0 if self._tag is None else self._tag.offset
-        return first is not None and int(ids.max(initial=-1)) >= first + offset
+        if first is None:
+            return False
+        return int((ids if self._tag is None else self._tag.remove(ids)).max(initial=-1)) >= first
 
     def _is_ready_for(self, draw: Draw) -> bool:
         """Whether `_in_turn` would have no need to wait, for the commonest kind of draw."""
@@ -263,7 +288,7 @@ class Access:
             return True
         return gate.stalled and any(feed.author == self.author for feed in gate.feeds)
 
-    def _check_queue(self, operation: str) -> None:
+    def check_queue(self, operation: str) -> None:
         if self.gate.queue is None:
             raise ValueError(
                 f"{operation} needs a table whose limiter is a Queue, but this one has "

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Collection
@@ -100,6 +101,7 @@ class Gate:
         self.paused = self.stalled = False
         self.changed = Signal()
         self.version_of: Callable[[str], int] = lambda name: 0
+        self.tickets = itertools.count()  # which spread the writers of several shards
         self._has_new_ids = False
         self._lack: Exception | None = None
         contents.core.keeps_rows = self.queue is not None

@@ -12,6 +12,8 @@ from rbcore.service._table.contents import Contents
 _FIRST_SERVED = 1 << 60  # the clock has passed this, so no server hands out a lower id
 FIRST_TAGGED = 1 << 62  # no buffer's own id reaches this
 _GONE = -2
+SHARD_SHIFT, MOST_SHARDS = 55, 256
+_LOW_BITS = (1 << SHARD_SHIFT) - 1
 
 # Code in the server's own process sees ids before they are on disk, though never this many.
 AFTER_A_CRASH = JumpIds(1 << 30)
@@ -44,3 +46,26 @@ class Tag(NamedTuple):
         """Return the buffer's ids. Its own pass too, if no earlier server can have used them."""
         own = np.where(ids < self.first_new, ids, _GONE)
         return np.where(ids >= FIRST_TAGGED, ids - np.int64(self.offset), own)
+
+
+class ShardTag(NamedTuple):
+    """Gives a client of several servers ids that have this one's number in their top bits.
+
+    Below that are the low bits of the served id. Held rows span far less than those can count, so
+    the next id tells the rest.
+    """
+
+    number: int
+    served: Tag | None
+    contents: Contents
+
+    def apply(self, ids: Ids) -> Ids:
+        served = ids if self.served is None else self.served.apply(ids)
+        return np.where(ids < 0, ids, served & _LOW_BITS | self.number << SHARD_SHIFT)
+
+    def remove(self, ids: Ids) -> Ids:
+        next_id = self.contents.core.next_id
+        offset = 0 if self.served is None else self.served.offset
+        own = next_id - (((next_id + offset) & _LOW_BITS) - (ids & _LOW_BITS) & _LOW_BITS)
+        is_own = (ids >> SHARD_SHIFT == self.number) & (own >= 0)
+        return np.where(is_own, own, np.where(ids == -1, -1, _GONE))

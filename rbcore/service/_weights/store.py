@@ -144,13 +144,17 @@ class WeightStore:
     def newest(self, name: str) -> Frozen:
         return self._newest[name]
 
-    async def wait(self, name: str, newer_than: int, inherited: bool, seen: int = 0) -> None:
+    async def wait(
+        self, name: str, newer_than: int, inherited: bool, seen: int = 0, renumbers: bool = True
+    ) -> None:
         """Wait for a later version. Cancelling it changes nothing.
 
         Any weights here are newer than a version that is `inherited` from an earlier server,
-        except that very version, which has the token `seen`.
+        except that very version, which has the token `seen`. That takes `renumbers`.
         """
-        inherited = inherited or (self._restored and newer_than > self.version(name))
+        inherited = renumbers and (
+            inherited or (self._restored and newer_than > self.version(name))
+        )
 
         def is_news(frozen: Frozen) -> bool:
             is_same = (frozen.token, frozen.version) == (seen, newer_than)

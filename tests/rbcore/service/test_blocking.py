@@ -25,7 +25,7 @@ class Host:
 
     def __init__(self, table, **options):
         self.server = ReplayServer(LOOPBACK, {"t": table}, **options)
-        self.thread = LoopThread(self.server, LOOPBACK, "Host", "a ReplayServer")
+        self.thread = LoopThread(self.server, [LOOPBACK], "Host", "a ReplayServer")
 
     def __enter__(self):
         self.thread.enter()

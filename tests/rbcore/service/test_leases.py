@@ -226,7 +226,7 @@ def test_ctrl_c_at_any_moment_of_a_blocking_draw_loses_no_row(kind, request):
         table = table_of(rows, sampler=rbcore.Fifo(), max_uses=1)
     table.buffer.extend(numbers(0, rows))
     server = ReplayServer(LOOPBACK, {"t": table})
-    host = LoopThread(server, LOOPBACK, "Host", "a ReplayServer")
+    host = LoopThread(server, [LOOPBACK], "Host", "a ReplayServer")
     host.enter()
     request.addfinalizer(functools.partial(host.leave, None))
     # Not SIGALRM, which pytest-timeout has.

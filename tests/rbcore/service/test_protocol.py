@@ -135,7 +135,16 @@ async def test_the_recording_has_every_operation_and_the_manual_describes_each()
     later = {"join", "draw", "take", "ack", "release", "release_all", "settle", "recall", "refund"}
     served |= WEIGHT_OPERATIONS
     later |= {"weights", "piece", "share", "drop", "draft", "upload", "publish"}
-    later |= {"ids", "priorities", "as_added", "reserve"}
+    later |= {
+        "ids",
+        "priorities",
+        "as_added",
+        "reserve",
+        "ticket",
+        "offer",
+        "await_offer",
+        "version",
+    }
     assert served - calls == later
     page = (ROOT / "docs/service-protocol.md").read_text()
     assert served <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))

@@ -87,6 +87,8 @@ class ReplayLoader:
             raise SetupError(f"table= is for a client, and the source is a {kind}. Leave it out.")
         if not isinstance(ack, str) or ack not in ("step", "checkpoint"):
             raise SetupError(f'ack must be "step" or "checkpoint", not {ack!r}.')
+        if ack == "checkpoint" and isinstance(source, _SERVED) and Holder(source, table).is_sharded:
+            raise SetupError('ack="checkpoint" is not sharded. Give the client one address.')
         if ack == "checkpoint" and not isinstance(source, _SERVED):
             raise SetupError(
                 f'ack="checkpoint" needs a Table or a client, and the source is a {kind}.'
