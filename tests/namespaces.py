@@ -1,11 +1,13 @@
 """Two network namespaces joined by a cable that a test can cut, and processes to run in them."""
 
 import asyncio
+import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,6 +94,19 @@ def two_hosts():
         network = Network(server, client)
         network.heal()
         yield network
+
+
+@contextmanager
+def lone_host():
+    """Yield a `Host` that has only `lo`. Leaving kills whatever still runs there."""
+    with _namespace() as name:
+        _ip("-n", name, "link", "set", "dev", "lo", "up")
+        try:
+            yield Host(name, "127.0.0.1", "00:00:00:00:00:00")
+        finally:
+            for pid in _ip("netns", "pids", name).split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
 
 
 @contextmanager
