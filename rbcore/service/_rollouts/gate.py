@@ -271,7 +271,8 @@ class RolloutGate(Gate):
         before = len(groups.of) + reserved + min(self._rows_spent(), rules.rows_per_version)
         if before + count <= (rules.max_lag + 1) * rules.rows_per_version:
             return True
-        return self._rows_awaited(unmet=True) > reserved + groups.rows_in_full
+        begun = self._reservations.begun(rules.group_size) if groups.open else 0
+        return self._rows_awaited(unmet=True) > reserved + begun + groups.rows_in_full
 
     def _rows_spent(self) -> int:
         return self._spent[1] if self._spent[0] == self.newest() else 0

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 class _Reservation:
     call: int
     rows: int
+    used: int = 0
     since: float = field(default_factory=time.monotonic)
 
 
@@ -22,6 +23,10 @@ class Reservations:
     def oldest(self) -> float | None:
         return min((own[0].since for own in self.by_author.values()), default=None)
 
+    def begun(self, group_size: int) -> int:
+        """How many rows have come of groups whose other rows are still reserved."""
+        return sum(own[0].used % group_size for own in self.by_author.values())
+
     def add(self, author: int, call: int, rows: int) -> None:
         self.by_author.setdefault(author, deque()).append(_Reservation(call, rows))
         self.rows += rows
@@ -30,6 +35,7 @@ class Reservations:
         while rows and (own := self.by_author.get(author)):
             used = min(rows, own[0].rows)
             rows, self.rows, own[0].rows = rows - used, self.rows - used, own[0].rows - used
+            own[0].used += used
             if not own[0].rows:
                 self._end(author, own[0])
 

@@ -211,6 +211,16 @@ async def test_reservations_follow_the_versions_the_learner_and_the_clients():
         await cancel(hungry)
 
 
+async def test_a_group_that_comes_row_by_row_lets_no_more_be_reserved():
+    table = queue(max_lag=0, rows_per_version=2)
+    hungry = asyncio.create_task(table.take(2))
+    await table.reserve(2)
+    await table.extend(rows(1))
+    with pytest.raises(TimeoutError):
+        await table.reserve(2, timeout=0.02)
+    await cancel(hungry)
+
+
 async def test_a_reservation_lapses():
     table = queue(max_lag=0, rows_per_version=2, expire=0.02)
     await table.reserve(2)

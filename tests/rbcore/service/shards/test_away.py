@@ -10,7 +10,6 @@ from tests.rbcore.service.rig import all_rows, numbers, table_of
 from tests.rbcore.service.shards.rig import (
     addresses_of,
     reconnect,
-    servers_of,
     sites_of,
     until_present,
 )
@@ -56,7 +55,7 @@ async def test_after_peer_timeout_a_writer_moves_and_is_told_once(tmp_path):
     ):
         await client.extend("t", numbers(0, 3))
         await client.flush()
-        home, other = sites
+        home = sites[0]
         await home.cut()
         await client.extend("t", numbers(3, 7))
         with pytest.raises(ServerRestarted) as raised:
@@ -115,19 +114,20 @@ async def test_a_reader_of_weights_turns_to_another_shard(tmp_path):
         assert (await waiting)[0] == 2
 
 
-async def test_writers_learn_that_the_shards_have_finished():
+async def test_writers_learn_that_the_shards_have_finished(tmp_path):
     async def write(addresses):
         async with ReplayClient(addresses) as client:
             while True:
                 await client.add("t", {"n": 1})
                 await asyncio.sleep(0.001)
 
-    tables = [table_of(), table_of()]
-    async with servers_of(tables) as addresses:
-        writing = asyncio.create_task(write(addresses))
-        await until(lambda: tables[0].rows_inserted)
-    with pytest.raises(ServerFinished):
-        await writing
+    async with sites_of(tmp_path, 2, table_of) as sites:
+        writing = asyncio.create_task(write(addresses_of(sites)))
+        await until(lambda: sites[0].table.rows_inserted)
+        for site in sites:
+            await site.server.finish()
+        with pytest.raises(ServerFinished):
+            await writing
 
 
 @pytest.mark.parametrize("how", ["kill", "freeze"])

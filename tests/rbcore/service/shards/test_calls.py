@@ -132,7 +132,7 @@ async def test_the_blocking_client_and_a_recorder_take_a_list():
     def work(addresses):
         with BlockingReplayClient(addresses) as client:
             envs = gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync")
-            recorder = rbcore.VectorRecorder(envs, client, table="t")
+            recorder = rbcore.VectorRecorder(client, envs, table="t")
             recorder.reset(seed=0)
             for _ in range(5):
                 recorder.step(np.zeros(2, np.int64))
@@ -191,13 +191,11 @@ async def test_a_loader_leases_from_queues_and_gives_back_what_it_does_not_use()
     [
         (lambda: table_of(sampler=rbcore.Prioritized()), "sampler"),
         (lambda: Table(rbcore.TransitionBuffer(10)), "kind"),
-        (lambda: table_of(schema={"n": rbcore.Field((), "float32")}), "schema.*float32"),
+        (lambda: table_of(schema={"n": "float32"}), "schema.*float32"),
     ],
 )
 async def test_shards_whose_tables_differ_are_refused_with_the_difference(other, difference):
-    async with servers_of(
-        [table_of(schema={"n": rbcore.Field((), "int64")}), other()]
-    ) as addresses:
+    async with servers_of([table_of(schema={"n": "int64"}), other()]) as addresses:
         with pytest.raises(ValueError, match=f"differ: the {difference}"):
             await ReplayClient(addresses).__aenter__()
 
@@ -210,7 +208,7 @@ async def test_one_server_under_two_spellings_is_refused():
 
 
 async def test_a_queue_of_rollouts_is_not_sharded():
-    async with servers_of([RolloutQueue(64, group_by="prompt", group_size=2)]) as addresses:
+    async with servers_of([RolloutQueue(64, schema={"n": "int64"})]) as addresses:
         with pytest.raises(ValueError, match="not sharded"):
             await ReplayClient(addresses).__aenter__()
 

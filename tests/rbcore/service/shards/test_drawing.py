@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
@@ -87,11 +88,12 @@ async def test_limiters_count_for_each_shard_and_lose_nothing_to_prefetching():
     await alone.extend(numbers(0, 10))
 
     async def allowed(sample):
-        for count in range(1000):
-            try:
+        count = 0
+        with contextlib.suppress(TimeoutError):
+            while True:
                 await sample(1, timeout=0)
-            except TimeoutError:
-                return count
+                count += 1
+        return count
 
     async with sharded(tables) as client:
         drawn = sum([len((await client.sample("t", 8)).ids) for _ in range(4)])
@@ -185,7 +187,7 @@ async def test_transitions_and_rows_of_any_length_are_joined():
     np.testing.assert_array_equal(batch["next_obs"], batch["obs"] + 1)
     assert set(batch["obs"][:, 0] // 100) == {0, 1}
 
-    schema = {"n": rbcore.Field((), "int64"), "ids": rbcore.Field((None,), "int32"), "say": str}
+    schema = {"n": "int64", "ids": ("int32", (None,)), "say": str}
     tables = [table_of(schema=schema) for _ in range(2)]
     for n in range(10):
         tables[n % 2].buffer.add({"n": n, "ids": np.full(n, n, np.int32), "say": "é" * n})
