@@ -82,13 +82,6 @@ class ReplayClient:
             shared_memory: as for `aionet.Sender`.
     """
 
-    def __new__(cls, address: object = "", *args: Any, **options: Any) -> Self:
-        if cls is ReplayClient and isinstance(address, list | tuple):
-            from rbcore.service._client.shards.client import ShardedClient
-
-            return cast(Self, object.__new__(ShardedClient))
-        return object.__new__(cls)
-
     def __init__(
         self,
         address: str | Sequence[str],
@@ -126,6 +119,14 @@ class ReplayClient:
         self._publisher: Any = self._session.publisher
         # Kept at hand for `add`.
         self._writers, self._pacer = self._session.writers, self._session.pacer
+
+    @functools.wraps(__init__, assigned=())  # so that help() shows the true arguments
+    def __new__(cls, address: object = "", *args: Any, **options: Any) -> Self:
+        if cls is ReplayClient and isinstance(address, list | tuple):
+            from rbcore.service._client.shards.client import ShardedClient
+
+            return cast(Self, object.__new__(ShardedClient))
+        return object.__new__(cls)
 
     async def __aenter__(self) -> Self:
         if self._entered:
