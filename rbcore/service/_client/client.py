@@ -120,7 +120,6 @@ class ReplayClient:
         # Kept at hand for `add`.
         self._writers, self._pacer = self._session.writers, self._session.pacer
 
-    @functools.wraps(__init__, assigned=())  # so that help() shows the true arguments
     def __new__(cls, address: object = "", *args: Any, **options: Any) -> Self:
         if cls is ReplayClient and isinstance(address, list | tuple):
             from rbcore.service._client.shards.client import ShardedClient
@@ -595,3 +594,7 @@ class ReplayClient:
         await writer.wait_for_room(1, wait)
         writer.mark = 0  # time has passed, so this row may complete a chunk that is due
         return writer
+
+
+# help() would otherwise show the arguments of `__new__`.
+functools.update_wrapper(ReplayClient.__new__, ReplayClient.__init__, assigned=())
