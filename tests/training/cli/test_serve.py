@@ -23,7 +23,7 @@ from tests.training.cli.command import (
     started,
 )
 from tests.waiting import PATIENCE, wait_until
-from training._cli.status import _lines as status_lines
+from training._cli.status_text import lines as status_lines
 
 ADDRESS = 'address = "tcp://127.0.0.1:0"\n'
 TABLE = "[tables.replay]\ncapacity = 100\n"
@@ -159,11 +159,11 @@ async def test_status_shows_a_failed_journal_and_does_without_an_older_servers_k
         report = server.status()
     report["journal"] = {"bytes": 0, "sync_seconds": None, "error": "disk full"}
     report["tables"]["t"]["rows_taken"] = {str(number): 1 for number in range(1000)}
-    text = "\n".join(status_lines(report))
+    text = "\n".join(status_lines([report["address"]], report))
     assert "FAILED: disk full" in text
     assert "992 by others" in text
     del report["journal"], report["tables"]["t"]["rows_taken"], report["tables"]["t"]["rows_acked"]
-    assert not re.search("Journal|taken", "\n".join(status_lines(report)))
+    assert not re.search("Journal|taken", "\n".join(status_lines([report["address"]], report)))
 
 
 def test_a_last_snapshot_that_fails_fails_the_command(tmp_path):
