@@ -71,7 +71,7 @@ async def test_the_recipes_actors_store_each_step_once_with_its_own_successors(m
     async with ReplayServer("tcp://127.0.0.1:0", {"replay": table}) as server:
         run = RecipeRun("cartpole", settings, folder=None, resume=False, progress=None)
         job = Job(load_recipe("cartpole"), settings)
-        async with local_actors(run, job, server.address) as actors:
+        async with local_actors(run, job, server.address, needs_all=False) as actors:
             await actors.supervise(draw_until_both_have_written_plenty())
 
     rows = in_order_added(buffer)

@@ -52,7 +52,7 @@ class Pass:
         self._supply = run.supplies[cursor.name]
         self._unsaved_groups = 0
         self._has_updated = False
-        self._meets_after_step = True
+        self._meets_after_step: bool | None = None  # until the ranks have agreed
 
     def run(self) -> StepVote:
         """Step until all ranks have run out, or one ends the pass. Return the last vote."""
@@ -227,6 +227,8 @@ class Pass:
         if run.has_folder and not self._has_updated:
             self._has_updated = True
             run.plan.state.check_after_first_update()
+        if self._meets_after_step is None:
+            self._meets_after_step = run.ranks.any(self._supply.bounds_lag)
         if run.plan.after_step:
             batch, outputs = (None, {}) if last is None else (last.batch, last.outputs)
             event = StepEvent(
@@ -242,7 +244,7 @@ class Pass:
             for callback in run.plan.after_step:
                 run.resolve(callback(event))
         if self._meets_after_step:  # No rank may take a batch while another still publishes.
-            self._meets_after_step = run.ranks.any(self._supply.bounds_lag)
+            run.ranks.any(True)
 
     def _check_may_be_empty(self) -> None:
         run, cursor = self._run, self._cursor

@@ -27,7 +27,7 @@ def test_set_wins_over_the_file_which_wins_over_the_defaults(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_stored_settings_of_the_first_release_keep_their_values(recipe):
+def test_the_stored_settings_of_each_recipe_keep_their_values(recipe):
     path = ROOT / "tests" / "fixtures" / "settings-v1" / f"{recipe}.toml"
     stored, choice = tomllib.loads(path.read_text()), choose(str(path), [])
     read = {"recipe": choice.name, **as_mapping(choice.settings)}

@@ -53,14 +53,15 @@ for index in range(4):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def only_test_credentials():
+def only_test_credentials(tmp_path_factory):
+    absent = str(tmp_path_factory.mktemp("aws") / "absent")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith("AWS_") or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("AWS_CONFIG_FILE", absent)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", absent)
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         yield
 
