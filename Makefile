@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := AIONET_COMPILE=0 $(BIN)/pip install --quiet --no-compile -c constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 CYTHON_SOURCES := $(sort $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd'))
 
-.PHONY: build dev demo test test-sockets test-checked test-installs test-released lint bench bench-released interop
+.PHONY: build dev demo test test-long test-sockets test-checked test-installs test-released lint bench bench-released interop
 
 # pip does not byte-compile, so Python must be free to keep the bytecode of what it imports.
-build dev demo test-released: export PYTHONDONTWRITEBYTECODE =
+build dev demo test test-long test-released: export PYTHONDONTWRITEBYTECODE =
 
 # pip installs while the compiler runs. `dev` adds what the tests, linters and benchmarks need.
 build:
@@ -19,12 +20,16 @@ demo: build
 	$(BIN)/aionet train cartpole
 
 test: dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not long'
+
+# The tests that are too slow for every change, and the soaks at their full length.
+test-long: dev
+	$(PYTEST) -m long
+	for soak in ledger rollouts shards; do $(BIN)/python -m tests.soak.$$soak || exit; done
 
 # Peers on one host share memory, so `make test` sends few large arrays through a socket.
 test-sockets: dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-shared-memory \
-		tests/aionet tests/rbcore/service
+	$(PYTEST) --no-shared-memory tests/aionet tests/rbcore/service
 
 # The buffers' tests, on a copy that is compiled with bounds checks and AddressSanitizer.
 CHECKED_TESTS ?= tests/rbcore --ignore tests/rbcore/service

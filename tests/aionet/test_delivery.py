@@ -26,7 +26,8 @@ def numbered(number):
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
-async def test_random_cuts_lose_double_reorder_and_change_nothing(secure, tls):
+@pytest.mark.parametrize("cuts", [40, pytest.param(CUTS, marks=pytest.mark.long)])
+async def test_random_cuts_lose_double_reorder_and_change_nothing(secure, tls, cuts):
     async def send(proxy):
         async with aionet.Sender(
             proxy.address, name="a", queue_bytes=200_000, ssl=tls.client if secure else None
@@ -40,7 +41,7 @@ async def test_random_cuts_lose_double_reorder_and_change_nothing(secure, tls):
     async with (
         aionet.Receiver(LOOPBACK, senders=1, ssl=tls.server if secure else None) as receiver,
         CuttingProxy(
-            receiver.address, cuts=CUTS, max_bytes=(120_000, 2500 if secure else 300)
+            receiver.address, cuts=cuts, max_bytes=(120_000, 2500 if secure else 300)
         ) as proxy,
     ):
         sending, count = asyncio.create_task(send(proxy)), 0
@@ -49,8 +50,8 @@ async def test_random_cuts_lose_double_reorder_and_change_nothing(secure, tls):
             count += 1
         sent, stats = await sending
     assert count == sent
-    assert min(proxy.cuts) > CUTS / 4
-    assert stats.reconnects > CUTS / 4
+    assert min(proxy.cuts) > cuts / 4
+    assert stats.reconnects > cuts / 4
 
 
 async def test_a_cut_at_any_point_of_a_short_stream_still_ends_cleanly():

@@ -133,6 +133,7 @@ async def test_memory_stays_within_the_documented_bounds_while_nobody_reads(mess
     assert peak < (2 * limit + (1 << 19)) + (limit + (1 << 19))
 
 
+@pytest.mark.long
 async def test_a_thousand_open_and_close_cycles_leak_nothing():
     def census():
         gc.collect()

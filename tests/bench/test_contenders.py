@@ -47,6 +47,7 @@ def run_briefly(contender):
     ],
     ids=lambda contender: contender.name,
 )
+@pytest.mark.long
 def test_contender_that_needs_no_peer_runs_intact(contender):
     outcome = run_briefly(contender)
     assert outcome.status == "ok", f"{outcome.failure}\n{outcome.log}"

@@ -28,6 +28,7 @@ RATES = [
         pytest.param(journal.restart(10_000, saved=True), id="restart from a snapshot"),
     ],
 )
+@pytest.mark.long
 def test_contender_runs_intact(contender):
     outcome = run_briefly(contender)
     if outcome.status == "not measured":

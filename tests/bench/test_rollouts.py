@@ -10,6 +10,7 @@ from tests.bench.test_contenders import run_briefly
 
 
 @pytest.mark.parametrize("contender", [rollouts.OURS, rollouts.JOURNALLED], ids=lambda c: c.name)
+@pytest.mark.long
 def test_contender_runs_intact(contender):
     outcome = run_briefly(contender)
     assert outcome.status == "ok", f"{outcome.failure}\n{outcome.log}"

@@ -18,6 +18,7 @@ SIZE = 1 << 20
     ],
     ids=lambda contender: contender.name,
 )
+@pytest.mark.long
 def test_contender_runs_intact(contender):
     outcome = run_briefly(contender)
     assert outcome.status == "ok", f"{outcome.failure}\n{outcome.log}"

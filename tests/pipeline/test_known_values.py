@@ -37,5 +37,6 @@ def test_the_pipeline_learns_the_values_of_a_chain_that_terminates_and_truncates
 @pytest.mark.parametrize(
     "bug", ["next_obs off by one", "truncation as termination", "streams mixed"]
 )
+@pytest.mark.long
 def test_a_planted_bug_fails_that_check_by_far(tmp_path, bug):
     assert largest_error(tmp_path, "tests.pipeline.planted", PLANTED_BUG=bug) > 10 * TOLERANCE

@@ -57,6 +57,7 @@ def on_both(network, folder, *arguments):
     )
 
 
+@pytest.mark.long
 async def test_two_hosts_solve_cartpole_together_and_resume_with_no_shared_files(network, tmp_path):
     first, second = await on_both(network, tmp_path, *sets(actors=1))
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr

@@ -135,6 +135,7 @@ def is_within_an_epoch(checkpoint):
     return checkpoint.exists() and torch.load(checkpoint)["format"] == 2
 
 
+@pytest.mark.long
 def test_after_sigterm_the_same_command_ends_like_an_unbroken_run(inputs, unbroken, tmp_path):
     with start(inputs, tmp_path) as process:
         while process.poll() is None and not is_within_an_epoch(tmp_path / "checkpoint_last.pth"):

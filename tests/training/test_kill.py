@@ -43,6 +43,7 @@ def preempted(tmp_path_factory):
 
 @pytest.mark.timeout(600)  # Whichever comes first waits for all the runs.
 @pytest.mark.parametrize("kind", preempted_runs.LOADERS)
+@pytest.mark.long
 def test_twenty_suspends_and_kills_within_epochs_change_no_bit(preempted, kind):
     broken, unbroken = preempted / kind / "broken", preempted / kind / "unbroken"
     formats = (preempted / kind / "formats").read_text().split()

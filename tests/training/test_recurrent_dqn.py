@@ -19,5 +19,6 @@ def test_the_example_takes_the_right_door(main, seed):
     assert main(seed, memory=True) >= 0.95
 
 
+@pytest.mark.long
 def test_the_same_agent_without_memory_only_guesses(main):
     assert main(0, memory=False) < 0.6

@@ -91,6 +91,7 @@ async def test_it_learns_from_http_and_tcp_rows_while_serving_and_then_stops_cle
         pytest.param(b"[" * 100_000, 400, "as JSON", id="deep"),
     ],
 )
+@pytest.mark.long
 async def test_a_bad_row_is_refused_with_its_cause(idle_url, body, code, cause):
     async with aiohttp.ClientSession(idle_url) as http:
         async with http.post("/rows", data=body) as response:

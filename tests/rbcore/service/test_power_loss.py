@@ -216,5 +216,6 @@ async def test_a_restart_after_a_power_cut_holds_all_that_was_confirmed(
 
 
 @pytest.mark.parametrize("skipped", SYNCS)
+@pytest.mark.long
 async def test_no_sync_can_be_left_out(tmp_path, monkeypatch, skipped):
     assert await first_fault(tmp_path, monkeypatch, {skipped}) is not None

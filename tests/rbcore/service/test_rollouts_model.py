@@ -179,7 +179,9 @@ class Trial:
         assert status["rows_inserted"] == counted == self.count - len(model.waiting)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.long) for n in range(3, 12))]
+)
 async def test_the_queue_follows_its_model(tmp_path, seed):
     dice = random.Random(seed)
     size, group_size, max_lag = dice.choice([4, 7, 12]), 1 + seed % 3, dice.randint(0, 2)

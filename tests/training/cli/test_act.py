@@ -34,6 +34,7 @@ from training._recipes.recipe import RecipeRun, Security
 TOKEN = "correct-horse-battery"
 
 
+@pytest.mark.long
 def test_a_guest_alone_feeds_a_run_follows_it_through_a_resume_and_ends_with_it(tmp_path):
     address = "unix://socket"
     train = [*ENDLESS, *sets(actors=0, address=address)]
@@ -54,6 +55,7 @@ def test_a_guest_alone_feeds_a_run_follows_it_through_a_resume_and_ends_with_it(
     assert "Missed the goal" in resumed.stderr
 
 
+@pytest.mark.long
 def test_a_token_and_tls_guard_a_run_and_stay_out_of_its_files_and_arguments(tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -94,6 +96,7 @@ def test_the_invitation_to_a_run_on_every_interface_leaves_the_host_to_fill_in(c
     assert caplog.messages == ["Actors join with: aionet act tcp://HOST:7000 --token-file FILE"]
 
 
+@pytest.mark.long
 def test_a_run_with_no_actors_says_that_it_waits_for_one(tmp_path):
     with started(*ENDLESS, *sets(actors=0), cwd=tmp_path) as run:
         address = line_with("join with", run).split()[-1]

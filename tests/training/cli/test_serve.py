@@ -84,6 +84,7 @@ def test_under_nohup_a_server_outlives_its_terminal(tmp_path):
         assert process.wait(PATIENCE) == 143
 
 
+@pytest.mark.long
 def test_clients_are_refused_before_snapshots_run_out_of_descriptors(tmp_path):
     settings = SAVED + "snapshot_interval = 0.05\n" + TABLE
     with (

@@ -92,6 +92,7 @@ def test_resuming_a_solved_run_trains_no_further(solved):
     assert result_line(again.stdout)["eval_return"] == result_line(first.stdout)["eval_return"]
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_a_checkpoint_that_resumes_until_the_budget_is_spent(tmp_path):
     run_dir = tmp_path / "run"
     with started(*ENDLESS, cwd=tmp_path) as process:
@@ -125,6 +126,7 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes_until_the_budget_is_spent(tmp_p
     assert best["epoch"] == returns.index(max(returns)) + 1
 
 
+@pytest.mark.long
 def test_progress_shows_within_a_long_epoch(tmp_path):
     endless = sets(updates_per_epoch=10**9, max_env_steps=10**9)
     with started(*ENDLESS, *endless, cwd=tmp_path) as run:
@@ -147,6 +149,7 @@ def test_sigterm_suspends_within_an_epoch_and_the_run_resumes(tmp_path):
     assert epochs_in(tmp_path / "run") == 1
 
 
+@pytest.mark.long
 def test_a_killed_run_leaves_a_buffer_and_damage_to_it_is_reported(tmp_path):
     snapshot = tmp_path / "run" / "replay.snapshot"
     with started(*ENDLESS, *sets(snapshot_interval=0.05), cwd=tmp_path):
@@ -209,6 +212,7 @@ def test_a_killed_actor_is_replaced_until_none_has_a_restart_left(tmp_path):
         assert "Traceback" not in process.stderr.read()
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_the_buffer_and_ends_a_learner_that_is_stuck_in_an_evaluation(tmp_path):
     with started(*ENDLESS, *STUCK, cwd=tmp_path, STUCK_IN="learner") as process:
         wait_until((tmp_path / f"stuck-{process.pid}").exists)

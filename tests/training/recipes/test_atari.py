@@ -156,6 +156,7 @@ def test_an_environment_that_is_no_game_is_refused(env, cause):
 
 
 @pytest.mark.parametrize("module", ["ale_py", "cv2"])
+@pytest.mark.long
 def test_a_missing_extra_gives_the_install_command_in_one_line(tmp_path, module):
     (tmp_path / f"{module}.py").write_text(f"raise ModuleNotFoundError('No module {module}')")
     result = aionet("train", "atari", cwd=tmp_path, PYTHONPATH=str(tmp_path))
@@ -166,6 +167,7 @@ def test_a_missing_extra_gives_the_install_command_in_one_line(tmp_path, module)
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.long
 def test_a_short_run_writes_priorities_back_leaves_a_policy_and_resumes_with_a_guest(tmp_path):
     run = tmp_path / "run"
     budget = sets(max_env_steps=600, warmup_steps=100, steps_per_update=16, capacity=2000)

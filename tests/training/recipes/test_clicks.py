@@ -76,6 +76,7 @@ def curve(run_dir, column):
     return [row[column] for row in csv.DictReader((run_dir / "lc.csv").read_text().splitlines())]
 
 
+@pytest.mark.long
 def test_the_flights_reach_an_auc_of_0_68(tmp_path, command):
     result = command("train", "clicks", "--run-dir", tmp_path)
     assert 0.68 <= result["auc"] < 0.72  # Much more would mean that outcomes leak.
@@ -83,6 +84,7 @@ def test_the_flights_reach_an_auc_of_0_68(tmp_path, command):
     assert result["auc"] == pytest.approx(auc_of(predictions(tmp_path)[31:]), abs=1e-12)
 
 
+@pytest.mark.long
 def test_sigterm_suspends_within_a_window_and_changes_no_prediction(tmp_path, command):
     settings = [*write_logs(tmp_path, [1, 20, 1]), *sets(batch_size=2)]
     with started("train", "clicks", "--run-dir", "run", *settings, cwd=tmp_path) as process:

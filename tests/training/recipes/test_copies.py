@@ -125,6 +125,7 @@ def test_new_never_overwrites_a_file(tmp_path):
         ("fallen = min(1.0,", "fallen = min(1 / 0,", "ZeroDivisionError"),
     ],
 )
+@pytest.mark.long
 def test_a_mistake_shows_the_users_own_traceback(tmp_path, old, new, error):
     copy_of_cartpole(tmp_path, {old: new})
     run = aionet("train", "mine.py", *sets(actors=1), cwd=tmp_path)

@@ -55,6 +55,7 @@ def records(tmp_path):
     return tmp_path / "records"
 
 
+@pytest.mark.long
 def test_run_goes_on_without_a_killed_worker_and_fails_without_any(tmp_path):
     with started(*ENDLESS, cwd=tmp_path) as process:
         workers = workers_of(process, 2)
@@ -87,6 +88,7 @@ def test_killed_learner_takes_its_workers_along_and_resumes(tmp_path, command):
     assert column(run_dir, "games_Positions")[-1] > sum(played[-3:])  # Older games came back.
 
 
+@pytest.mark.long
 def test_ctrl_c_ends_the_run_and_its_workers(tmp_path):
     with started(*ENDLESS, *sets(workers=1), cwd=tmp_path) as process:
         worker = workers_of(process, 1)["worker-0"]
@@ -98,6 +100,7 @@ def test_ctrl_c_ends_the_run_and_its_workers(tmp_path):
     assert "Traceback" not in errors
 
 
+@pytest.mark.long
 def test_sigterm_suspends_within_an_iteration_and_the_run_resumes(tmp_path, command):
     run_dir = tmp_path / "run"
     with started(*ENDLESS, *sets(workers=1, batches=300), cwd=tmp_path) as process:
@@ -160,6 +163,7 @@ def test_credentials_that_would_guard_nothing_are_refused(tmp_path, command, cre
     assert option in command("train", "go", *arguments, *sets(records=tmp_path), status=2)
 
 
+@pytest.mark.long
 def test_token_admits_the_runs_own_workers_and_no_other(tmp_path, credentials):
     async def join(port):
         async with SelfPlayWorker(f"tcp://127.0.0.1:{port}", tmp_path / "other", node=0):

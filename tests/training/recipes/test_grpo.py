@@ -53,6 +53,7 @@ def test_a_suspended_run_resumes_and_a_guest_generates(tmp_path):
     assert (result["max_lag"], result["exact_untrained"]) == (0, saved["exact_untrained"])
 
 
+@pytest.mark.long
 def test_a_copy_whose_judge_fails_ends_with_the_users_traceback(tmp_path):
     assert aionet("new", "grpo", "mine.py", cwd=tmp_path).returncode == 0
     text = (tmp_path / "mine.py").read_text()

@@ -21,6 +21,7 @@ SMALL = sets(hidden=[32, 32], batch_size=64, warmup_steps=300, learning_rate=3e-
 AIM = [*SMALL, *sets(env=f"{ENVS}:Aim-v0", updates_per_epoch=100, goal=-1.5, max_env_steps=9000)]
 
 
+@pytest.mark.long
 def test_pendulum_swings_upright(tmp_path, command):
     quick = sets(hidden=[64, 64], batch_size=128, learning_rate=3e-3, updates_per_epoch=500)
     result = command("train", "sac", "--run-dir", tmp_path, *quick, *sets(max_env_steps=30_000))
@@ -70,6 +71,7 @@ def test_any_box_is_learnt_from_a_guest_and_the_run_resumes_and_is_scored(tmp_pa
     assert len(rbcore.load(run_dir / "replay.snapshot")) >= rows + 150
 
 
+@pytest.mark.long
 async def test_two_ranks_learn_together(tmp_path):
     launch = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     train = ("--no-python", AIONET, "train", "sac", *AIM, *sets(actors=1))

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -27,6 +28,7 @@ def positions(game):
         board.replay([color], [move])
 
 
+@pytest.mark.long
 async def test_a_small_network_predicts_the_moves_of_games_it_has_not_seen(test_data):
     games = read_games(next(test_data.rglob("alphazero_9x9_400.sgf")))
     assert len(games) == 400
