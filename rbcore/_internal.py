@@ -7,6 +7,7 @@ from rbcore._buffer import ArrayBuffer
 from rbcore._samplers import SAMPLERS, settings_of
 from rbcore._snapshot import overwrite as overwrite_from_snapshot
 from rbcore._snapshot import write as write_snapshot
+from rbcore.ray._worker import Resident, Worker, WorkerLost, pack, require_ray
 from rbcore.service._holder import Holder, QueueFacts
 from rbcore.service._server.server import until_journal_fails
 from rbcore.service._table.saving import restore_table, save_table
@@ -24,6 +25,12 @@ __all__ = [  # noqa: RUF022
     "Holder",
     "QueueFacts",
     "until_journal_fails",
+    # One process under Ray.
+    "Resident",
+    "Worker",
+    "WorkerLost",
+    "pack",
+    "require_ray",
     # A default that `aionet serve` shares.
     "MAX_WEIGHT_BYTES",
     # Every sampler by its name, and the settings that it takes.

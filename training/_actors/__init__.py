@@ -1,1 +1,1 @@
-"""Actor processes. `actors.py` supervises them, `local.py` starts one, and `child.py` is one."""
+"""Actor processes. `actors.py` supervises them, and `local.py` or `on_ray.py` starts one."""

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, Self, TypeVar
+from typing import Literal, NoReturn, Self, TypeVar
 
 from aionet._internal import Tasks, get_logger, together
 from training._actors.child import refuse_while_loading
@@ -31,9 +31,14 @@ class Actors:
         restarts: how often each actor is replaced after it has raised or died. Every such
             failure is logged as a warning.
         name: messages and `ps` call the actors `<name>-<index>`.
+        engine: "local" starts child processes. "ray" spreads them over the nodes of Ray, after
+            your `ray.init`. `act` and `args` then travel through Ray, and the main script is not
+            imported.
 
     Raises:
         SetupError: an argument is wrong, or `act` or `args` cannot be pickled.
+        ImportError: Ray is asked for, and the extra `ray` is not installed.
+        RuntimeError: Ray is asked for, and `ray.init` has not been called.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class Actors:
         args: tuple[object, ...] | list[object] = (),
         restarts: int = 3,
         name: str = "actor",
+        engine: Literal["local", "ray"] = "local",
     ) -> None:
         refuse_while_loading()
         if not callable(act):
@@ -58,7 +64,7 @@ class Actors:
             raise SetupTypeError(f"name must be a printable string, not {name!r}.")
         self._names = [f"{name}-{i}" for i in range(whole_number("count", count, least=0))]
         self._restarts = whole_number("restarts", restarts, least=0)
-        self._engine: Engine = LocalEngine(act, tuple(args))
+        self._engine = _make_engine(engine, act, tuple(args))
         self._tasks = Tasks()
         self._left = list(self._names)  # those that have not failed for good
         self._error: Exception | None = None
@@ -149,6 +155,16 @@ class Team(Actors):
 
     def _lose(self, name: str, failure: Failure) -> None:
         self._give_up(RunFailed(_tell(name, failure, ", and the run cannot go on without it.")))
+
+
+def _make_engine(kind: object, act: Callable[..., object], args: tuple[object, ...]) -> Engine:
+    if not isinstance(kind, str) or kind not in ("local", "ray"):
+        raise SetupError(f'engine must be "local" or "ray", not {kind!r}.')
+    if kind == "local":
+        return LocalEngine(act, args)
+    from training._actors.on_ray import RayEngine  # local actors need none of rbcore
+
+    return RayEngine(act, args)
 
 
 def _tell(name: str, failure: Failure, sequel: str) -> str:

@@ -9,7 +9,7 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from multiprocessing import spawn
 from typing import Any, NoReturn
 
@@ -35,14 +35,29 @@ def main() -> None:
     os.set_inheritable(report, False)
     act, args = _load(order["surroundings"], order.pop("call"), report)
     _loading = None
+    if failure := perform(act, order["index"], args):
+        _fail(report, *failure)
+
+
+def perform(
+    act: Callable[..., object], index: int, args: tuple[object, ...]
+) -> tuple[str, str] | None:
+    """Run `act` to its end. If it fails, return how, and the traceback."""
     try:
-        if inspect.isawaitable(result := act(order["index"], *args)):
+        if inspect.isawaitable(result := act(index, *args)):
             import asyncio
 
             asyncio.run(_wait(result))
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            _fail(report, f"failed with {type(error).__name__}", traceback.format_exc())
+            return f"failed with {type(error).__name__}", traceback.format_exc().rstrip()
+    return None
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
 
 
 def refuse_while_loading() -> None:
@@ -83,8 +98,6 @@ async def _wait(result: Awaitable[object]) -> None:
 def _fail(report: int, what: str, trace: str = "") -> NoReturn:
     try:
         os.write(report, json.dumps([what, trace.rstrip(), _loading is not None]).encode())
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
+        flush_output()
     finally:
         os._exit(1)  # a thread that it has left would keep it alive, and so from being replaced

@@ -18,13 +18,10 @@ from typing import IO, Any
 import anyio
 
 from aionet._internal import to_the_end
-from training._actors.engine import Failure
-from training._errors import SetupTypeError
+from training._actors.engine import ONE_THREAD, Failure, pack_call
 
 _WATCH_SECONDS = 0.05
 _REAP_SECONDS = 0.002
-# The actors are the parallelism: thread pools of their own would only compete for cores.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # This very package is imported first, so that no `training.py` of the user's can shadow it.
 _START = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); import training; "
@@ -34,14 +31,7 @@ _START = (
 
 class LocalEngine:
     def __init__(self, act: Callable[..., object], args: tuple[object, ...]) -> None:
-        try:
-            self._call = pickle.dumps((act, args), pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            raise SetupTypeError(
-                f"act and args must be pickled to reach an actor's process, and cannot be: {error}."
-                " Define act at the top level of a module, and pass it plain values, such as an "
-                "address in place of a client."
-            ) from error
+        self._call = pack_call(act, args, lambda call: pickle.dumps(call, pickle.HIGHEST_PROTOCOL))
         self._surroundings = _surroundings()
 
     async def run(self, index: int, name: str) -> Failure | None:
@@ -80,7 +70,7 @@ async def _run_process(name: str, order: bytes, report: int) -> int:
         stdin=subprocess.PIPE,
         stdout=_standard_output(),
         pass_fds=[report],
-        env={**os.environ, **_ONE_THREAD},
+        env={**os.environ, **ONE_THREAD},
         start_new_session=True,  # Ctrl-C is for the parent, which then ends its actors
     )
     assert process.stdin is not None
