@@ -41,6 +41,7 @@ class Caller:
         conversation: where calls go. An owner that replaces it deals with the open calls.
         failure: why no more answers will come.
         changed: notified when a call ends, and on failure.
+        failed: notified on failure alone.
     """
 
     def __init__(self, conversation: Conversation, unpack: Callable[[str, str], Exception]) -> None:
@@ -48,7 +49,7 @@ class Caller:
         self.open: dict[int, Call] = {}
         self.open_bytes = 0
         self.failure: Exception | None = None
-        self.changed = Signal()
+        self.changed, self.failed = Signal(), Signal()
         self._unpack = unpack
         self._numbers = itertools.count()
         self._taken: defaultdict[Hashable, int] = defaultdict(int)
@@ -115,6 +116,7 @@ class Caller:
         """End every wait, now and later, with `error`."""
         self.failure = self.failure or error
         self.changed.notify()
+        self.failed.notify()
         for call in self.open.values():
             call.finished.notify()
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import time
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -12,21 +13,31 @@ import numpy as np
 from aionet._internal import Call
 from rbcore import Batch, SchemaError
 from rbcore._rows.portable import from_portable, joined, outline, picked
-from rbcore.service._client.connection import Wait
+from rbcore.service._client.connection import Connection, Wait
 from rbcore.service._client.receipts import Receipt
-from rbcore.service._client.shards.fleet import Fleet, seconds_left
+from rbcore.service._client.shards.fleet import PROMPT_SECONDS, TICK, Fleet, seconds_left
 from rbcore.service._client.shards.shard import Shard
 from rbcore.service._table.changes import Ids
 from rbcore.service._table.draws import Draw, Drawn, GroupDraw, TakeRequest
 
 # A wait that races the others learns nothing from a shard's silence.
 _ANY_SILENCE = math.inf
+# Asking for offers costs as much as drawing, so batches that are drawn ahead share them this long.
+_OFFER_SECONDS = 0.05
 
 
 class Part(NamedTuple):
     shard: Shard
     size: int
     drawn: list[Drawn]
+
+
+class Ahead(NamedTuple):
+    """A batch drawn ahead, which may end up short. It has `calls` unless `end` is a task."""
+
+    end: asyncio.Future[None]
+    parts: list[Part]
+    calls: dict[Shard, Call]
 
 
 class Drawer:
@@ -39,7 +50,9 @@ class Drawer:
         self._is_random = facts.get("at_random", False)
         self._prefetch = prefetch if self._is_random and not self._consumes else 0
         self._last: Draw | None = None
-        self._ahead: deque[tuple[asyncio.Task[None], list[Part]]] = deque()  # of `_last`
+        self._ahead: deque[Ahead] = deque()  # of `_last`
+        self._offers: dict[Shard, tuple[int, float]] = {}  # for `_last`, if each was for all of it
+        self._offers_end = 0.0
 
     async def draw(
         self, draw: Draw, beta: float, wait: Wait, receipt: Receipt | None
@@ -50,11 +63,8 @@ class Drawer:
             self.discard(None)
         try:
             if self._ahead:
-                task, parts = self._ahead.popleft()
-                try:
-                    await asyncio.wait([task])
-                finally:
-                    task.cancel()
+                parts = (ahead := self._ahead.popleft()).parts
+                await _arrival(ahead)
             while offers := await self._gather(draw, parts, wait, receipt or own):
                 await self._until_more(draw, draw.count - _count(parts), offers, wait)
             batches = draw.batches(self._merged(draw, parts), beta)
@@ -66,8 +76,7 @@ class Drawer:
         if own is not None:
             own.arrived = True
         while repeats and draw == self._last and len(self._ahead) < self._prefetch:
-            parts = []
-            self._ahead.append((self._fleet.tasks.spawn(self._draw_ahead(draw, parts)), parts))
+            self._ahead.append(self._start_ahead(draw))
         if draw != self._last:  # Another task's may have come between.
             self.discard(None)
         self._last = draw
@@ -75,17 +84,47 @@ class Drawer:
 
     def discard(self, ids: Ids | None) -> None:
         """Drop the prefetched batches that may hold any of these rows, or with None all."""
-        for entry in list(self._ahead) if ids is None or len(ids) else ():
-            task, parts = entry
+        if ids is not None and not len(ids):
+            return
+        self._offers = {}
+        for entry in list(self._ahead):
+            end, parts, _ = entry
             held = (drawn[1] for part in parts for drawn in part.drawn)
-            if ids is None or not task.done() or any(np.isin(each, ids).any() for each in held):
+            if ids is None or not end.done() or any(np.isin(each, ids).any() for each in held):
                 self._ahead = deque(each for each in self._ahead if each is not entry)
-                task.cancel()
+                end.cancel()
                 self._refund(parts)
 
     def stop_prefetching(self) -> None:
         self._prefetch = 0
         self.discard(None)
+
+    def _start_ahead(self, draw: Draw) -> Ahead:
+        """With recent offers, this needs no task and one round trip."""
+        parts: list[Part] = []
+        ready = [s for s in self._fleet.shards if s.is_present and _connection(s).has_slot("draw")]
+        if not ready or ready != list(self._offers) or time.monotonic() > self._offers_end:
+            return Ahead(self._fleet.tasks.spawn(self._draw_ahead(draw, parts)), parts, {})
+
+        def arrive(shard: Shard, size: int, call: Call) -> None:
+            del calls[shard]
+            if end.done():
+                self._refund_call(shard, draw, call)
+                return
+            if call.value:
+                parts.append(Part(shard, size, call.value))
+            if not calls:
+                end.set_result(None)
+
+        end, calls = asyncio.get_running_loop().create_future(), {}
+        for shard, size in self._shares(draw.count, self._offers).items():
+            message = _message(shard, msgspec.structs.replace(draw, count=size))
+            if not (call := _connection(shard).start(self._table, *message)).done:
+                calls[shard] = call
+                call.on_done.append(functools.partial(arrive, shard, size))
+        if not calls:  # None could be sent.
+            end.set_result(None)
+        return Ahead(end, parts, calls)
 
     async def _draw_ahead(self, draw: Draw, parts: list[Part]) -> None:
         try:
@@ -100,6 +139,9 @@ class Drawer:
         while missing := draw.count - _count(parts):
             offer = functools.partial(self._call, "offer", draw, missing, None)
             offers = await self._fleet.ask_some(wait, offer)
+            is_free = draw == self._last and all(m == draw.count for m, _ in offers.values())
+            self._offers = offers if is_free else {}
+            self._offers_end = time.monotonic() + _OFFER_SECONDS
             if sum(most for most, _ in offers.values()) < missing:
                 return offers
             shares = self._shares(missing, offers)
@@ -151,9 +193,9 @@ class Drawer:
 
     async def _fetch(self, shard: Shard, draw: Draw, receipt: Receipt | None) -> list[Drawn] | None:
         """Draw without waiting for rows, however long their journey takes."""
-        client, session = shard.client, shard.client._session
+        session = shard.client._session
         if not self._consumes:
-            message = "draw", draw.operation, draw.args(), False, client._max_message_bytes
+            message = _message(shard, draw)
             call = await session.connection.submit(wait := Wait("", self._table, None), *message)
             try:
                 return await session.connection.outcome(call, wait)  # type: ignore[no-any-return]
@@ -179,9 +221,7 @@ class Drawer:
     def _refund(self, parts: list[Part]) -> None:
         """Nobody will read these rows, so no limiter may count them."""
         for shard, _, drawn in () if self._consumes else parts:
-            if shard.is_open and (connection := shard.client._session.connection).has_slot(
-                "refund"
-            ):
+            if shard.is_open and (connection := _connection(shard)).has_slot("refund"):
                 connection.start(self._table, "refund", sum(int((d[1] >= 0).sum()) for d in drawn))
         parts.clear()
 
@@ -212,6 +252,26 @@ def join_columns(parts: list[Any]) -> Any:
                 f"{other!s:.500}. Give their buffers the same schema=."
             )
     return joined(*parts)
+
+
+async def _arrival(ahead: Ahead) -> None:
+    """Wait for its parts, unless a shard that owes one goes away."""
+    since = time.monotonic()
+    try:
+        while not ahead.end.done():
+            done, _ = await asyncio.wait([ahead.end], timeout=TICK)
+            if not done and [s for s in ahead.calls if not s.look(since, PROMPT_SECONDS)]:
+                break
+    finally:
+        ahead.end.cancel()
+
+
+def _connection(shard: Shard) -> Connection:
+    return shard.client._session.connection
+
+
+def _message(shard: Shard, draw: Draw) -> tuple[Any, ...]:
+    return "draw", draw.operation, draw.args(), False, shard.client._max_message_bytes
 
 
 def _count(parts: list[Part]) -> int:

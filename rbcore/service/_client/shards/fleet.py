@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 TICK = 0.05
 GONE = (aionet.PeerLost, ServerFinished)
-_PROMPT_SECONDS = 0.05
+PROMPT_SECONDS = 0.05
 
 
 class Fleet:
@@ -149,7 +149,7 @@ class Fleet:
         shards: Iterable[Shard],
         call: Callable[[Shard], Awaitable[_T]],
         *,
-        patience: float = _PROMPT_SECONDS,
+        patience: float = PROMPT_SECONDS,
         race: bool = False,
     ) -> dict[Shard, _T]:
         """Call these shards at once, and return the answers of those that do not go away.
@@ -199,7 +199,7 @@ class Fleet:
         call: Callable[[Shard], Awaitable[_T]],
         *,
         first: int = 0,
-        patience: float = _PROMPT_SECONDS,
+        patience: float = PROMPT_SECONDS,
     ) -> _T:
         """Ask the first that is present, counting from `first`, and then any other."""
         while True:

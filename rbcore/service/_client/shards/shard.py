@@ -93,7 +93,7 @@ class Shard:
             on_open(self)
             self.failure = None
             while caller.failure is None:
-                await caller.changed.wait()
+                await caller.failed.wait()
             if not self._is_open:
                 await asyncio.Event().wait()  # `close` has it in hand
             caller.check()
