@@ -1,4 +1,4 @@
-"""Two network namespaces joined by a cable that a test can cut, and processes to run in them."""
+"""Network namespaces joined by a cable or a switch, and processes to run in them."""
 
 import asyncio
 import os
@@ -79,18 +79,9 @@ def require_namespaces():
 def two_hosts():
     """Yield a new `Network`, which reaches nothing else. Call `require_namespaces` first."""
     with ExitStack() as stack:
-        server, client = (
-            Host(stack.enter_context(_namespace()), f"192.0.2.{n}", f"02:00:00:00:00:0{n}")
-            for n in (1, 2)
-        )
-        _ip(
-            *("-n", server.namespace, "link", "add", "name", _DEVICE, "type", "veth"),
-            *("peer", "name", _DEVICE, "netns", client.namespace),
-        )
-        for host in (server, client):
-            _ip("-n", host.namespace, "address", "add", f"{host.ip}/24", "dev", _DEVICE)
-            _ip("-n", host.namespace, "link", "set", "dev", _DEVICE, "address", host.mac, "up")
-            _ip("-n", host.namespace, "link", "set", "dev", "lo", "up")
+        server, client = _hosts(stack, 2)
+        _cable(server, client.namespace, _DEVICE)
+        _bring_up(server, client)
         network = Network(server, client)
         network.heal()
         yield network
@@ -107,6 +98,40 @@ def lone_host():
             for pid in _ip("netns", "pids", name).split():
                 with suppress(ProcessLookupError):
                     os.kill(int(pid), signal.SIGKILL)
+
+
+@contextmanager
+def switched_hosts(count):
+    """Yield new hosts, which reach each other and nothing else. Call `require_namespaces` first."""
+    with ExitStack() as stack:
+        hosts, switch = _hosts(stack, count), stack.enter_context(_namespace())
+        _ip("-n", switch, "link", "add", "name", "switch", "up", "type", "bridge")
+        for number, host in enumerate(hosts):
+            _cable(host, switch, f"port{number}")
+            _ip("-n", switch, "link", "set", "dev", f"port{number}", "master", "switch", "up")
+        _bring_up(*hosts)
+        yield hosts
+
+
+def _hosts(stack, count):
+    return [
+        Host(stack.enter_context(_namespace()), f"192.0.2.{n}", f"02:00:00:00:00:{n:02x}")
+        for n in range(1, count + 1)
+    ]
+
+
+def _cable(host, namespace, device):
+    _ip(
+        *("-n", host.namespace, "link", "add", "name", _DEVICE, "type", "veth"),
+        *("peer", "name", device, "netns", namespace),
+    )
+
+
+def _bring_up(*hosts):
+    for host in hosts:
+        _ip("-n", host.namespace, "address", "add", f"{host.ip}/24", "dev", _DEVICE)
+        _ip("-n", host.namespace, "link", "set", "dev", _DEVICE, "address", host.mac, "up")
+        _ip("-n", host.namespace, "link", "set", "dev", "lo", "up")
 
 
 @contextmanager
