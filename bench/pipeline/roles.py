@@ -53,14 +53,16 @@ async def actor(
 
 
 @asynccontextmanager
-async def learner(library: str, schema: str, address: str, **options: Any) -> AsyncIterator[object]:
-    async with import_module(library).sampler(address, BATCH_ROWS, **options) as sample:
-        yield Learner(schema, sample)
+async def learner(
+    library: str, schema: str, address: str, size: int = BATCH_ROWS, **options: Any
+) -> AsyncIterator[object]:
+    async with import_module(library).sampler(address, size, **options) as sample:
+        yield Learner(schema, sample, size)
 
 
 class Learner:
-    def __init__(self, schema: str, sample: Callable[[], Awaitable[Columns]]) -> None:
-        self._schema, self._sample = schema, sample
+    def __init__(self, schema: str, sample: Callable[[], Awaitable[Columns]], size: int) -> None:
+        self._schema, self._sample, self._size = schema, sample, size
         self._kept: list[Columns] = []
         self._arrivals: list[float] = []
         self._stopping = False
@@ -105,8 +107,8 @@ class Learner:
 
     async def _take(self) -> None:
         batch = await self._sample()
-        if len(batch["obs"]) != BATCH_ROWS:
-            raise Corrupt(f"a batch has {len(batch['obs'])} rows, not {BATCH_ROWS}")
+        if len(batch["obs"]) != self._size:
+            raise Corrupt(f"a batch has {len(batch['obs'])} rows, not {self._size}")
         if len(self._kept) < KEPT_BATCHES:
             self._kept.append(batch)
         else:
