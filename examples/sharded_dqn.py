@@ -88,6 +88,12 @@ def values_of(model: nn.Module, obs: Tensor) -> Tensor:
     return outputs[:, :1] + outputs[:, 1:] - outputs[:, 1:].mean(dim=1, keepdim=True)
 
 
+async def shard_sizes(client: ReplayClient) -> list[int | None]:
+    """A shard that is away has None."""
+    shards = (await client.status())["shards"]
+    return [each and each["tables"]["replay"]["size"] for each in shards]
+
+
 async def learn(client: ReplayClient, seed: int, epochs: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
@@ -120,6 +126,8 @@ async def learn(client: ReplayClient, seed: int, epochs: int) -> dict[str, Any]:
             event.stop()
 
     await client.publish("policy", model.state_dict())
+    while not all(await shard_sizes(client)):  # noqa: ASYNC110
+        await asyncio.sleep(0.05)  # One early actor could otherwise solve it alone.
     await training.EpochRunner(
         training.Trainer(model, torch.optim.Adam(model.parameters(), 2e-3, fused=True), step),
         {"replay": training.ReplayLoader(client, BATCH, batches=UPDATES_PER_EPOCH, table="replay")},
@@ -129,11 +137,10 @@ async def learn(client: ReplayClient, seed: int, epochs: int) -> dict[str, Any]:
         after_step=after_step,
         after_epoch=stop_when_perfect,
     ).run()
-    shards = (await client.status())["shards"]
     return {
         # On other episodes than those that decided when to stop.
         "eval_return": await asyncio.to_thread(evaluate, model, range(1000, 1100)),
-        "shard_sizes": [each and each["tables"]["replay"]["size"] for each in shards],
+        "shard_sizes": await shard_sizes(client),
     }
 
 
@@ -160,5 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--actors", type=int, default=2, help="how many processes play")
     parser.add_argument("--epochs", type=int, default=300, help="the most, if it is not solved")
     arguments = parser.parse_args()
+    if arguments.actors < arguments.shards:
+        parser.error("each actor writes to one shard, so --actors must be at least --shards.")
     ray.init(address="auto")
     sys.exit(0 if asyncio.run(main(arguments)) else 1)
