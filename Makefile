@@ -4,7 +4,7 @@ INSTALL := AIONET_COMPILE=0 $(BIN)/pip install --quiet --no-compile -c constrain
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 CYTHON_SOURCES := $(sort $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd'))
 
-.PHONY: build dev demo test test-long test-sockets test-checked test-installs test-released lint bench bench-released interop
+.PHONY: build dev demo test test-long test-sockets test-checked test-installs test-released docs lint bench bench-released interop
 
 # pip does not byte-compile, so Python must be free to keep the bytecode of what it imports.
 build dev demo test test-long test-released: export PYTHONDONTWRITEBYTECODE =
@@ -53,6 +53,10 @@ test-released: dev
 	$(BIN)/python -m tools.releases
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/released
 
+# The manual, in build/docs.
+docs: .venv/docs-tools .venv/compiled
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -87,6 +91,10 @@ interop: dev
 .venv/dev-tools: .venv/installed
 	$(INSTALL) --no-build-isolation -e '.[dev]'
 	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	touch $@
+
+.venv/docs-tools: .venv/installed
+	$(INSTALL) --no-build-isolation -e '.[docs]'
 	touch $@
 
 # This file lists the sources, because no timestamp shows that one has been removed.

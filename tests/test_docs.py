@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):
@@ -31,7 +31,7 @@ def test_a_pages_links_lead_to_files(page):
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    page = (ROOT / "docs/guarantees.md").read_text()
+    page = (ROOT / "docs/topics/guarantees.md").read_text()
     code = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     rows = [line for line in page.splitlines() if line.startswith("| ") and "| Test |" not in line]
     assert [row for row in rows if not re.search(r"`test_\w+` \|$", row)] == []

@@ -1,4 +1,4 @@
-"""The calling end of numbered calls. docs/calls.md describes the messages."""
+"""The calling end of numbered calls. docs/howto/calls.md describes the messages."""
 
 import itertools
 from collections import defaultdict

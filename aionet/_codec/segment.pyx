@@ -1,4 +1,4 @@
-"""The memory that two peers on one host share. docs/wire-protocol.md gives its layout.
+"""The memory that two peers on one host share. docs/reference/wire-protocol.md gives its layout.
 
 It holds only the bytes of arrays, and marks that say which units are in use. No address or size
 is ever read from it, so a peer that writes to it can spoil only what it exchanges with this one.

@@ -1,4 +1,4 @@
-# The numbers of the wire protocol; docs/wire-protocol.md explains them.
+# The numbers of the wire protocol; docs/reference/wire-protocol.md explains them.
 
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy

@@ -1,4 +1,4 @@
-"""Columns as plain arrays, for the wire and the journal. docs/service-protocol.md has the form.
+"""Columns as plain arrays, for the wire and the journal. The replay protocol gives the form.
 
 A column that is no plain array becomes a dict with the key 0, which no field can have.
 """

@@ -1,4 +1,4 @@
-"""Saving buffers, and loading them again. docs/snapshot-format.md describes the file."""
+"""Saving buffers, and loading them again. docs/reference/snapshot-format.md describes the file."""
 
 import errno
 import os

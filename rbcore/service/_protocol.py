@@ -1,4 +1,4 @@
-"""What clients and servers agree on. docs/service-protocol.md describes their messages.
+"""What clients and servers agree on. docs/reference/service-protocol.md describes their messages.
 
 Both sides always read, so neither can stall the other. What bounds the server's queues is credit,
 and it disconnects a client that overdraws: a client sends a chunk only while its unconfirmed

@@ -1,4 +1,4 @@
-"""Peers written from docs/wire-protocol.md, with no aionet."""
+"""Peers written from docs/reference/wire-protocol.md, with no aionet."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Peers that break the protocol. They are written from docs/wire-protocol.md, with no aionet."""
+"""Peers that break the protocol, written from docs/reference/wire-protocol.md with no aionet."""
 
 import asyncio
 import contextlib

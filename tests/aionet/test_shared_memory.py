@@ -321,7 +321,7 @@ async def test_a_server_whose_segment_is_unsafe_is_refused(size, seals, words):
 
 
 def shared_frame(*units):
-    """A message of one array of 32 KiB, written from docs/wire-protocol.md."""
+    """A message of one array of 32 KiB, written from docs/reference/wire-protocol.md."""
     head = encode(np.zeros(32768, np.uint8))[9:-32768]
     return raw.frame(b"\x09" + head + struct.pack(f"<{len(units) + 1}I", *units, len(units)))
 

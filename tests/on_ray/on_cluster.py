@@ -265,7 +265,9 @@ def test_the_example_solves_cartpole_from_both_shards(tmp_path):
 
 
 def test_the_manuals_program_runs(tmp_path):
-    [code] = re.findall(r"```python notest\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.S)
+    [code] = re.findall(
+        r"```python notest\n(.*?)```", (ROOT / "docs/howto/ray.md").read_text(), re.S
+    )
     (tmp_path / "program.py").write_text(code)
     output_of("program.py", tmp_path)
     assert sorted(os.listdir(tmp_path / "replay")) == ["shard-0", "shard-1"]

@@ -68,7 +68,7 @@ class ReplayClient:
 
     Args:
         address: the server's `address`, or a list of those of up to 256 shards, which then act as
-            one server. docs/shards.md says how.
+            one server. docs/howto/shards.md says how.
         name: what the server calls this client. No two live clients may share one, but a new one
             takes it over from one that has been disconnected for two seconds.
         max_pending_rows: how many rows may be unconfirmed for each table before writing waits.

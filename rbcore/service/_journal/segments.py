@@ -1,4 +1,4 @@
-"""The journal's files, which docs/journal-format.md describes. Every call here blocks."""
+"""The journal's files, which docs/reference/journal-format.md describes. Every call here blocks."""
 
 import contextlib
 import os

@@ -268,7 +268,7 @@ class ReplayServer:
     def status(self) -> dict[str, Any]:
         """Return sizes, rates, memory, clients and who waits for whom, as data for JSON.
 
-        Rates are in rows a second, over about the last ten seconds. docs/service.md lists the
+        Rates are in rows a second, over about the last ten seconds. docs/howto/service.md lists the
         keys; later releases may add more.
         """
         clients = [session.summary() for session in self._sessions]

@@ -1,4 +1,4 @@
-"""The file that holds all of a server's tables, which docs/snapshot-format.md describes."""
+"""The file of all of a server's tables, which docs/reference/snapshot-format.md describes."""
 
 import os
 import struct

@@ -36,7 +36,7 @@ class _Draft:
 
 
 class WeightPort:
-    """Each coroutine is an operation of docs/service-protocol.md.
+    """Each coroutine is an operation of docs/reference/service-protocol.md.
 
     Handles are random, so a call that is repeated in a later session finds none, and does nothing.
     """

@@ -146,7 +146,7 @@ async def test_the_recording_has_every_operation_and_the_manual_describes_each()
         "version",
     }
     assert served - calls == later
-    page = (ROOT / "docs/service-protocol.md").read_text()
+    page = (ROOT / "docs/reference/service-protocol.md").read_text()
     assert served <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
 
 
@@ -156,7 +156,7 @@ async def test_the_manual_lists_every_key_of_the_status(tmp_path):
         status = await client.status()
     parts = [status, status["tables"]["t"], status["clients"][0]]
     parts += [status["snapshots"], status["journal"]]
-    section = (ROOT / "docs/service.md").read_text().split("## Status")[1].split("\n## ")[0]
+    section = (ROOT / "docs/howto/service.md").read_text().split("## Status")[1].split("\n## ")[0]
     cells = re.findall(r"^\|[^|]*\|([^|]*)\|", section, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", "".join(cells))) == sorted(k for p in parts for k in p)
 

@@ -9,7 +9,7 @@ from training._cli.options import read_token
 from training._cli.server_config import build_tables, read_config
 from training._errors import InputError
 
-MANUAL = (ROOT / "docs/service.md").read_text()
+MANUAL = (ROOT / "docs/howto/service.md").read_text()
 EXAMPLE, ROLLOUTS_EXAMPLE = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)
 TABLE = "[tables.t]\ncapacity = 8\n"
 ROLLOUTS = TABLE + 'buffer = "rollouts"\nschema = { version = "int64", reward = "float32" }\n'

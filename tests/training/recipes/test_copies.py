@@ -147,6 +147,8 @@ def test_a_file_that_lacks_a_part_is_refused(tmp_path, old, new, words):
 
 
 def test_the_manuals_smallest_recipe_runs(tmp_path):
-    code = (ROOT / "docs/recipes.md").read_text().split("```python notest\n")[1].split("```")[0]
+    code = (
+        (ROOT / "docs/howto/recipes.md").read_text().split("```python notest\n")[1].split("```")[0]
+    )
     (tmp_path / "small.py").write_text(code)
     assert result_line(aionet("train", "small.py", cwd=tmp_path).stdout)["mean_reward"] == 1

@@ -45,7 +45,7 @@ def test_pendulum_swings_upright(tmp_path, command):
 
     with (tmp_path / "lc.csv").open() as file:
         columns = next(csv.reader(file))
-    manual = (ROOT / "docs/sac.md").read_text()
+    manual = (ROOT / "docs/reference/sac.md").read_text()
     assert [name for name in [*columns, *vars(sac.Settings())] if f"`{name}`" not in manual] == []
 
 

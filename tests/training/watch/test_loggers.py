@@ -1,4 +1,4 @@
-"""The programs of docs/loggers.md, with the real libraries, where no packet can leave."""
+"""The programs of docs/howto/loggers.md, with the real libraries, where no packet can leave."""
 
 import json
 import os
@@ -14,7 +14,9 @@ from tests.training.line import read_curve
 
 ROOT = Path(__file__).parents[3]
 SETUP, WANDB, MLFLOW = re.findall(
-    r"^```python.*?\n(.*?)^```$", (ROOT / "docs/loggers.md").read_text(), re.DOTALL | re.MULTILINE
+    r"^```python.*?\n(.*?)^```$",
+    (ROOT / "docs/howto/loggers.md").read_text(),
+    re.DOTALL | re.MULTILINE,
 )
 MLFLOW_READER = """
 import json

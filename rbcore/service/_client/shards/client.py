@@ -38,7 +38,7 @@ Places = NDArray[np.intp]
 
 
 class ShardedClient(ReplayClient):
-    """Each call means what `ReplayClient`'s does. docs/shards.md has the differences."""
+    """Each call means what `ReplayClient`'s does. docs/howto/shards.md has the differences."""
 
     def __init__(self, address: Sequence[str], **options: Any) -> None:
         self._fleet = fleet = Fleet(list(address), options)
