@@ -60,8 +60,10 @@ class ShardTag(NamedTuple):
     contents: Contents
 
     def apply(self, ids: Ids) -> Ids:
-        served = ids if self.served is None else self.served.apply(ids)
-        return np.where(ids < 0, ids, served & _LOW_BITS | self.number << SHARD_SHIFT)
+        tagged = (ids if self.served is None else ids + self.served.offset) & _LOW_BITS
+        if self.number:
+            tagged |= self.number << SHARD_SHIFT
+        return tagged if ids.ndim == 1 else np.where(ids < 0, ids, tagged)  # Windows have padding.
 
     def remove(self, ids: Ids) -> Ids:
         next_id = self.contents.core.next_id

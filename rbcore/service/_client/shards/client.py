@@ -186,7 +186,8 @@ class ShardedClient(ReplayClient):
         receipt: Receipt | None = None,
     ) -> list[Batch]:
         if len(shards := self._fleet.shards) == 1 and shards[0].is_open:
-            self._fleet.check(name)
+            if name in self._fleet.unsharded:
+                self._fleet.check(name)
             return await shards[0].client._draw(name, draw, beta, timeout, receipt)
         wait = self._begin(f"drawing {draw} from", name, timeout)
         await asyncio.sleep(0)  # Prefetched batches alone would never let others run.

@@ -31,6 +31,7 @@ class Fleet:
             raise ValueError(f"give from 1 to {MOST_SHARDS} addresses, not {len(addresses)}.")
         self.shards = [Shard(index, each, options) for index, each in enumerate(addresses)]
         self.tables: dict[str, dict[str, Any]] = {}
+        self.unsharded: set[str] = set()  # the queues of rollouts
         self.in_doubt = 0
         self.tasks = Tasks()
         self.is_open = False
@@ -83,7 +84,8 @@ class Fleet:
                 )
         if self._model is None:
             self._model, self.tables = shard, session.tables
-            if self.tables and all(table["rollouts"] for table in self.tables.values()):
+            self.unsharded = {name for name, table in self.tables.items() if table["rollouts"]}
+            if self.unsharded and len(self.unsharded) == len(self.tables):
                 raise _not_sharded(next(iter(self.tables)))
         if difference := _difference(self.tables, session.tables):
             raise ValueError(
@@ -106,7 +108,7 @@ class Fleet:
         """Raise what a single client would, if every shard is lost or has finished."""
         if not self.is_open:
             raise RuntimeError("this ReplayClient is not open. Use it inside `async with`.")
-        if table in self.tables and self.tables[table]["rollouts"]:
+        if table is not None and table in self.unsharded:
             raise _not_sharded(table)
         if all(shard.failure for shard in self.shards):
             rows, self.in_doubt = self.in_doubt, 0
