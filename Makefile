@@ -4,7 +4,7 @@ INSTALL := AIONET_COMPILE=0 $(BIN)/pip install --quiet --no-compile -c constrain
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 CYTHON_SOURCES := $(sort $(shell find aionet rbcore training -name '*.pyx' -o -name '*.pxd'))
 
-.PHONY: build dev demo test test-long test-sockets test-checked test-installs test-released docs lint bench bench-released interop
+.PHONY: build dev wheel demo test test-long test-sockets test-checked test-installs test-released docs lint bench bench-released interop
 
 # pip does not byte-compile, so Python must be free to keep the bytecode of what it imports.
 build dev demo test test-long test-released: export PYTHONDONTWRITEBYTECODE =
@@ -15,6 +15,16 @@ build:
 
 dev:
 	@$(MAKE) --no-print-directory --jobs 2 .venv/dev-tools .venv/compiled
+
+# Leaves the sdist, and a manylinux wheel built from it for this Python, in dist/.
+# LDSHARED keeps the paths of this Python out of the modules. They link only to the C library,
+# so auditwheel has nothing to patch.
+wheel: .venv/build-tools
+	$(INSTALL) build auditwheel
+	rm -rf build/wheel
+	LDSHARED="$(CC) -shared" $(BIN)/python -m build --no-isolation --outdir build/wheel
+	$(BIN)/auditwheel repair --patcher none --strip --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
 
 demo: build
 	$(BIN)/aionet train cartpole
@@ -44,7 +54,7 @@ test-checked: .venv/dev-tools
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		$(CURDIR)/$(BIN)/pytest --capture=sys $(CHECKED_TESTS)
 
-# The sdist, a wheel and a git URL of the last commit, each in a clean environment.
+# The wheel, the sdist and a git URL of the last commit, each in a clean environment.
 test-installs: dev
 	$(BIN)/python -m tests.installs
 
