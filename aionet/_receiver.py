@@ -30,16 +30,31 @@ class Receiver:
 
     Args:
         address: `tcp://host:port` or `unix://path`. Port 0 picks a free one; see `address`.
-        senders: how many will come. With None, it serves whoever comes and never ends, and `recv`
-            does not raise `PeerLost`.
+        senders: how many will come; any more are refused. With None, it serves whoever comes and
+            never ends, and `recv` does not raise `PeerLost`.
         on_peer_lost: a function or coroutine function that gets each `PeerLost` as it happens.
+            Leaving waits up to `peer_timeout` for it.
         queue_bytes: the bound on unread bytes, for each sender.
         max_message_bytes: the largest message that a sender may send.
-        peer_timeout: how many seconds to wait for a sender whose connection broke.
+        peer_timeout: how many seconds to wait for a sender whose connection broke, or `math.inf`.
         token: the secret that senders must present.
         ssl: a server's TLS context.
         shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
         protocol: "dgl" speaks DGL's bare frames, and carries `aionet.dgl.RPCMessage`.
+
+    Raises:
+        TypeError, ValueError: an argument is of the wrong type, or out of range.
+
+    Example::
+
+        import aionet
+
+        async with aionet.Receiver("tcp://127.0.0.1:0", senders=2) as receiver:
+            for name in ("a", "b"):
+                async with aionet.Sender(receiver.address, name=name) as sender:
+                    await sender.send("hello")
+            async for message in receiver:  # ends when both have finished
+                print(message.sender, message.data)
     """
 
     def __init__(
@@ -123,6 +138,9 @@ class Receiver:
 
         Cancelling it has no effect.
 
+        Args:
+            timeout: how many seconds to wait; None for no limit.
+
         Raises:
             TimeoutError: they did not come within `timeout` seconds.
         """
@@ -132,6 +150,9 @@ class Receiver:
         """Return the next message, taking senders in turn.
 
         Cancelling it loses nothing: the message stays queued.
+
+        Args:
+            timeout: how many seconds to wait; None for no limit.
 
         Raises:
             PeerLost: once for each sender that failed, after its messages. Receiving can go on.
@@ -152,12 +173,20 @@ class Receiver:
 
         It raises what `recv` does, and only when it has no message to return. Cancelling it loses
         nothing.
+
+        Args:
+            limit: the most messages to return.
+            timeout: how many seconds to wait for the first; None for no limit.
         """
         limit = check_count("limit", limit, most=LARGEST_LIMIT)
         return await self._until(lambda: self._take_many(limit) or None, timeout)
 
     async def recv_from(self, name: str, *, timeout: float | None = None) -> Message:
         """Return this sender's next message. Cancelling it loses nothing.
+
+        Args:
+            name: the sender's name, as in `Message.sender`.
+            timeout: how many seconds to wait; None for no limit.
 
         Raises:
             PeerLost: once, if this sender failed, after its messages.

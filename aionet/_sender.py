@@ -23,19 +23,35 @@ class Sender:
 
     A normal exit drains the queues, ends each stream and waits for the acknowledgement; it raises
     `PeerLost` if that does not come. An exit with an exception, or a cancelled one, shows as
-    `PeerLost` at the receivers.
+    `PeerLost` at the receivers. It belongs to one event loop and one process, so a forked child
+    must make its own.
 
     Args:
-        address: `tcp://host:port` or `unix://path`; or a mapping of your own keys to addresses.
-        name: what receivers call this sender. By default they number their senders.
-        queue_bytes: the bound on unacknowledged bytes, for each receiver.
+        address: `tcp://host:port`, `tcp://[::1]:port` or `unix://path`. For several receivers, a
+            mapping of your own keys to addresses.
+        name: what receivers call this sender. By default they number their senders. No two live
+            senders may share a name.
+        queue_bytes: the bound on unacknowledged bytes, for each receiver. A larger message passes
+            alone.
         max_message_bytes: the largest message. A receiver's own limit applies too.
-        connect_timeout: how many seconds to keep trying the first connection.
-        peer_timeout: how many seconds to keep trying after a connection broke.
+        connect_timeout: how many seconds to keep trying the first connection, or `math.inf`.
+        peer_timeout: how many seconds to keep trying after a connection broke, or `math.inf`.
         token: the secret that the receivers expect.
         ssl: a client's TLS context.
         shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
         protocol: "dgl" speaks DGL's bare frames, and carries `aionet.dgl.RPCMessage`.
+
+    Raises:
+        TypeError, ValueError: an argument is of the wrong type, or out of range.
+
+    Example::
+
+        import aionet
+
+        async with aionet.Receiver("tcp://127.0.0.1:0", senders=1) as receiver:
+            async with aionet.Sender(receiver.address, name="actor") as sender:
+                await sender.send({"reward": 1.0})
+            assert (await receiver.recv()).data == {"reward": 1.0}
     """
 
     def __init__(
@@ -99,13 +115,18 @@ class Sender:
     async def send(self, data: object, *, to: Hashable = None, copy: bool = True) -> None:
         """Queue `data` for one receiver, waiting while that receiver's queue is full.
 
-        Among several receivers, `to` is the key of the one that gets it.
+        Cancelled, it has sent nothing.
 
-        Afterwards the caller may change `data`. With `copy=False`, its arrays are lent instead,
-        and must stay unchanged until `flush` returns. Cancelled, it has sent nothing.
+        Args:
+            data: bytes, a string, a number, None, an array or a CPU tensor; or dicts, lists and
+                tuples of those.
+            to: among several receivers, the key of the one that gets it.
+            copy: if false, large arrays are lent and not copied, so leave them unchanged until
+                `flush` returns. Otherwise you may change `data` as soon as this returns.
 
         Raises:
-            TypeError, ValueError: `data` cannot be sent. The stream stays usable.
+            TypeError, ValueError: `data` cannot be sent, or `to` names no receiver. The stream
+                stays usable.
             PeerLost: that receiver is gone.
         """
         channel = self._only
@@ -122,7 +143,10 @@ class Sender:
     async def broadcast(self, data: object, *, copy: bool = True) -> None:
         """Queue `data` for every receiver, once all their queues have room.
 
-        `copy` is as in `send`. If it is cancelled or raises, nobody gets the message.
+        If it is cancelled or raises, nobody gets the message.
+
+        Args:
+            data, copy: as for `send`.
 
         Raises:
             TypeError, ValueError: `data` cannot be sent. The streams stay usable.
@@ -146,6 +170,9 @@ class Sender:
         """Wait until everything sent so far is in the receivers' queues.
 
         Cancelling it, or a time-out, takes nothing back: the messages stay queued.
+
+        Args:
+            timeout: how many seconds to wait; None for no limit.
 
         Raises:
             TimeoutError: a receiver did not confirm within `timeout` seconds.

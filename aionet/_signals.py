@@ -144,8 +144,8 @@ def cancel_on_signal() -> Iterator[SignalScope]:
     task is cancelled once, so clean-up can still await, and further signals do nothing. A signal
     cancels every block that is open, and any other cancellation passes through.
 
-    A signal that is being ignored stays ignored. The old handlers come back when the block ends,
-    and at once in a forked child.
+    A signal that is being ignored stays ignored. The old handlers, those of
+    `loop.add_signal_handler` too, come back when the block ends, and at once in a forked child.
 
     Raises:
         RuntimeError: this is not the main thread, or no asyncio task is running.

@@ -10,9 +10,16 @@ __all__ = ["RPCMessage"]
 class RPCMessage:
     """DGL's RPC message.
 
-    Attributes:
+    Making one checks nothing: `send` raises if it does not fit DGL's frame.
+
+    Args:
+        service_id: the kind of request, by the number that DGL registered for it.
+        msg_seq: the request's sequence number, which its response repeats.
+        client_id, server_id: the ranks of the client and the server.
         data: opaque bytes. DGL's request layer puts a pickle here, which aionet never opens.
-        tensors: NumPy arrays, and torch tensors for bfloat16. Any CPU tensor may be sent.
+        tensors: up to 65,536 arrays or CPU tensors. They arrive as NumPy arrays, and bfloat16
+            as a tensor.
+        group_id: the client's group.
     """
 
     service_id: int

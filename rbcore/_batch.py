@@ -17,9 +17,11 @@ class Batch(Mapping[str, Any]):
     """Rows from a buffer: a mapping from each field to a C-contiguous array that the caller owns.
 
     A nested field is a dict of such arrays. One whose length varies is a `Ragged`, and `str` and
-    `bytes` are lists. As for any mapping, `len` counts the fields.
+    `bytes` are lists. As for any mapping, `len` counts the fields, and a missing one raises
+    `KeyError`. Buffers make batches for you. Each argument but `columns` is an attribute too.
 
-    Attributes:
+    Args:
+        columns: the fields, by name.
         ids: each row's id, for `update_priorities`, `get`, `update` and `delete`.
         weights: each row's importance weight; all 1 unless rows were drawn by priority.
             Windows have one weight each.
@@ -71,6 +73,9 @@ class Batch(Mapping[str, Any]):
 
         Args:
             device: where to put the tensors. On the CPU, they share this batch's memory.
+
+        Raises:
+            RuntimeError: torch does not know `device`, or it has no room.
         """
         columns, weights, mask = (
             as_tensors(part, device) for part in (self._columns, self.weights, self.mask)
@@ -80,7 +85,8 @@ class Batch(Mapping[str, Any]):
     def to_arrow(self) -> Any:
         """Return the fields as a `pyarrow.Table`, which may share this batch's memory.
 
-        Windows lie one after another, with their padding, in the order of `mask.ravel()`.
+        It has no `ids`, `weights`, `mask` or `streams`. Windows lie one after another, with their
+        padding, in the order of `mask.ravel()`.
 
         Raises:
             ImportError: the `arrow` extra is not installed.

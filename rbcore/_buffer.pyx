@@ -82,12 +82,17 @@ cdef class ArrayBuffer:
         return self._core.description()["schema"]
 
     def sample(self, batch_size, *, double beta=0.4, bint replace=True):
-        """Draw a batch. Its weights are `(N * P) ** -beta`, divided by the largest.
+        """Draw a `Batch` with the buffer's sampler.
 
-        With replacement, one row is enough for any batch, unless `max_uses` would be passed.
+        Args:
+            batch_size: how many rows.
+            beta: with `Prioritized`, the batch's weights are `(N * P) ** -beta`, divided by the
+                largest in the batch. `N` is the number of rows, and `P` the chance of each.
+            replace: whether a row may come more than once. One row is then enough for any batch,
+                unless `max_uses` would be passed.
 
         Raises:
-            NotEnoughData: too few rows can be drawn.
+            NotEnoughData: too few rows can be drawn. Nothing is changed.
         """
         cdef Py_ssize_t count = as_size("batch_size", batch_size)
         check_beta(beta)
@@ -113,7 +118,8 @@ cdef class ArrayBuffer:
                 false and `ids` are -1.
             beta: as for `sample`.
             replace: if false, no two windows start at the same row. They may still overlap.
-            stride: windows start only at every nth row of an episode.
+            stride: windows start only at every nth row of an episode, counted from the oldest that
+                it had when this stride was first used.
             burn_in: how many earlier rows come first. Those that are not there are padding too.
 
         Raises:
@@ -129,7 +135,11 @@ cdef class ArrayBuffer:
         return Batch(columns, ids, weights_of(masses, count, beta), mask)
 
     def sample_groups(self, count, **options):
-        """Raise `TypeError`: only a `ReplayBuffer` has groups."""
+        """Raise `TypeError`: only a `ReplayBuffer` has groups. Use `sample_windows`.
+
+        Args:
+            count, options: ignored.
+        """
         raise TypeError(NO_GROUPS)
 
     def update_priorities(self, ids, priorities):
@@ -151,9 +161,10 @@ cdef class ArrayBuffer:
         return self._core.ids()
 
     def priorities(self, ids):
-        """Return the priorities of the rows with these `ids`, to within rounding.
+        """Return these rows' priorities, to within rounding; 1 under a sampler that ignores them.
 
-        They are 1 under a sampler that ignores them.
+        Args:
+            ids: one id, or a sequence of them.
 
         Raises:
             KeyError: a row has gone.
@@ -161,15 +172,26 @@ cdef class ArrayBuffer:
         return self._core.priorities(ids)
 
     def scan(self, batch_size=4096):
-        """Yield the rows as they were added, oldest first, in batches of up to `batch_size`.
+        """Yield the rows as they were added, oldest first, in batches. It uses no row up.
 
-        It uses no row up. Rows that come after this call, or go before their turn, are left out.
-        A `TransitionBuffer` gives single steps, with `batch.streams`.
+        Rows that come after this call, or go before their turn, are left out. A `TransitionBuffer`
+        gives single steps, with `batch.streams`. There, an episode that broke off shows as
+        truncated, and a step that was both terminated and truncated shows as terminated. The
+        streams of a server's client have that writer's number added, times `2**32`.
+
+        Args:
+            batch_size: the most rows in a batch.
+
+        Raises:
+            ValueError: `batch_size` is below 1.
         """
         return scanned(self._core, self._core.ids(), as_size("batch_size", batch_size))
 
     def get(self, ids):
         """Return these rows as `sample` would, with weights of 1. This does not count as a use.
+
+        Args:
+            ids: a sequence of ids.
 
         Raises:
             KeyError: a row has gone, or a frame of its stack has.
@@ -192,7 +214,14 @@ cdef class ArrayBuffer:
         self._core.update(ids, columns, True)
 
     def delete(self, ids):
-        """Remove these rows. Ids that have gone are counted in `stale_updates`."""
+        """Remove these rows. Ids that have gone are counted in `stale_updates`.
+
+        Args:
+            ids: one id, or a sequence of them.
+
+        Raises:
+            TypeError: `ids` are not integers. Nothing is changed.
+        """
         self._core.delete(ids, True)
 
     def clear(self):
@@ -204,14 +233,21 @@ cdef class ArrayBuffer:
 
         Args:
             seed: a non-negative integer, as for `seed=`, or None for one from the system.
+
+        Raises:
+            TypeError, ValueError: `seed` is no such integer.
         """
         self._core.reseed(seed)
 
     def save(self, path):
-        """Write a snapshot for `rbcore.load`, into a folder that exists.
+        """Write a snapshot for `rbcore.load`.
 
         It holds one moment's state, while other threads go on using the buffer. Their changes wait
-        only if keeping that state would take more than a fifth as much memory again.
+        only if keeping that state would take more than a fifth as much memory again. Two saves of
+        one buffer take turns.
+
+        Args:
+            path: the file to write, in a folder that exists.
 
         Raises:
             OSError: it cannot be written. An earlier snapshot at `path` is still whole.
@@ -228,7 +264,8 @@ cdef class ReplayBuffer(ArrayBuffer):
 capacity_bytes=None, compress=(), storage_dir=None)\n--\n
     Holds the newest `capacity` rows, less those deleted. Threads may share it.
 
-    A row is a dict of numbers, arrays, `str`, `bytes` and more such dicts.
+    A row is a dict of numbers, arrays, `str`, `bytes` and more such dicts. Each row gets an int64
+    id. Ids rise, and are never used again.
 
     Args:
         capacity: the most rows that it holds.
@@ -243,8 +280,23 @@ capacity_bytes=None, compress=(), storage_dir=None)\n--\n
         capacity_bytes: the most that the variable and compressed fields take. The oldest rows
             give way, and under a `Queue` writers wait.
         compress: the fields to compress, without loss. A tuple of keys names a nested one.
-        storage_dir: a folder for scratch files that hold the rows, so that they may exceed
-            memory. The files have no name, and go with the buffer.
+        storage_dir: an existing folder for scratch files that hold the rows, so that they may
+            exceed memory. The files have no name, and go with the buffer.
+
+    Raises:
+        SchemaError: `schema` is not valid, or `compress` names no field of it.
+        TypeError, ValueError: another argument is of the wrong type, or out of range.
+        MemoryError: the system refuses that much memory.
+        OSError: `storage_dir` cannot be used, or has no room.
+
+    Example::
+
+        import rbcore
+
+        buffer = rbcore.ReplayBuffer(1000, sampler=rbcore.Prioritized())
+        buffer.extend({"obs": [[0.0, 1.0], [2.0, 3.0]], "reward": [0.0, 1.0]})
+        batch = buffer.sample(32)
+        buffer.update_priorities(batch.ids, batch["reward"] + 0.1)
     """
 
     def __init__(
@@ -257,6 +309,10 @@ capacity_bytes=None, compress=(), storage_dir=None)\n--\n
     def add(self, row, *, priority=None):
         """Copy one row in, and return its id.
 
+        Args:
+            row: a value for each field.
+            priority: by default, the largest that any row has had, or 1 at first.
+
         Raises:
             SchemaError: the row does not fit the schema.
             ValueError: the priority is negative, NaN or infinite.
@@ -267,14 +323,29 @@ capacity_bytes=None, compress=(), storage_dir=None)\n--\n
         """Copy in a batch, whose fields have a leading axis of rows, and return its ids.
 
         It goes in whole or not at all, and raises what `add` does.
+
+        Args:
+            columns: a dict of arrays or lists, a `pyarrow.Table`, a `DataFrame` or a `TensorDict`.
+            priorities: one for each row, or one for all. The default is as for `add`.
         """
         return self.add_many(columns, priorities, None)
 
     def sample_groups(self, count, *, by, double beta=0.4, bint replace=True):
         """Draw a list of batches, each with the rows that one group holds now, in the order added.
 
-        The sampler draws a group as it would the oldest of those rows, whatever the group's size.
-        The arguments and errors are those of `sample_windows`.
+        A group may be unfinished, or partly overwritten. The sampler draws it as it would the
+        oldest of its rows, whatever its size. Under `max_uses`, all its rows count as used.
+
+        Args:
+            count: how many groups.
+            by: the integer field whose value a group's rows share, or a tuple of keys if it is
+                nested.
+            beta: as for `sample`.
+            replace: whether a group may come more than once.
+
+        Raises:
+            NotEnoughData: too few groups can be drawn. Nothing is changed.
+            SchemaError: `by` is not an integer field.
         """
         cdef Py_ssize_t size = as_size("count", count)
         check_beta(beta)
@@ -308,6 +379,21 @@ schema=None, max_uses=None, seed=None, capacity_bytes=None, compress=(), storage
             `next_obs`, `reward` or the flags. A `reward` that it gives a shape is summed by element.
         sampler, max_uses, seed, capacity_bytes, compress, storage_dir: as for `ReplayBuffer`.
             `compress=["obs"]` covers `next_obs` too.
+
+    Raises:
+        ValueError: `gamma` is not from 0 to 1, or `capacity` is below `frame_stack`. Its other
+            errors are those of `ReplayBuffer`.
+
+    Example::
+
+        import rbcore
+
+        steps = rbcore.TransitionBuffer(1000, n_step=2, gamma=0.5)
+        for t in range(2):
+            step = {"obs": t, "action": 0, "reward": 1.0, "next_obs": t + 1}
+            steps.add({**step, "terminated": False, "truncated": False})
+        first = steps.get([0])
+        assert (first["reward"], first["next_obs"], first["discount"]) == (1.5, 2, 0.25)
     """
 
     cdef readonly object n_step, gamma, frame_stack
@@ -342,10 +428,15 @@ schema=None, max_uses=None, seed=None, capacity_bytes=None, compress=(), storage
         self.start(storage, settings)
 
     def add(self, row, *, priority=None, stream=0):
-        """Copy one step in, and return its id. Give each environment its own `stream`.
+        """Copy one step in, and return its id.
 
         If `obs` is not the stream's previous `next_obs`, a new episode has begun, and the old one
         counts as truncated.
+
+        Args:
+            row: the step, with single frames as `obs` and `next_obs`.
+            priority: by default, the largest that any step has had, or 1 at first.
+            stream: an integer of its own for each environment.
 
         Raises:
             SchemaError: the step does not fit the schema.
@@ -354,9 +445,13 @@ schema=None, max_uses=None, seed=None, capacity_bytes=None, compress=(), storage
         return self.add_one(row, priority, stream)
 
     def extend(self, columns, *, priorities=None, stream=0):
-        """Add steps in order, and return their ids. `stream` is one value, or one for each step.
+        """Add steps in order, and return their ids.
 
         They go in whole or not at all, and it raises what `add` does.
+
+        Args:
+            columns: the fields, each with a leading axis of steps, as for `ReplayBuffer.extend`.
+            priorities, stream: one for each step, or one for all. Otherwise as for `add`.
         """
         return self.add_many(columns, priorities, stream)
 

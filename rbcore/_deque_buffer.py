@@ -18,8 +18,25 @@ from rbcore.buffer import Buffer, BufferedData, apply_middleware
 class DequeBuffer(Buffer):
     """Holds references to the newest `size` objects pushed, less those deleted.
 
-    With `sliced`, `sample(unroll_len=)` returns aligned blocks. Calls from several threads are
-    safe: the buffer and its views share one lock, which is held while middleware runs.
+    Calls from several threads are safe: the buffer and its views share one lock, which is held
+    while middleware runs.
+
+    Args:
+        size: the most records that it holds.
+        sliced: make `sample(unroll_len=)` return aligned blocks, and not runs from any start.
+
+    Raises:
+        TypeError, ValueError: `size` is not a whole number of at least 1.
+
+    Example::
+
+        from rbcore import DequeBuffer
+
+        buffer = DequeBuffer(1000)
+        for step in range(100):
+            buffer.push({"obs": step}, meta={"episode": step // 10})
+        for record in buffer.sample(8):
+            print(record.index, record.data, record.meta)
     """
 
     def __init__(self, size: int, sliced: bool = False) -> None:
@@ -45,7 +62,15 @@ class DequeBuffer(Buffer):
 
     @apply_middleware("push")
     def push(self, data: Any, meta: dict[Any, Any] | None = None) -> BufferedData:
-        """Append a record, dropping the oldest if the buffer is full, and return it."""
+        """Append a record, dropping the oldest if the buffer is full, and return it.
+
+        Args:
+            data: any object. The buffer keeps a reference, and not a copy.
+            meta: a dict of facts about it, for `groupby` and middleware.
+
+        Raises:
+            TypeError: `meta` is not a dict, or a value that is grouped on is not hashable.
+        """
         meta = {} if meta is None else meta
         self.storage.check(meta)
         return self.storage.append(data, meta)
@@ -64,8 +89,17 @@ class DequeBuffer(Buffer):
     ) -> list[Any]:
         """Return `size` records, or that many lists of them with `groupby` or `rolling_window`.
 
-        Only the records at the positions in `sample_range` take part. A record's first appearance
-        is the stored object, and any later one is a copy.
+        A record's first appearance is the stored object, and any later one is a copy.
+
+        Args:
+            size: how many records, or lists of them.
+            indices: return the records with these ids, and draw nothing.
+            replace: whether a record, group or window may come more than once.
+            sample_range: only the records at these positions take part.
+            ignore_insufficient: with too few records, warn and return an empty list.
+            groupby: a meta key. Each list has the records that share one value of it.
+            rolling_window: each list has up to this many consecutive records, of any groups.
+            unroll_len: with `groupby`, each list has this many consecutive records of its group.
 
         Raises:
             AssertionError: the arguments contradict each other.
@@ -92,7 +126,15 @@ class DequeBuffer(Buffer):
 
     @apply_middleware("update")
     def update(self, index: str, data: Any = None, meta: dict[Any, Any] | None = None) -> bool:
-        """Replace whichever of `data` and `meta` is not None. Return False for an unknown id."""
+        """Replace whichever of `data` and `meta` is not None. Return False for an unknown id.
+
+        Args:
+            index: the record's id.
+            data, meta: the new values.
+
+        Raises:
+            TypeError: `meta` is not a dict, or a value that is grouped on is not hashable.
+        """
         if index not in self.storage.serials:
             return False
         record = self.storage.find(index)
@@ -104,7 +146,11 @@ class DequeBuffer(Buffer):
 
     @apply_middleware("delete")
     def delete(self, indices: str | Iterable[str]) -> None:
-        """Remove the records with one id or several. Unknown ids are skipped."""
+        """Remove records. An unknown id is skipped, and raises nothing.
+
+        Args:
+            indices: one id, or several.
+        """
         for index in dict.fromkeys(_as_ids(indices)):
             if index in self.storage.serials:
                 self.storage.remove(self.storage.find(index))
@@ -122,16 +168,27 @@ class DequeBuffer(Buffer):
         return self.storage[idx]
 
     def get_by_index(self, index: str) -> BufferedData:
-        """Return the record with this id, or raise KeyError."""
+        """Return the record with this id.
+
+        Args:
+            index: the record's id.
+
+        Raises:
+            KeyError: no record has it.
+        """
         with self._call_lock:
             return self.storage.find(index)
 
     def import_data(
         self, data_with_meta: Iterable[BufferedData | tuple[Any, dict[Any, Any] | None]]
     ) -> None:
-        """Push `(data, meta)` pairs, or copies of exported records, past the middleware.
+        """Push many records, past the middleware. Each gets a new id.
 
-        Each gets a new id. If one is refused, none goes in.
+        Args:
+            data_with_meta: `(data, meta)` pairs, or records from `export_data`, which are copied.
+
+        Raises:
+            TypeError: an item is neither, or `push` would refuse its meta. Then none goes in.
         """
         pairs = [_as_pair(item) for item in data_with_meta]
         with self._call_lock:

@@ -35,6 +35,18 @@ class VectorRecorder:
 
     Raises:
         TypeError: `buffer`, or the table's, is not a `TransitionBuffer`.
+
+    Example::
+
+        import gymnasium
+        import rbcore
+
+        envs = gymnasium.make_vec("CartPole-v1", num_envs=4)
+        steps = rbcore.TransitionBuffer(1000)
+        recorder = rbcore.VectorRecorder(steps, envs)
+        obs, info = recorder.reset(seed=0)
+        obs, reward, terminated, truncated, info = recorder.step(envs.action_space.sample())
+        assert len(steps) == 4
     """
 
     def __init__(
@@ -56,8 +68,15 @@ class VectorRecorder:
     def reset(self, *, seed: Any = None, options: Mapping[str, Any] | None = None) -> Any:
         """Reset the environments, and return their observations and info.
 
-        `options={"reset_mask": mask}` resets only some. An unfinished episode counts as truncated.
-        So do the others, if the environment ignores the mask and resets them all.
+        An unfinished episode counts as truncated.
+
+        Args:
+            seed: goes to the environment's `reset`.
+            options: go there too. `{"reset_mask": mask}` resets only some. If the environment
+                ignores the mask and resets them all, every episode counts as truncated.
+
+        Raises:
+            RuntimeError: the first reset, or the first after a failure, leaves some out.
         """
         mask = np.array((options or {}).get("reset_mask", np.ones(self._count)), bool)
         if self._obs is None and not mask.all():
@@ -86,8 +105,12 @@ class VectorRecorder:
     def step(self, actions: Any, *, extras: Mapping[str, Any] | None = None) -> Any:
         """Step the environments, record that, and return their five results unchanged.
 
-        `extras` are more fields for these rows, each with one value for each environment. With a
-        client, it waits and raises as the client's `extend` does, once the environments have moved.
+        With a client, it waits and raises as the client's `extend` does, once the environments
+        have moved.
+
+        Args:
+            actions: one for each environment.
+            extras: more fields for these rows, each with one value for each environment.
 
         Raises:
             SchemaError: the actions or extras do not fit the buffer. Nothing is stepped.

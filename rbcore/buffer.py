@@ -15,7 +15,13 @@ Result = TypeVar("Result")
 
 @dataclass
 class BufferedData:
-    """One record: the pushed object, its id, and a dict of facts about it."""
+    """One record of a `Buffer`. Making one checks nothing, so it never raises.
+
+    Args:
+        data: the object that was pushed.
+        index: the record's id.
+        meta: a dict of facts about it, such as its episode or priority.
+    """
 
     data: Any
     index: str
@@ -23,7 +29,13 @@ class BufferedData:
 
 
 def apply_middleware(func_name: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Route a buffer's method through its middleware, as the action `func_name`."""
+    """Return a decorator that routes a buffer's method through its middleware.
+
+    The method then raises whatever a layer does.
+
+    Args:
+        func_name: the action that each layer is told, such as "push".
+    """
 
     def decorate(method: Callable[..., Result]) -> Callable[..., Result]:
         @wraps(method)
@@ -40,7 +52,14 @@ def apply_middleware(func_name: str) -> Callable[[Callable[..., Result]], Callab
 
 
 class Buffer(ABC):
-    """The base class of buffers that take middleware."""
+    """The base class of buffers that take middleware, such as `DequeBuffer`.
+
+    Args:
+        size: the most records that it holds, or None.
+
+    Raises:
+        TypeError: the subclass leaves out an abstract method.
+    """
 
     def __init__(self, size: int | None = None) -> None:
         self.size = size
@@ -53,19 +72,37 @@ class Buffer(ABC):
 
     @abstractmethod
     def push(self, data: Any, meta: dict[Any, Any] | None = None) -> BufferedData:
-        """Append a record, and return it."""
+        """Append a record, and return it. The subclass decides what it raises.
+
+        Args:
+            data: the object to keep.
+            meta: a dict of facts about it.
+        """
 
     @abstractmethod
     def sample(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """Return a list of records, or of lists of records."""
+        """Return a list of records, or of lists of records.
+
+        Args:
+            args, kwargs: the subclass decides what it takes, and what it raises.
+        """
 
     @abstractmethod
     def update(self, index: str, data: Any = None, meta: dict[Any, Any] | None = None) -> bool:
-        """Replace a record's data or meta, and return whether the record is there."""
+        """Replace a record's data or meta. For an unknown id, return False and do not raise.
+
+        Args:
+            index: the record's id.
+            data, meta: the new values. None keeps the old one.
+        """
 
     @abstractmethod
     def delete(self, indices: str | Iterable[str]) -> None:
-        """Remove the records with these ids."""
+        """Remove the records with these ids. The subclass decides what it raises.
+
+        Args:
+            indices: one id, or several.
+        """
 
     @abstractmethod
     def count(self) -> int:
@@ -77,7 +114,14 @@ class Buffer(ABC):
 
     @abstractmethod
     def get(self, idx: int) -> BufferedData:
-        """Return the record at a position, counted from the oldest."""
+        """Return the record at a position.
+
+        Args:
+            idx: the position, counted from the oldest. A negative one counts from the newest.
+
+        Raises:
+            IndexError: there is no such position.
+        """
 
     def batch_update(
         self,
@@ -85,7 +129,15 @@ class Buffer(ABC):
         datas: list[Any] | None = None,
         metas: list[dict[Any, Any] | None] | None = None,
     ) -> None:
-        """Update several records, in subclasses that provide it."""
+        """Update several records, in subclasses that provide it.
+
+        Args:
+            indices: the records' ids.
+            datas, metas: a new value for each.
+
+        Raises:
+            NotImplementedError: the subclass does not provide it, as `DequeBuffer` does not.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} has no batch_update. Call update for each record."
         )
@@ -93,7 +145,11 @@ class Buffer(ABC):
     def use(self, func: Callable[..., Any]) -> Self:
         """Add a middleware inside those already added, and return the buffer.
 
-        It is called as `func(action, chain, *args, **kwargs)`, and calls `chain` to go on.
+        Args:
+            func: is called as `func(action, chain, *args, **kwargs)`, and calls `chain` to go on.
+
+        Raises:
+            TypeError: `func` cannot be called.
         """
         if not callable(func):
             raise TypeError(f"A middleware must be callable, and {func!r} is not.")

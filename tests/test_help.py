@@ -12,8 +12,7 @@ from tests.surface import HANDED_OUT, PACKAGES, is_ours, public_modules
 
 MAIN_CLASSES = {
     "aionet": "Sender Receiver Server Client BlockingClient Batched",
-    "rbcore": "ReplayBuffer TransitionBuffer VectorRecorder Ragged",
-    "rbcore.buffer": "DequeBuffer",
+    "rbcore": "ReplayBuffer TransitionBuffer VectorRecorder Ragged DequeBuffer",
     "rbcore.sb3": "ReplayBuffer",
     "rbcore.service": "Table ReplayServer ReplayClient BlockingReplayClient RolloutQueue",
     "training": "EpochRunner Trainer ErrorRecorder ReplayLoader MixedLoader Actors",
@@ -34,6 +33,8 @@ def public_calls():
 
 
 def arguments_of(call):
+    if not callable(call):  # a module, or an object such as `fastcopy`
+        return set()
     if inspect.isclass(call) and (call.__name__ in HANDED_OUT or issubclass(call, Exception)):
         return set()
     return set(inspect.signature(call).parameters) - {"self"}

@@ -16,13 +16,32 @@ from aionet._tasks import Tasks
 class Batched:
     """A handler for `Server` that takes a list of values, gathered from all clients.
 
-    One batch runs at a time, and the next gathers meanwhile. Clients take turns to fill it.
+    One batch runs at a time, and the next gathers meanwhile. Clients take turns to fill it. A
+    cancelled call leaves a batch that is still gathering, and a running batch is cancelled only
+    once all its callers have given up.
 
     Args:
-        handler: a function or coroutine function that takes a list, and returns a list as long.
-            If it raises or returns anything else, every call of that batch fails.
+        handler: a function or coroutine function that takes a list, and returns a list, tuple,
+            array or tensor as long. If it raises or returns anything else, every call of that
+            batch fails.
         max_size: the most values in a batch. A full batch runs at once.
         max_wait: how many seconds a call waits for others to join it.
+
+    Raises:
+        TypeError, ValueError: an argument is of the wrong type, or out of range.
+
+    Example::
+
+        import asyncio
+
+        import aionet
+        import numpy as np
+
+        handlers = {"square": aionet.Batched(np.square, max_size=3)}
+        async with aionet.Server("tcp://127.0.0.1:0", handlers) as server:
+            async with aionet.Client(server.address) as client:
+                calls = [client.call("square", number) for number in (1, 2, 3)]
+                assert await asyncio.gather(*calls) == [1, 4, 9]
     """
 
     def __init__(

@@ -36,6 +36,17 @@ class Client:
         token: the secret that the server expects.
         ssl: a client's TLS context.
         shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
+
+    Raises:
+        TypeError, ValueError: an argument is of the wrong type, or out of range.
+
+    Example::
+
+        import aionet
+
+        async with aionet.Server("tcp://127.0.0.1:0", {"count": len}) as server:
+            async with aionet.Client(server.address) as client:
+                assert await client.call("count", "hello", timeout=60) == 5
     """
 
     def __init__(
@@ -97,12 +108,14 @@ class Client:
             name: the handler's name.
             value: what the handler gets, of any type that `Sender.send` takes. Leave it
                 unchanged until this returns or raises.
-            timeout: how many seconds to wait; None for no limit.
+            timeout: how many seconds to wait, for room to send and for the answer; None for no
+                limit.
 
         Raises:
             RemoteError: the handler raised, its result could not be sent, or there is none.
             TypeError, ValueError: `value` cannot be sent. Other calls go on.
-            PeerLost: the server has closed, died or restarted. The handler may have run.
+            PeerLost: the server has closed, died or restarted. The handler may have run. Every
+                later call raises it too, so make a new client.
             TimeoutError: there was no answer within `timeout` seconds.
         """
         caller = self._caller
@@ -175,6 +188,23 @@ class BlockingClient:
     It has one thread of its own, which ends with the block. Threads may share it, but a forked
     child must make its own. It raises `RuntimeError` rather than block the event loop that runs
     its own server.
+
+    Args:
+        address, name, token, ssl, shared_memory: as for `Client`.
+        queue_bytes, max_message_bytes, connect_timeout, peer_timeout: as for `Client`.
+
+    Example::
+
+        import asyncio
+
+        import aionet
+
+        def actor(address):  # usually in another process
+            with aionet.BlockingClient(address) as client:
+                return client.call("count", "hello")
+
+        async with aionet.Server("tcp://127.0.0.1:0", {"count": len}) as server:
+            assert await asyncio.to_thread(actor, server.address) == 5
     """
 
     def __init__(
@@ -216,5 +246,11 @@ class BlockingClient:
         self._thread.leave(error)
 
     def call(self, name: str, value: Any = None, *, timeout: float | None = None) -> Any:
-        """Run a handler once, and return its result, as `Client.call` does. Ctrl-C cancels it."""
+        """Run a handler once, and return its result. It raises what `Client.call` does.
+
+        Ctrl-C cancels the call, and the client stays usable.
+
+        Args:
+            name, value, timeout: as for `Client.call`.
+        """
         return self._thread.call(self._client.call, name, value, timeout=timeout)

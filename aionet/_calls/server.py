@@ -33,7 +33,8 @@ class Server:
         address: `tcp://host:port` or `unix://path`. Port 0 picks a free one; see `address`.
         handlers: by name, what to run for a call. Each takes one value and returns one, of any
             type that `Sender.send` takes. It is a plain function, which runs on the event loop
-            and so must be quick, a coroutine function, or a `Batched`.
+            and so must be quick, a coroutine function, or a `Batched`. A result is copied as the
+            handler returns, so the handler may reuse its arrays.
         queue_bytes: the bound on each client's unread calls. While its unread answers take as
             much, no more of its calls start.
         max_message_bytes: the largest value or result. A client's own limit applies too.
@@ -41,6 +42,20 @@ class Server:
         token: the secret that clients must present.
         ssl: a server's TLS context.
         shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
+
+    Raises:
+        TypeError, ValueError: an argument is of the wrong type, or out of range.
+
+    Example::
+
+        import aionet
+
+        async def double(number):
+            return 2 * number
+
+        async with aionet.Server("tcp://127.0.0.1:0", {"double": double}) as server:
+            async with aionet.Client(server.address) as client:
+                assert await client.call("double", 21) == 42
     """
 
     def __init__(

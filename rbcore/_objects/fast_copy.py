@@ -28,6 +28,14 @@ class FastCopy:
         }
 
     def copy(self, sth: Value) -> Value:
+        """Return a copy that shares no dict, list, array or tensor with the original.
+
+        Args:
+            sth: any object. One of a type that is not in `dispatch` is returned as it is.
+
+        Raises:
+            RecursionError: a dict or list contains itself.
+        """
         copier = self.dispatch.get(type(sth))
         # A program that holds a tensor has imported torch itself.
         if copier is None and type(sth) is getattr(sys.modules.get("torch"), "Tensor", None):

@@ -45,6 +45,12 @@ cdef cnp.ndarray _mapped(int descriptor, int flags, cnp.npy_intp size):
     return array
 
 
+cdef cnp.ndarray _scratch_file(folder, size):
+    with tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+        return _mapped(file.fileno(), 0, size)
+
+
 class Space:
     """`folder` is a buffer's `storage_dir`. Raises `OSError` unless files can be made there."""
 
@@ -52,7 +58,7 @@ class Space:
         self.folder = None if folder is None else os.path.abspath(os.fsdecode(folder))
         self.process = os.getpid()
         if folder is not None:
-            self._in_file(1)
+            self._check_folder()
 
     def allocate(self, shape, *, sparse=False):
         """Return bytes that are zero. `sparse` says that most will never be touched."""
@@ -63,11 +69,18 @@ class Space:
         array = _mapped(-1, MAP_ANONYMOUS | MAP_NORESERVE, size) if sparse else self._in_file(size)
         return array.reshape(shape)
 
+    def _check_folder(self):
+        try:
+            _scratch_file(self.folder, 1)
+        except OSError as error:
+            fault = f"{error.strerror}. Name a folder that you may write to, and that has room."
+            if isinstance(error, FileNotFoundError):
+                fault = "there is no such folder. Create it first."
+            raise OSError(error.errno, f"cannot use storage_dir {self.folder!r}: {fault}") from None
+
     def _in_file(self, size):
         try:
-            with tempfile.TemporaryFile(dir=self.folder) as file:
-                os.posix_fallocate(file.fileno(), 0, size)
-                return _mapped(file.fileno(), 0, size)
+            return _scratch_file(self.folder, size)
         except OSError as error:
             raise OSError(
                 error.errno,

@@ -11,10 +11,20 @@ from numpy.typing import NDArray
 class Ragged:
     """Rows of different lengths, one after another in one array.
 
+    `ragged[i]` is a view of row `i`, and raises `IndexError` if there is no such row.
+
     Args:
         values: the elements of all rows, along the first axis: an array or a tensor.
         offsets: where each row starts in `values`, and then where the last one ends. They are
             int64, start at 0 and never fall. A buffer checks that as it takes them.
+
+    Example::
+
+        from rbcore import Ragged
+
+        tokens = Ragged([5, 6, 7, 8], offsets=[0, 3, 4])
+        assert tokens[1].tolist() == [8]
+        assert tokens.padded(-1).tolist() == [[5, 6, 7], [8, -1, -1]]
     """
 
     __slots__ = ("offsets", "values")
@@ -52,7 +62,8 @@ class Ragged:
         """Return the rows as one array or tensor, as wide as the longest.
 
         Args:
-            fill: the value after each shorter row's end.
+            fill: the value after each shorter row's end. NumPy or torch casts it to the rows'
+                dtype, and raises its own error if it cannot.
         """
         values, lengths = self.values, self.lengths
         width = int(lengths.max()) if len(self) else 0

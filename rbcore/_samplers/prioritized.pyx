@@ -19,6 +19,12 @@ class Prioritized(Sampler):
     """Draws a row in proportion to `priority ** alpha`, and never one whose priority is zero.
 
     A row that is added without a priority gets the largest that any row has had, or 1 at first.
+
+    Args:
+        alpha: how much priorities count. 0 draws alike all rows whose priority is above zero.
+
+    Raises:
+        ValueError: `alpha` is negative or not finite.
     """
 
     __slots__ = ("_alpha",)

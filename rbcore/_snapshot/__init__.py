@@ -56,7 +56,7 @@ def load(path: str | os.PathLike[str], *, storage_dir: str | os.PathLike[str] | 
     Raises:
         SnapshotError: the file is not a snapshot, is damaged, or comes from a newer release.
         MemoryError: the buffer's capacity cannot be allocated.
-        OSError: the file cannot be read.
+        OSError: the file cannot be read, or `storage_dir` cannot be used.
     """
     with open(os.fsdecode(path), "rb") as file:
         return read(file, alone=True, storage_dir=storage_dir).buffer

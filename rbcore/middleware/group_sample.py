@@ -17,8 +17,14 @@ def group_sample(
 ) -> Middleware:
     """Keep `size_in_group` records of each group that `sample(groupby=...)` returns.
 
-    Ordered, they are consecutive: the run starts where it fits whole, or anywhere without
-    `max_use_in_group`. Unordered, they are a random subset, and a small group is a ValueError.
+    Args:
+        size_in_group: how many records to keep.
+        ordered_in_group: keep consecutive records. If false, keep a random subset; `sample` then
+            raises `NotEnoughData` for a group that is too small.
+        max_use_in_group: start a consecutive run where it fits whole. If false, start anywhere.
+
+    Raises:
+        TypeError, ValueError: `size_in_group` is not a whole number of at least 1.
     """
     length = check_count("size_in_group", size_in_group, most=sys.maxsize)
 

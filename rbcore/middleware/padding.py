@@ -12,9 +12,14 @@ __all__ = ["padding"]
 
 
 def padding(policy: str = "random") -> Middleware:
-    """Extend each inner list to the length of the longest.
+    """Extend each sampled group or window to the length of the longest.
 
-    "random" adds copies of the list's own members, and "none" adds records whose fields are None.
+    Args:
+        policy: "random" adds copies of the list's own members, and "none" adds records whose
+            fields are None.
+
+    Raises:
+        ValueError: `policy` is neither.
     """
     if policy not in ("random", "none"):
         raise ValueError(f"policy must be 'random' or 'none', not {policy!r}.")

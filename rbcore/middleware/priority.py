@@ -34,10 +34,22 @@ class _BadPriority(ValueError, AssertionError):
 
 
 class PriorityExperienceReplay(Watcher):
-    """Draws records in proportion to `meta["priority"] ** priority_power_factor`.
+    """Draws records in proportion to `meta["priority"] ** priority_power_factor`, with repeats.
 
     It follows the records themselves, so those that come and go through a view, `import_data`
-    or another middleware count too. `buffer_size` is taken from the buffer.
+    or another middleware count too. The buffer calls its `push`, `sample` and `update`.
+
+    Args:
+        buffer: the buffer that will use this middleware.
+        buffer_size: ignored, since the buffer knows its size.
+        IS_weight: write each sampled record's importance weight to `meta["priority_IS"]`.
+        priority_power_factor: alpha, which says how much priorities count.
+        IS_weight_power_factor: beta at the start, the exponent of the weights.
+        IS_weight_anneal_train_iter: the number of samples over which beta rises to 1.
+
+    Raises:
+        TypeError: `buffer` is not a `DequeBuffer`.
+        ValueError: a factor is negative or not finite, or the number of samples is not above 0.
     """
 
     max_priority: float
@@ -74,10 +86,27 @@ class PriorityExperienceReplay(Watcher):
         return chain(*args, **kwargs)
 
     def push(self, chain: Chain, data: Any, meta: Any = None, **kwargs: Any) -> Any:
+        """Push a record, whose priority is by default the largest so far.
+
+        Args:
+            chain: the next layer.
+            data, meta, kwargs: as for the buffer's `push`.
+
+        Raises:
+            ValueError: `meta["priority"]` is negative, or not one finite number.
+        """
         return chain(data, meta={} if meta is None else meta, **kwargs)
 
     def sample(self, chain: Chain, size: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Draw one record from each of `size` equal slices of the total mass."""
+        """Draw one record from each of `size` equal slices of the total mass.
+
+        Args:
+            chain: the next layer.
+            size, args, kwargs: as for the buffer's `sample`, without groups or windows.
+
+        Raises:
+            NotEnoughData: no record has a priority above zero.
+        """
         if len(args) > len(_AFTER_SIZE):
             raise AssertionError("Prioritized sampling draws single records, not lists of them.")
         kwargs.update(zip(_AFTER_SIZE, args, strict=False))
@@ -101,7 +130,17 @@ class PriorityExperienceReplay(Watcher):
         return []
 
     def update(self, chain: Chain, index: str, data: Any, meta: Any, **kwargs: Any) -> None:
-        """Update the record, and give it the priority in `meta`. An unknown id is skipped."""
+        """Update the record, and give it the priority in `meta`. An unknown id is skipped.
+
+        Args:
+            chain: the next layer.
+            index, data, kwargs: as for the buffer's `update`.
+            meta: the sampled record's meta, with its new "priority".
+
+        Raises:
+            KeyError: `meta` lacks "priority" or "priority_idx". Nothing is changed.
+            ValueError: `meta` is None, or its priority is negative or not one finite number.
+        """
         if meta is None:
             raise _BadPriority("A prioritized update needs a meta. Nothing was changed.")
         for key in ("priority", "priority_idx"):
@@ -126,10 +165,17 @@ class PriorityExperienceReplay(Watcher):
             }
 
     def load_state_dict(self, state: Mapping[str, Any], deepcopy: bool = False) -> None:
-        """Restore a `state_dict`, which is always copied.
+        """Restore a `state_dict`.
 
         Masses go to the records with the same ids. Imported records have new ids, and are
         matched by position.
+
+        Args:
+            state: what `state_dict` returned.
+            deepcopy: ignored, since the state is always copied.
+
+        Raises:
+            ValueError: the state is invalid, of another version, or of another number of records.
         """
         if state.get("version") != _STATE_VERSION:
             raise ValueError(f"The state has version {state.get('version')}, not {_STATE_VERSION}.")

@@ -11,7 +11,17 @@ __all__ = ["sample_range_view"]
 def sample_range_view(
     buffer_: Buffer, start: int | None = None, end: int | None = None
 ) -> Middleware:
-    """Force `sample_range=slice(start, end)`. A negative bound counts back from the capacity."""
+    """Make every `sample` use `sample_range=slice(start, end)`.
+
+    Args:
+        buffer_: the buffer that will use this middleware.
+        start, end: positions, counted from the oldest. A negative one counts back from the
+            capacity.
+
+    Raises:
+        AssertionError: neither bound is given.
+        ValueError: a bound is negative, and the buffer has no size.
+    """
     if start is None and end is None:
         raise AssertionError("sample_range_view needs start, end or both.")
     forced = slice(_from_oldest(start, buffer_), _from_oldest(end, buffer_))

@@ -14,8 +14,13 @@ _COLLECTED = "train_iter_data_collected"
 def staleness_check(buffer_: DequeBuffer, max_staleness: float = math.inf) -> Middleware:
     """Before each sample, write every `meta["staleness"]`, and delete those above the limit.
 
-    `push` needs `meta={"train_iter_data_collected": ...}`, and `sample` gains the first argument
-    `train_iter_sample_data`. Staleness is the second less the first.
+    `push` needs `meta={"train_iter_data_collected": ...}`, and raises `AssertionError` without it.
+    `sample` gains the first argument `train_iter_sample_data`. Staleness is the second less the
+    first.
+
+    Args:
+        buffer_: the buffer that will use this middleware.
+        max_staleness: the most iterations for which a record stays.
     """
 
     def push(chain: Chain, *args: Any, **kwargs: Any) -> Any:

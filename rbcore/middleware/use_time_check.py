@@ -16,7 +16,11 @@ __all__ = ["use_time_check"]
 def use_time_check(buffer_: Buffer, max_use: float = math.inf) -> Middleware:
     """Count appearances in `meta["use_count"]`, and delete a record that reaches `max_use`.
 
-    The result in which it does so still holds it.
+    The result in which it does so still holds it. This layer raises no errors of its own.
+
+    Args:
+        buffer_: the buffer that will use this middleware.
+        max_use: how often a record may be sampled.
     """
     return layer(sample=_UseCounts(buffer_, max_use).sample)
 

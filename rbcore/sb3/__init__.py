@@ -53,11 +53,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
         compress: `["obs"]` to compress observations without loss, or `[("obs", key)]` for one
             entry of a Dict.
         storage_dir: a folder for scratch files that hold the rows, so that they may exceed memory.
+        refused: any other option is an error, which says what to do.
 
     Raises:
         ValueError: an option is out of range, or asks for HER or `optimize_memory_usage`.
         TypeError: an option is unknown, or of the wrong type.
         OSError: `storage_dir` cannot be used.
+
+    Example::
+
+        from rbcore.sb3 import ReplayBuffer
+        from stable_baselines3 import DQN
+
+        model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer)
+        model.learn(100)
+        assert model.replay_buffer.size() == 100
     """
 
     def __init__(
@@ -109,6 +119,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """Copy in one step of each environment, as SB3's algorithms hand it over.
+
+        Args:
+            obs, next_obs: each environment's observation before and after the step.
+            action, reward: one for each environment.
+            done: whether each episode ended, in either way.
+            infos: a dict for each environment, whose "TimeLimit.truncated" marks a time limit.
 
         Raises:
             SchemaError: a value does not fit its space, or `n_envs`. Nothing is changed.

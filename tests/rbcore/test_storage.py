@@ -67,7 +67,12 @@ def test_a_bad_value_is_refused_by_name_and_nothing_is_added(tokens, text, cause
         ({"schema": SCHEMA, "compress": ["token"]}, SchemaError, "token"),
         ({"compress": "obs"}, TypeError, r"a list of fields, such as \['obs'\]"),
         ({"capacity_bytes": 0}, ValueError, "capacity_bytes"),
-        ({"storage_dir": "/no/such/folder"}, FileNotFoundError, "storage_dir '/no/such/folder'"),
+        (
+            {"storage_dir": "/no/such"},
+            FileNotFoundError,
+            "storage_dir '/no/such': there is no such",
+        ),
+        ({"storage_dir": __file__}, NotADirectoryError, "cannot use storage_dir .* Name a folder"),
         (
             {"schema": {"x": ("int8", (99,))}, "compress": ["x"], "capacity_bytes": 50},
             SchemaError,
