@@ -122,6 +122,8 @@ def choose_with_ranks(
 
 def _settings_path(recipe: str) -> Path:
     path = Path(recipe)
+    if path.suffix.lower() == ".py":
+        raise InputError(f"{recipe!r} must end in .py, in small letters. Rename it.")
     if path.suffix or len(path.parts) > 1 or path.is_file():
         return path
     raise InputError(f"unknown recipe {recipe!r}. {_recipes_hint(recipe)}")
@@ -131,6 +133,13 @@ def _read_file(path: Path, copy: FileRecipe | None) -> tuple[str, dict[str, Any]
     values = read_toml(path)
     if not values:
         raise InputError(f"{str(path)!r} holds no settings. `aionet config RECIPE` prints them.")
+    if copy is None and "recipe" not in values:
+        try:
+            apply(load_recipe(_DEFAULT_RECIPE).defaults, values, str(path))
+        except InputError as error:
+            raise InputError(
+                f'{error} The file has no line recipe = "NAME", so it is for {_DEFAULT_RECIPE}.'
+            ) from None
     name = str(values.pop("recipe", _DEFAULT_RECIPE if copy is None else copy.name))
     if not (name in RECIPES or is_copy(name)):
         raise InputError(f"{path}: unknown recipe {name!r}. {_recipes_hint(name)}")

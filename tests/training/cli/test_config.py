@@ -26,6 +26,19 @@ def test_set_wins_over_the_file_which_wins_over_the_defaults(tmp_path):
     assert (values["actors"], values["n_step"], values["batch_size"]) == (4, 2, 128)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("sac.toml", "target_entropy = -2", "'target_entropy'.*no line recipe =.*cartpole"),
+        ("MINE.PY", "import training", "must end in .py"),
+    ],
+)
+def test_a_file_that_is_taken_for_another_kind_says_so(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        choose(str(tmp_path / name), [])
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_stored_settings_of_each_recipe_keep_their_values(recipe):
     path = ROOT / "tests" / "fixtures" / "settings-v1" / f"{recipe}.toml"
