@@ -1,4 +1,4 @@
-"""What a recipe's file is built from. docs/howto/recipes.md explains them.
+"""What a recipe's file is built from. `aionet new` writes such a file.
 
 Names load on first use, so that reading a recipe's settings loads nothing heavy.
 """

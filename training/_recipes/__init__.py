@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from training._recipes.recipe import Recipe
     from training._recipes.recipe_file import FileRecipe
 
-# To add a recipe, write one file as docs/howto/recipes.md says, or a package that has a `RECIPE`.
+# To add a recipe, write one file (docs/reference/recipe-file.md), or a package with a `RECIPE`.
 RECIPES = {
     "cartpole": "training._recipes.cartpole",
     "atari": "training._recipes.atari",

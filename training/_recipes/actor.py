@@ -25,6 +25,14 @@ class Actor:
     """The rows that it has added, and its share of those that were there when it began."""
 
     async def add(self, table: str, row: Mapping[str, Any], **options: Any) -> None:
-        """Call the client's `add` with these arguments, and count the row in `steps`."""
+        """Add one row through `client`, and count it in `steps`.
+
+        If it raises or is cancelled, the row was neither taken nor counted.
+
+        Args:
+            table: the name of one of the tables that `Run.serve` was given.
+            row: each field's value, by name.
+            options: more keywords for `ReplayClient.add`, whose errors this raises too.
+        """
         await self.client.add(table, row, **options)
         self.steps += 1

@@ -39,6 +39,7 @@ class Environment:
 
     Raises:
         InputError: it cannot be made, or is not `like` that. The error names the recipe that fits.
+        ValueError: `like` is none of those names.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class Environment:
     def steps(self, choose: Policy, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
         """Play for ever, and yield each step as a row for a `TransitionBuffer`.
 
+        It raises only what `choose` or the environment raises.
+
         Args:
             choose: from one observation to an action.
             rng: gives the first episode its seed.
@@ -106,10 +109,16 @@ class Environment:
     def play(self, policy: Policy, episodes: int, rng: np.random.Generator) -> list[float]:
         """Return the undiscounted return of each of so many fresh episodes.
 
+        It blocks, and plays up to 16 side by side. What the policy or the environment raises
+        passes through.
+
         Args:
             policy: from a batch of observations to their actions.
             episodes: how many to play.
             rng: gives each its seed.
+
+        Raises:
+            ValueError: `policy` did not return one action for each observation.
         """
         returns: list[float] = []
         while len(returns) < episodes:
@@ -117,7 +126,17 @@ class Environment:
         return returns
 
     def evaluate(self, policy: Policy, episodes: int, seed: int | None) -> dict[str, object]:
-        """As `play`, but from a `seed`, and return the figures that `aionet eval` prints."""
+        """Play fresh episodes, and return the figures that `aionet eval` prints.
+
+        It blocks and raises as `play` does.
+
+        Args:
+            policy, episodes: as for `play`.
+            seed: the same seed gives the same episodes, and None gives new ones.
+
+        Returns:
+            `env`, `eval_return`, `goal`, `goal_reached`, `episodes`, `min_return` and `max_return`.
+        """
         returns = self.play(policy, episodes, np.random.default_rng(seed))
         return {
             **verdict(self, fmean(returns)),

@@ -83,6 +83,9 @@ class Run:
     async def train(self, runner: "EpochRunner") -> "RunResult":
         """Await `runner.run()`, inside `serve`. SIGTERM suspends it, and cancelling cancels it.
 
+        Args:
+            runner: made with `runner_options`. Whatever its run raises passes through.
+
         Raises:
             RunFailed: the run's own actors have failed for good: all, or one that it needs.
             RankError: another rank has failed or gone.
@@ -114,7 +117,15 @@ class Run:
         return read_checkpoint(last) if self.resume and not self.rank and last.exists() else None
 
     def progress(self, done: int, total: int, figures: Mapping[str, float]) -> None:
-        """Show that `done` of `total` steps are over, with the latest `figures` by name."""
+        """Update the command's progress bar. On ranks other than 0 it does nothing.
+
+        Args:
+            done, total: the steps that are over, and the run's budget.
+            figures: the latest values to show beside the bar, by name.
+
+        Raises:
+            TypeError, ValueError: a figure that is shown is not a number.
+        """
         if not self.rank:
             self._run.progress(done, total, figures)
 

@@ -45,13 +45,14 @@ class _Score:
 
 
 class Scoreboard:
-    """Make it inside `run.serve`, for a runner whose loader is called "replay".
+    """Evaluates the policy after each epoch, and ends the run at its goal or its budget.
 
-    It adds `replay_EvalReturn`, `replay_EvalEpisodes` and `replay_EnvSteps` to `lc.csv`, and the
-    first of them picks the best checkpoint.
+    Make it inside `run.serve`, for a runner whose loader is called "replay". It adds
+    `replay_EvalReturn`, `replay_EvalEpisodes` and `replay_EnvSteps` to `lc.csv`, and the first of
+    them picks the best checkpoint. Making it plays nothing, so it raises nothing.
 
     Args:
-        run: the run.
+        run: what the recipe's `train` was given.
         table: where the actors' steps arrive.
         env: plays the evaluations, and has the goal.
         policy: from the model's `state_dict()` to a policy for `env.play`.
@@ -91,6 +92,9 @@ class Scoreboard:
 
         Args:
             after_step: the recipe's own callback.
+
+        Raises:
+            CheckpointError: the checkpoint is damaged, or of a newer release.
         """
         self._score = _Score(**self._run._share("score", self._stored_score))
         self._earlier_steps = self._score.env_steps
@@ -118,6 +122,12 @@ class Scoreboard:
         """Await `run.train(runner)` unless the run has already ended, and return its result's keys.
 
         It raises, and is cancelled, as that call is.
+
+        Args:
+            runner: made with this scoreboard's `runner_options`.
+
+        Returns:
+            The keys of the `cartpole` recipe's result, or none on ranks other than 0.
         """
         if not (self._score.best_episodes and self._is_finished()):
             self._announce()

@@ -35,11 +35,17 @@ _RANGES: dict[type, dict[str, Any]] = {
 def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -> T:
     """Declare a field of a recipe's `Settings`.
 
+    The field's type may be a number, a bool, text, a `Literal`, a tuple of one type, or a union
+    of those. The command refuses a value of another type, or outside the limits.
+
     Args:
         default: its value, unless a file or `--set` gives another.
         meaning: what `aionet config` says of it.
         fixed: whether it must stay the same when a run is resumed.
         limits: any of `at_least`, `above` and `at_most`. On a tuple they hold for each item.
+
+    Raises:
+        TypeError: a limit has another name.
     """
     if unknown := limits.keys() - _LIMITS.keys():
         raise TypeError(f"a setting has no limit {min(unknown)!r}. Use {', '.join(_LIMITS)}.")
@@ -51,7 +57,21 @@ def setting(default: T, meaning: str, *, fixed: bool = False, **limits: float) -
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What the command needs of every recipe. A recipe's own `Settings` extend these."""
+    """What the command needs of every recipe. A recipe's own frozen dataclass extends it.
+
+    The command checks the values of a file and of `--set`. Making one yourself checks none, and
+    raises nothing for a bad value.
+
+    Args:
+        seed: seeds the network, the buffer and the environments.
+        address: where the run's server listens for actors. Port 0 takes any free one.
+        require_token, require_tls: refuse to start without a token, or without `--tls-cert`. A
+            run that has one sets this, so that `--resume` cannot drop it by mistake.
+        actors: the actor processes on this machine. `aionet act` adds more.
+        max_pending_rows: the rows that an actor may run ahead of the server.
+        snapshot_interval: the seconds between saves of the table "replay". With 0, it is saved
+            only at the end.
+    """
 
     seed: int = setting(0, "Seeds the network, the buffer and the environments.", at_least=0)
     address: str = setting("tcp://127.0.0.1:0", "Where the replay server listens for actors.")

@@ -26,17 +26,36 @@ _PathLike = str | os.PathLike[str]
 
 
 class SelfPlayLoader:
-    """Batches drawn uniformly from the games of the last `max_iters` iterations.
+    """Batches of Go positions, drawn uniformly from the games of the last iterations.
 
-    One pass is one iteration, even if it is left early. With `address` or `zmq_address`, a
-    pass first tells the workers, sends them `weights()`, and waits up to `timeout` seconds for
-    more than `moves_per_iter` moves. Then it reads `iter-<iteration>-<node>.sgf` in `folder`,
-    and yields `batches` batches: by default, `moves_per_iter // batch_size`.
-    `peer_timeout`, `token`, `ssl` and `shared_memory` are the transport's, for `address` alone.
+    One pass is one iteration, counted from 0, even if it is left early. With an address, a pass
+    first tells the workers and waits for their games. Then it reads `iter-<iteration>-<node>.sgf`
+    of each node that has reported, and yields the batches that docs/reference/go-records.md
+    describes. With no address nothing waits, and it reads every node's file.
 
     A pass that fails or is cancelled before its games are read leaves `iteration` as it was.
     It raises TimeoutError, FileNotFoundError for a missing iteration, or DataError if no game
     of the iteration can be used. After the last two, workers are asked for the iteration again.
+    Other bad games are skipped with a warning, and counted in `skipped_games`.
+
+    Args:
+        folder: where the games are. Workers share it.
+        board_size: the lines of the square board, from 2 to 25.
+        batch_size: the positions in a batch.
+        address: where to listen for each `SelfPlayWorker`.
+        seed: the same seed and games give the same batches, with any number of threads.
+        moves_per_iter: a pass waits until the workers have reported more moves than this.
+        max_iters: the iterations in the window that batches are drawn from.
+        batches: the batches in a pass. The default is `moves_per_iter // batch_size`.
+        threads: how many build batches.
+        weights: returns what the workers play with, which may be anything that a `Sender` can
+            send. It is called as each iteration starts, and its result is copied.
+        zmq_address: where to listen for ZeroMQ workers. It needs the `zmq` extra.
+        timeout: the seconds that a pass may wait for games, or None for no limit.
+        peer_timeout, token, ssl, shared_memory: as for `aionet.Receiver`, and for `address` alone.
+
+    Raises:
+        SetupError: a number is out of range, or `token` or `ssl` is given for `zmq_address` alone.
     """
 
     def __init__(
@@ -112,9 +131,14 @@ class SelfPlayLoader:
     ) -> Self:
         """Return a loader whose every pass draws from all of `records`, which entering reads.
 
-        They are SGF files with any names, folders of such files, or games. By default a pass
-        has as many rows as they have moves. Entering raises FileNotFoundError for records that
-        are not there, and DataError if no game in the files can be used.
+        Entering raises FileNotFoundError for records that are not there, and DataError if no game
+        in the files can be used.
+
+        Args:
+            records: an SGF file of any name, a folder of `*.sgf` files, or a list of such paths
+                and of `Game` objects.
+            board_size, batch_size, seed, threads: as for the class.
+            batches: the batches in a pass. By default it has as many rows as the games have moves.
         """
         loader = cls(
             "",
@@ -185,7 +209,14 @@ class SelfPlayLoader:
         return IterationPass(self._begin, self._open_pool(), ahead=2 * self._threads)
 
     def set_epoch(self, epoch: int) -> None:
-        """Called by `EpochRunner`: epoch 1 is iteration 0, unless `load` has chosen another."""
+        """Choose the next iteration. `EpochRunner` calls it, so a resumed run refills the window.
+
+        Args:
+            epoch: epoch 1 is iteration 0, unless `load` has chosen another.
+
+        Raises:
+            SetupError: the iteration would be negative.
+        """
         if self._epoch_offset is None:
             self._epoch_offset = self._iteration - epoch
         self._iteration = whole_number("the iteration", epoch + self._epoch_offset, least=0)
@@ -195,6 +226,10 @@ class SelfPlayLoader:
 
         Later passes read the loader's own folder. No batch is drawn. If it fails or is
         cancelled, the window stays as it was.
+
+        Args:
+            folder: holds the games of the earlier iterations.
+            iteration: the one that the next pass plays. Workers that join later hear of it too.
 
         Raises:
             FileNotFoundError: one of the `max_iters - 1` iterations before it has no file.

@@ -39,10 +39,19 @@ class Model:
 
 
 class SelfPlayWorker:
-    """Node number `node` of a live `SelfPlayLoader`, with which it shares `folder`.
+    """Hears of each new model from a live `SelfPlayLoader`, and hands in the games that it plays.
+
+    It reports the games that are already in its file, so a restart of either side loses none.
 
     Entering raises TimeoutError if no learner answers, `aionet.Error` if the learner refuses the
     token or TLS fails, and SetupError if the node is taken. Cancelling it leaves nothing open.
+
+    Args:
+        address: the loader's.
+        folder: the loader's own folder, on a disk that both see.
+        node: this worker's number, from 0. A lock on `.node-<node>.lock` in the folder refuses a
+            second live worker with the same number.
+        connect_timeout, peer_timeout, token, ssl, shared_memory: as for `aionet.Sender`.
     """
 
     def __init__(
@@ -112,6 +121,10 @@ class SelfPlayWorker:
 
         While the learner trains it waits, and they go to the next iteration. If it is
         cancelled, the file has all of them or none.
+
+        Args:
+            sgf: one or more games, as `format_game` writes them. Each call copies the node's
+                file, so hand in many at once.
 
         Raises:
             ValueError: `sgf` is not whole, legal games of the learner's size. Nothing was written.

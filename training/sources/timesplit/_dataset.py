@@ -43,13 +43,19 @@ class _Awaiting:
 
 
 class TimeSplitDataset:
-    """Logs that land in one folder for every `split_interval` minutes.
+    """Logs that land in one folder, a partition, for every `split_interval` minutes.
 
-    A window holds the partitions that start in `[begin, begin + minutes)`. Times are written
-    `YYYYMMDD` or `YYYYMMDDHHMM`. `params` has `begin_time` and `time_window_min`, and may have
-    `node_num` and `node_idx`. A wrong setting, time or key raises `training.SetupError`.
+    A window holds the partitions that start in `[begin, begin + minutes)`, and is ready once each
+    has its done-file. The settings and method names are those of PaddleRec's dataset of the same
+    name. Leaving `async with`, or `close`, ends whatever is still preloading or streaming.
 
-    Leaving `async with`, or `close`, ends whatever is still preloading or streaming.
+    Args:
+        config: the settings, which docs/reference/click-logs.md lists. It needs `data_path`,
+            `split_interval`, `data_vars` and `batch_size`.
+
+    Raises:
+        SetupError: a key is unknown or missing, or a value is wrong. Each method raises it too,
+            for a wrong time or key.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -69,6 +75,10 @@ class TimeSplitDataset:
     async def check_ready(self, begin: str | int, minutes: int) -> bool:
         """Say whether every done-file of the window exists. Cancelling changes nothing.
 
+        Args:
+            begin: the window's start, as `YYYYMMDD` or `YYYYMMDDHHMM`.
+            minutes: its length.
+
         Raises:
             OSError: the storage refused, or could not be reached.
         """
@@ -79,8 +89,14 @@ class TimeSplitDataset:
     ) -> list[str]:
         """Return this node's share of the window's files, by partition and then by name.
 
-        Once the window is ready, the shares cover each file once, whichever processes ask.
-        Cancelling changes nothing.
+        Once the window is ready, the shares cover each file once, whichever processes ask. They
+        differ by at most one file, and in bytes by at most the largest file. With fewer files
+        than nodes, some are empty. Cancelling changes nothing.
+
+        Args:
+            begin, minutes: as for `check_ready`.
+            node_num: how many nodes share the window.
+            node_idx: which of them this is, from 0.
 
         Raises:
             OSError: the storage refused, or could not be reached.
@@ -93,10 +109,17 @@ class TimeSplitDataset:
     ) -> Window:
         """Wait until the window is ready, and return it. It is kept until it is released.
 
-        Cancelling stops the reading, unless a preload or another call wants it too.
+        It looks every 50 ms on a disk and every 250 ms elsewhere, and logs the missing done-file
+        at level INFO once a minute. Cancelling stops the reading and its converters, unless a
+        preload or another call wants it too.
+
+        Args:
+            params: `begin_time` (`YYYYMMDD` or `YYYYMMDDHHMM`) and `time_window_min`. For one
+                node's share, add `node_num` and `node_idx`, as `get_file_list` takes them.
+            timeout: the seconds that waiting and loading may take together, or None for no limit.
 
         Raises:
-            TimeoutError: waiting and loading together took more than `timeout` seconds.
+            TimeoutError: the time ran out. It names the done-file, if one is missing.
             DataError: a file is damaged, or the converter failed. Nothing is kept, so the next
                 call reads afresh. A streamed window raises this while it is iterated.
             OSError: a file could not be read.
@@ -116,6 +139,9 @@ class TimeSplitDataset:
         `load_dataset` then returns the window. A preload that fails is logged and forgotten, so
         that the next call reads afresh. Cancelling starts nothing.
 
+        Args:
+            params: as for `load_dataset`.
+
         Raises:
             OSError: the storage refused, or could not be reached.
         """
@@ -129,6 +155,9 @@ class TimeSplitDataset:
         """Forget the window, and end its preload. A cancellation is raised after that.
 
         Its memory is freed once the caller drops it too: until then it stays whole.
+
+        Args:
+            params: as for `load_dataset`. A window that is not held is no error.
         """
         if (load := self._loads.pop(WindowRequest.from_params(params), None)) is not None:
             load.is_preload = False

@@ -27,6 +27,7 @@ class OnlineTraining:
     Leaving the `async with` block releases the rest. Each rank of a run reads its own shard.
 
     Args:
+        dataset: where the windows come from.
         begin_time: when the window of epoch 1 begins, as `YYYYMMDD` or `YYYYMMDDHHMM`.
         time_window_min: the length of each window, in minutes.
         timeout: the seconds that a window may take to land and load, before the run fails with
@@ -65,7 +66,14 @@ class OnlineTraining:
         await self._hold_only([])
 
     def begin_time(self, epoch: int) -> str:
-        """Return when the window of `epoch` begins, as `YYYYMMDDHHMM`."""
+        """Return when an epoch's window begins, as `YYYYMMDDHHMM`.
+
+        Args:
+            epoch: counted from 1, as the runner counts.
+
+        Raises:
+            OverflowError: that time is outside the years 1 to 9999.
+        """
         return format_time(self._begin + timedelta(minutes=(epoch - 1) * self._minutes))
 
     def runner(
@@ -73,8 +81,20 @@ class OnlineTraining:
     ) -> "EpochRunner":
         """Return a runner that passes over each window twice: as `"score"`, and then as `"train"`.
 
-        So the `score` figures come from a model that has not seen their window. `options` are
-        the other keywords of `EpochRunner`. A resume with other windows is refused.
+        So the `score` figures come from a model that has not seen their window. An empty window or
+        shard is logged, and the run goes on. A window that is empty on every rank gets empty cells.
+
+        Cancel the run to end a wait for a window, because `runner.stop()` takes effect only once
+        the window has landed. While a window is trained on, `stop()` skips the rest of it.
+
+        Args:
+            trainer, recorder: as for `EpochRunner`. The step is given a `SlotBatch`.
+            epochs: how many windows the whole run has.
+            options: the other keywords of `EpochRunner`. A resume with another `begin_time` or
+                `time_window_min` is refused.
+
+        Raises:
+            SetupError: `EpochRunner` refuses an argument, or `state` has the name "windows".
         """
         from training._epochs.runner import EpochRunner
 

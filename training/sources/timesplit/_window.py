@@ -12,7 +12,11 @@ ReadFile = Callable[[str, Stop], Generator[SlotBatch, None, None]]
 
 
 class Window(ABC):
-    """One node's share of a window. Each `async for` yields the same rows in the same order.
+    """One node's share of a window. Each `async for` yields the same batches in order.
+
+    Rows follow the order of the files, whatever the number of threads, and the last batch may be
+    short. The values of a `SlotBatch` may be views of the window, so copy them to change them.
+    To end a streamed pass early and at once, iterate inside `contextlib.aclosing(aiter(window))`.
 
     Attributes:
         files: The files, in the order of their rows.

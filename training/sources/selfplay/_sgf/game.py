@@ -84,10 +84,17 @@ def format_game(
     rewards: ArrayLike | None = None,
     colors: ArrayLike | None = None,
 ) -> str:
-    """One game as a line of SGF.
+    """Return one game as a line of SGF. Numbers are written without an exponent.
 
-    `result` is black's margin, or just its sign. `visits` has a row of size² + 1 counts for each
-    move, numbered as the board numbers them. Black starts, unless `colors` says otherwise.
+    Args:
+        size: the lines of the board, from 2 to 25.
+        komi: the points that white is given.
+        moves: each is `row * size + column` from the top left, or `size * size` for a pass.
+        result: black's margin or just its sign, 0 for a draw, or None if there is no result.
+        visits: the search's counts, as a row of size² + 1 for each move, numbered as moves are.
+        values, rewards: a number for each move. One that is not finite is left out.
+        colors: who made each move, 1 for black and -1 for white. By default they take turns, and
+            black starts.
 
     Raises:
         ValueError: an argument has the wrong shape, or a move is off the board.

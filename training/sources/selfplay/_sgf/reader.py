@@ -35,6 +35,9 @@ _STRAY_MOVE = re.compile(rb"[\s)]*+;\s*+[BW]\[")
 def read_games(path: str | os.PathLike[str]) -> list[Game]:
     """The main lines of the Go games in an SGF file. Records of other games are left out.
 
+    Args:
+        path: the file, in any encoding that docs/reference/go-records.md names.
+
     Raises:
         DataError: the file is not SGF, is past a limit, or has a move off the board or onto a
             stone. It names the file, the game and the move.
