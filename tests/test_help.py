@@ -15,7 +15,7 @@ MAIN_CLASSES = {
     "rbcore": "ReplayBuffer TransitionBuffer VectorRecorder Ragged DequeBuffer",
     "rbcore.sb3": "ReplayBuffer",
     "rbcore.service": "Table ReplayServer ReplayClient BlockingReplayClient RolloutQueue",
-    "training": "EpochRunner Trainer ErrorRecorder ReplayLoader MixedLoader Actors",
+    "training": "EpochRunner Trainer ErrorRecorder Metric ReplayLoader MixedLoader Actors",
 }
 
 

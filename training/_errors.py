@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class SetupError(ValueError):
-    """The run cannot work as it was set up. No failure budget skips this."""
+    """The run cannot work as it was set up. No failure budget skips this.
+
+    For an argument of the wrong type, it is a `TypeError` too.
+    """
 
 
 class SetupTypeError(SetupError, TypeError):
@@ -17,7 +20,10 @@ class RunFolderError(SetupError):
 
 
 class CheckpointError(SetupError):
-    """A checkpoint is missing or damaged, or does not fit this run."""
+    """A checkpoint is missing, damaged, newer than this release, or does not fit this run.
+
+    No file has been changed.
+    """
 
 
 class NonFiniteError(ArithmeticError):
@@ -41,7 +47,10 @@ class InputError(ValueError):
 
 
 class RunFailed(RuntimeError):
-    """A run that started well cannot go on. The command says why, and exits with 1."""
+    """A run that started well cannot go on, as when every actor has failed.
+
+    The `aionet` command says why, and exits with 1.
+    """
 
 
 class Abandoned(BaseException):

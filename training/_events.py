@@ -44,6 +44,7 @@ class EpochEvent:
     metrics: Mapping[str, Figures]
     """The figures of `row`, by loader and then by metric."""
     is_best: bool
+    """Whether this epoch has a new best value of the runner's `best`."""
     seconds: float
     stop: Callable[[], None] = field(repr=False)
     """Ends the run, as `EpochRunner.stop` does."""
@@ -59,10 +60,13 @@ class RunResult:
     epoch: int
     """The last completed epoch."""
     steps: int
+    """The training steps of the whole run."""
     failures: int
     """The steps that were skipped."""
     best_epoch: int | None
+    """The epoch with the best value of the runner's `best`, if there is one."""
     best_value: float | None
+    """The value of `best` in that epoch."""
     stopped: bool
     """Whether `stop` was called, or `patience` has run out."""
     suspended: bool = False

@@ -27,9 +27,10 @@ class Actors:
         act: a plain or an async function, defined at the top level of a module. An actor whose
             `act` returns has finished, and is not replaced.
         count: the number of actors, which may be 0. `index` counts from 0.
-        args: further arguments of `act`. They are pickled now, and travel through a pipe.
+        args: further arguments of `act`. They are pickled now, and travel through a pipe, so a
+            token among them shows neither in `ps` nor in the environment.
         restarts: how often each actor is replaced after it has raised or died. Every such
-            failure is logged as a warning.
+            failure is logged as a warning. The replacement gets the same `index` and `args`.
         name: messages and `ps` call the actors `<name>-<index>`.
         engine: "local" starts child processes. "ray" spreads them over the nodes of Ray, after
             your `ray.init`. `act` and `args` then travel through Ray, and the main script is not
@@ -39,6 +40,14 @@ class Actors:
         SetupError: an argument is wrong, or `act` or `args` cannot be pickled.
         ImportError: Ray is asked for, and the extra `ray` is not installed.
         RuntimeError: Ray is asked for, and `ray.init` has not been called.
+
+    Example::
+
+        import asyncio
+        from training import Actors
+
+        async with Actors(print, 2, args=("is acting",)) as actors:  # each calls print(index, ...)
+            await actors.supervise(asyncio.sleep(0.5))  # usually runner.run()
     """
 
     def __init__(
@@ -90,14 +99,18 @@ class Actors:
         await self._tasks.close()
 
     async def supervise(self, awaitable: Awaitable[_T]) -> _T:
-        """Await `awaitable`, which is usually the learner, and return its result.
+        """Await `awaitable`, and return its result or raise its error.
 
         If the actors fail first, it is cancelled and waited for. Cancelling this does the same,
         and leaves the actors running.
 
+        Args:
+            awaitable: the work that needs the actors, which is usually `runner.run()`.
+
         Raises:
             RunFailed: every actor has failed, with no restart left. It has the last traceback.
             SetupError: the actors cannot import `act`, or the main script has no guard.
+            RuntimeError: it is called outside the `async with`.
         """
         if not inspect.isawaitable(awaitable):
             raise SetupTypeError(

@@ -39,34 +39,58 @@ class EpochRunner:
     step, skip, stop and fail together, and rank 0 alone uses `run_dir`.
 
     Args:
-        loaders: by name, anything that can be iterated again each epoch, sync or async.
+        trainer: the model, and how to take a step with it.
+        loaders: by name, anything that can be iterated again each epoch, sync or async. If one or
+            its sampler has `set_epoch`, that is called first. One that gives no batch is refused,
+            unless its `may_be_empty` attribute is true; its cells are then empty.
+        recorder: the metrics, which make the columns `<loader>_<metric>`.
         epochs: the last epoch's number. It may be raised on resume, which extends no schedule.
         run_dir: where `lc.csv`, `errors.jsonl`, `config.toml` and checkpoints go, if anywhere.
-        train_loader: the loader to train on; by default the first. The others are evaluated.
+        train_loader: the loader to train on. The others are evaluated. The default is the first,
+            with a warning if that passes over one whose name starts with "train", or if the only
+            one has a name such as "test".
         best: the (loader, metric), or ("scores", name), that picks `checkpoint_best.pth`.
         maximize: whether a larger value of `best` is the better one. By default it is not, and
             an `Accuracy` or `AUC` is refused as `best`.
-        patience: stop after this many epochs without a new `best`. A resume stays stopped.
+        patience: stop after this many epochs without a new `best`. A resume stays stopped, unless
+            this is raised or removed.
         scores: by name, functions that take the model in eval mode after each epoch's loaders, and
-            return a number for the column `scores_<name>`. A key `(loader, name)` makes that
-            `<loader>_<name>`. Every rank calls them, and rank 0's value counts.
+            return a number, or an awaitable of one, for the column `scores_<name>`. A key
+            `(loader, name)` makes that `<loader>_<name>`. Every rank calls them, and rank 0's
+            value counts.
         checkpoint_every: keep `checkpoint_N.pth` for each epoch that is a multiple of this.
         checkpoint_every_steps: also write `checkpoint_last.pth` within epochs, this often.
         resume: go on from the last checkpoint in `run_dir`, if there is one. Its optimizer
             and scheduler settings win over the trainer's, with a warning where they differ.
         start_epoch: the first epoch's number, when not resuming.
         config: settings to keep in `config.toml` and in each checkpoint.
-        prefetch: how many batches are prepared ahead of the step. Never across epochs.
-        max_failures: how many failed steps the whole run may skip.
-        state: by name, more to save and resume: replay buffers, or objects with `state_dict` and
-            `load_state_dict`.
-        after_step: called with a `StepEvent` after each update of the model.
-        after_epoch: called with an `EpochEvent`, before that epoch's checkpoint is written.
+        prefetch: how many batches are prepared ahead of the step, never across epochs. Try 4 to 8
+            for very short steps.
+        max_failures: how many failed steps the whole run may skip, counted across resumes.
+        state: by name, more to save and resume: replay buffers, generators of torch, NumPy or
+            `random`, or objects with `state_dict` and `load_state_dict` whose state is tensors,
+            NumPy arrays and plain data.
+        after_step: a function, or a list of them, called with a `StepEvent` after each update.
+        after_epoch: likewise with an `EpochEvent`, before that epoch's checkpoint is written.
         progress: show bars and each epoch's metrics on standard error; plain lines off a terminal.
         tensorboard: also write each epoch's row to `run_dir/tensorboard`. Needs that extra.
 
     Raises:
-        SetupError: an argument is out of range, or names something that does not exist.
+        SetupError: an argument is out of range or names something that does not exist, or a loader
+            is a one-shot iterator.
+
+    Example::
+
+        import torch
+        from training import EpochRunner, ErrorRecorder, Mean, Trainer
+
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        trainer = Trainer(model, optimizer, lambda model, x: {"loss": model(x).square().mean()})
+        loaders = {"train": list(torch.randn(8, 32, 4)), "valid": [torch.randn(32, 4)]}
+        recorder = ErrorRecorder([Mean("Loss", "loss")])
+        result = await EpochRunner(trainer, loaders, recorder, epochs=3, run_dir="runs/a").run()
+        assert result.history[-1]["valid_Loss"] < result.history[0]["valid_Loss"]
     """
 
     def __init__(
@@ -169,7 +193,8 @@ class EpochRunner:
             SetupError: a loader is empty, or a step's outputs do not fit the metrics.
             NonFiniteError: a loss or gradient is not finite, and `max_failures` is used up.
             RankError: another rank failed, was cancelled, or cannot be reached.
-            Exception: whatever a step (likewise), a loader or a callback raised.
+            RuntimeError: this runner is running already.
+            Exception: whatever a loader or a callback raised, or a step beyond `max_failures`.
         """
         if self._is_trained_by_default:
             doubts.warn_of_training_on_test(list(self._plan.loaders))
@@ -212,7 +237,8 @@ class EpochRunner:
         """End the run after the update in flight, so that a resume goes on with the next batch.
 
         It writes `checkpoint_last.pth`, and `run` returns with `suspended` set. This also ends a
-        wait for a batch, or a pass that evaluates. Any thread or signal handler may call it.
+        wait for a batch, or a pass that evaluates, but not a score that has begun. Any thread or
+        signal handler may call it.
         """
         self._suspend_asked = True
         if (run := self._running) is not None and run.trains:

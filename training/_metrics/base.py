@@ -37,8 +37,29 @@ class Metric(ABC):
     one, and that gives the value. The metric itself keeps no state, so loaders can share it.
 
     Args:
+        name: names the metric in `lc.csv` and in the runner's `best`.
         unit: shown beside the figures.
         scale: multiplies the value, as from eV to meV.
+
+    Raises:
+        SetupError: `name` is empty, or an argument has the wrong type.
+
+    Example::
+
+        import numpy as np
+        from training import ErrorRecorder, Metric
+
+        class MedianError(Metric):
+            def measure(self, outputs, rows):
+                return abs(outputs["pred"] - outputs["target"])
+
+            def merge(self, parts):
+                return np.concatenate(parts)
+
+            def value(self, merged):
+                return np.median(merged)
+
+        recorder = ErrorRecorder([MedianError("Median", unit="eV")])
     """
 
     _suffix = ""
@@ -54,13 +75,25 @@ class Metric(ABC):
 
     @abstractmethod
     def measure(self, outputs: Outputs, rows: float) -> Any:
-        """Return what one step of `rows` rows contributes: numbers, an array or a tensor."""
+        """Return what one step contributes: numbers, an array or a tensor, which is copied.
+
+        Args:
+            outputs: what the step returned.
+            rows: the step's `"rows"` output, or else the length of its batch's first array.
+
+        Raises:
+            SetupError: an output is missing, or has a shape or a value that does not fit.
+        """
 
     def merge(self, parts: list[Floats]) -> Floats:
         """Return one array that stands for all `parts`: by default, their sum.
 
-        A part comes from `measure` or from an earlier merge. Their lengths may differ, as when a
-        metric keeps every row with `np.concatenate(parts)`.
+        Args:
+            parts: arrays from `measure`, on any rank, or from earlier merges. A metric that keeps
+                every row returns `np.concatenate(parts)`.
+
+        Raises:
+            SetupError: the parts differ in shape, so the default cannot add them up.
         """
         if len(shapes := {part.shape for part in parts}) > 1:
             raise SetupError(
@@ -71,7 +104,13 @@ class Metric(ABC):
 
     @abstractmethod
     def value(self, merged: Floats) -> float | None:
-        """Return the figure before scaling, or `None` to leave the cell empty."""
+        """Return the figure before scaling, or `None` to leave the cell empty.
+
+        It is not called if no step was measured. An error that it raises ends the run.
+
+        Args:
+            merged: the array that stands for every step of the pass.
+        """
 
     @property
     def _needs(self) -> tuple[str, ...]:

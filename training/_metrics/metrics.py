@@ -18,7 +18,16 @@ class Mean(Average):
     """The mean of the output `key`.
 
     A scalar is taken as its batch's mean, and weighs as many rows as the batch has: the step's
-    `"rows"` output, or else the length of the first array in the batch.
+    `"rows"` output, or else the length of the first array in the batch. Where that is a guess, as
+    when a batch of graphs has arrays of different lengths, the run warns once.
+
+    Args:
+        name: what the metric is called.
+        key: the key of one of the step's outputs.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the output is missing.
     """
 
     def __init__(self, name: str, key: str, *, unit: str | None = None, scale: float = 1.0) -> None:
@@ -82,6 +91,14 @@ class RMSE(_Comparison, Average):
     """The root mean square length of the error vectors, which lie along the last axis.
 
     A 1-D prediction is one scalar a row. A vector with a NaN in its target is left out.
+
+    Args:
+        name: the metric is called `<name>_RMSE`.
+        prediction, target: the keys of two of the step's outputs, which have one shape.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the shapes differ.
     """
 
     _suffix = "_RMSE"
@@ -97,7 +114,16 @@ class RMSE(_Comparison, Average):
 
 
 class ComponentRMSE(_Comparison, Average):
-    """The root mean square error of single components. Those with a NaN target are left out."""
+    """The root mean square error of single components. Those with a NaN target are left out.
+
+    Args:
+        name: the metric is called `<name>_ComponentRMSE`.
+        prediction, target: the keys of two of the step's outputs, which have one shape.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the shapes differ.
+    """
 
     _suffix = "_ComponentRMSE"
 
@@ -110,7 +136,16 @@ class ComponentRMSE(_Comparison, Average):
 
 
 class MAE(_Comparison, Average):
-    """The mean absolute error of single components. Those with a NaN target are left out."""
+    """The mean absolute error of single components. Those with a NaN target are left out.
+
+    Args:
+        name: the metric is called `<name>_MAE`.
+        prediction, target: the keys of two of the step's outputs, which have one shape.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the shapes differ.
+    """
 
     _suffix = "_MAE"
 
@@ -126,7 +161,14 @@ class Accuracy(_Comparison, Average):
     first counts.
 
     Args:
+        name: the metric is called `<name>_Accuracy`.
+        prediction, target: the keys of the step's scores, and of its rows' classes.
         ignore: another target that leaves its row out, such as a language model's -100.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the shapes do not fit,
+            or a target is no class.
     """
 
     _suffix = "_Accuracy"
@@ -173,6 +215,16 @@ class AUC(_Comparison):
     """The chance that a row of class 1 is scored above one of class 0. A tie counts half.
 
     It is exact, so it keeps every distinct score of a pass. It is empty unless both classes occur.
+
+    Args:
+        name: the metric is called `<name>_AUC`.
+        prediction, target: the keys of the step's scores, and of its labels. A label is 0 or 1, or
+            NaN for a row that is left out.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the shapes differ, or a
+            target is anything else.
     """
 
     _suffix = "_AUC"
@@ -183,7 +235,7 @@ class AUC(_Comparison):
         return np.array([scores, ~positive, positive])
 
     def merge(self, parts: list[Floats]) -> Floats:
-        """Return each distinct score in rising order, over its counts of class 0 and class 1."""
+        # Each distinct score in rising order, over its counts of class 0 and class 1.
         scores, *counts = np.concatenate(parts, axis=1)
         distinct, places = np.unique(scores, return_inverse=True)
         return np.array([distinct, *(np.bincount(places, count) for count in counts)])
@@ -203,7 +255,15 @@ class LogLoss(_Comparison, Average):
     Nothing is clipped, so a certain prediction that is wrong makes it infinite.
 
     Args:
+        name: the metric is called `<name>_LogLoss`.
+        prediction, target: the keys of the step's probabilities of class 1, and of its labels. A
+            label is 0 or 1, or NaN for a row that is left out.
         logits: whether the prediction is the log-odds of class 1, and not its probability.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: an argument has the wrong type. A run raises it if the shapes differ, or a
+            label or a probability is out of range.
     """
 
     _suffix = "_LogLoss"
@@ -237,9 +297,17 @@ class LogLoss(_Comparison, Average):
 
 
 class WeightedTotal(Derived):
-    """A weighted sum of metrics listed before it, as reported: `{"Energy_RMSE": 1.0, ...}`.
+    """A weighted sum of metrics listed before it, each with its own `scale` applied.
 
     It is empty when any of them is: a sum with a term missing would pass for an improvement.
+
+    Args:
+        name: what the metric is called.
+        weights: a number for each term, by its whole name, as in `{"Energy_RMSE": 1.0}`.
+        unit, scale: as for `Metric`.
+
+    Raises:
+        SetupError: `weights` is empty, or an argument has the wrong type.
     """
 
     def __init__(

@@ -21,12 +21,22 @@ _MERGE_EVERY = 128
 class ErrorRecorder:
     """The metrics to record. Each loader is counted by itself, afresh each epoch.
 
+    Metrics add up in float64, so uneven batches and ranks give the figure of the whole set.
+
     Args:
-        metrics: each a `Metric`, or a built-in one as plain settings, such as
-            `{"kind": "MAE", "name": "Energy", "prediction": "pred", "target": "target"}`.
+        metrics: each a `Metric`, or a built-in one as plain settings, such as a TOML file gives:
+            its class's name as `"kind"`, and its arguments.
 
     Raises:
         SetupError: a name is unknown or used twice, or a setting is missing or of the wrong type.
+
+    Example::
+
+        from training import ErrorRecorder, Mean
+
+        energy = {"kind": "MAE", "name": "Energy", "prediction": "pred", "target": "target"}
+        recorder = ErrorRecorder([Mean("Loss", "loss"), energy])
+        assert recorder.names == ["Loss", "Energy_MAE"]
     """
 
     def __init__(self, metrics: Iterable[Metric | Mapping[str, Any]]) -> None:

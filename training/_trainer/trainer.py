@@ -22,20 +22,40 @@ class Trainer:
 
     Args:
         model: plain, compiled, in `DistributedDataParallel`, in both, or under `fully_shard`.
-        optimizer: minimises the step's `"loss"`. With `None`, the step does its own optimising.
-        step: `step(model, batch)` returns a mapping of outputs, which the metrics read.
+        optimizer: minimises the step's `"loss"`. With `None`, the step does its own optimising, as
+            it must with several optimizers, or with one that needs a closure (`LBFGS`).
+        step: `step(model, batch)` returns a mapping of outputs, which the metrics read. Given an
+            optimizer, leave `zero_grad` and `backward` out of it.
         scheduler: `ReduceLROnPlateau` is given this epoch's value of the runner's `best` metric.
-        scheduler_every: whether the scheduler steps after each `"epoch"` or each `"step"`.
+        scheduler_every: whether the scheduler steps after each `"epoch"` or each `"step"`. A
+            `OneCycleLR` that steps by epoch, and plans twice the run's epochs or more, gets a
+            warning.
         clip_grad_norm: the largest Euclidean norm of all gradients together.
         eval_grad: keep autograd on during evaluation, as forces need.
-        device: where the model goes now, and each batch before its step. Under torchrun, `"cuda"`
-            is the rank's own GPU. By default nothing is moved.
+        device: where the model goes now, and each batch's tensors before its step. Batches keep
+            their types. Under torchrun, `"cuda"` is the rank's own GPU. By default nothing moves.
         accumulate: how many batches make one update, on each rank. Above 1, each weighs as many
             rows as it has, or as the step's `"rows"` output says, so they equal one big batch.
-        precision: autocast the step to `"bf16"`, or to `"fp16"`, which also scales the loss.
+            It needs an optimizer.
+        precision: autocast the step to `"bf16"`, or to `"fp16"`. That also scales the loss, and
+            needs an optimizer and float32 weights.
 
     Raises:
         SetupError: the arguments do not fit together, or the runner could not drive them.
+
+    Example::
+
+        import torch
+        from training import Trainer
+
+        def step(model, batch):
+            x, y = batch
+            logits = model(x)
+            return {"loss": torch.nn.functional.cross_entropy(logits, y), "logits": logits}
+
+        model = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        trainer = Trainer(model, optimizer, step, clip_grad_norm=1.0, accumulate=4)
     """
 
     def __init__(

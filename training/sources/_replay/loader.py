@@ -20,6 +20,10 @@ _SERVED = (Table, ReplayClient, BlockingReplayClient)
 class ReplayLoader:
     """Draws `batches` batches an epoch. A step's `"priorities"` output goes back to the source.
 
+    A batch is a dict of CPU tensors, with the attributes `weights` and `ids`. A field whose length
+    varies is an `rbcore.Ragged` of tensors, and fields of `str` and `bytes` stay lists. Outside a
+    runner, iterate with `for`, or with `async for` if the source has to be awaited.
+
     A table or a client is waited for as long as its limiter says, until the run is stopped or
     cancelled. A bare buffer is drawn from just before each step, so that a seeded run repeats
     exactly; it raises `rbcore.NotEnoughData` while it is empty.
@@ -31,13 +35,15 @@ class ReplayLoader:
     From a `RolloutQueue` it takes whole groups, and outside a runner acknowledges them at once.
     If that has `max_lag`, nothing is prefetched, so the bound holds at the step.
 
-    With `length` it draws windows, as the source's `sample_windows` does, and gives `batch.mask`.
-    The step then returns one priority for each window, which goes to `batch.ids[:, burn_in]`.
-    Windows are never leased.
+    With `length` it draws windows, as the source's `sample_windows` does. Tensors, `batch.ids` and
+    `batch.mask` then have the shape `[batch_size, burn_in + length, ...]`. A window has one weight,
+    counts as one row in `Mean`, and takes one priority, which goes to `batch.ids[:, burn_in]`.
+    Windows are never leased, so a `Queue` spends them as they are drawn.
 
     Args:
         source: a buffer, a `Table`, a `ReplayClient` or a `BlockingReplayClient`.
-        batch_size: the rows in each batch, or the windows.
+        batch_size: the rows in each batch, or the windows. For a `RolloutQueue`, it must be a
+            multiple of `group_size`.
         batches: the batches in each epoch.
         table: the table's name, for a client.
         beta: the exponent of the importance weights, or a function that gives it from the
@@ -57,6 +63,17 @@ class ReplayLoader:
 
     Raises:
         SetupError: the arguments do not fit together.
+
+    Example::
+
+        import numpy as np
+        import rbcore
+        from training import ReplayLoader
+
+        buffer = rbcore.ReplayBuffer(1000, sampler=rbcore.Prioritized())
+        buffer.extend({"obs": np.zeros((100, 4), "float32")})
+        for batch in ReplayLoader(buffer, 32, batches=10):
+            assert batch["obs"].shape == (32, 4) and batch.weights.shape == (32,)
     """
 
     def __init__(
@@ -138,7 +155,13 @@ class ReplayLoader:
                 yield as_batch(await self._sample())
 
     def set_epoch(self, epoch: int) -> None:
-        """Put the schedule of `beta` at the start of an epoch, counted from 1."""
+        """Put the schedule of `beta` at the start of an epoch.
+
+        A runner calls this for you. It raises nothing.
+
+        Args:
+            epoch: the epoch's number, counted from 1.
+        """
         self._drawn, self._first = (epoch - 1) * self._batches, 0
 
     def _start_at(self, count: int) -> None:

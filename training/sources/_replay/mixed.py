@@ -26,7 +26,20 @@ class MixedLoader:
             `burn_in`. None may have `ack="checkpoint"` or `max_tokens`.
 
     Raises:
-        SetupError: the loaders do not fit together. Fields are compared as batches are drawn.
+        SetupError: the loaders do not fit together. Fields are compared as batches are drawn,
+            and must agree in name, dtype and shape.
+
+    Example::
+
+        import numpy as np
+        import rbcore
+        from training import MixedLoader, ReplayLoader
+
+        old, new = rbcore.ReplayBuffer(100), rbcore.ReplayBuffer(100)
+        old.extend({"reward": np.zeros(50)})
+        new.extend({"reward": np.ones(50)})
+        mixed = MixedLoader([ReplayLoader(old, 8, batches=10), ReplayLoader(new, 24, batches=10)])
+        assert all(batch["reward"].mean() == 0.75 for batch in mixed)
     """
 
     def __init__(self, loaders: Sequence[ReplayLoader]) -> None:
@@ -44,7 +57,13 @@ class MixedLoader:
         return _mix(self._parts)
 
     def set_epoch(self, epoch: int) -> None:
-        """Put each loader's schedule of `beta` at the start of an epoch, counted from 1."""
+        """Put each loader's schedule of `beta` at the start of an epoch.
+
+        A runner calls this for you. It raises nothing.
+
+        Args:
+            epoch: the epoch's number, counted from 1.
+        """
         for part in self._parts:
             part.set_epoch(epoch)
 
