@@ -29,8 +29,9 @@ class ReplayLoader:
     exactly; it raises `rbcore.NotEnoughData` while it is empty.
 
     In a runner it takes the rows of a `Queue` under lease, and gives back those that the run does
-    not use. It samples instead outside a runner, from a server that is too old to lease, and from
-    a queue that is too small for every rank's `prefetch + accumulate` batches and one more.
+    not use. It samples instead, which spends rows at once, where no runner iterates it directly,
+    from a server that is too old to lease, and from a queue that is too small for every rank's
+    `prefetch + accumulate` batches and one more.
 
     From a `RolloutQueue` it takes whole groups, and outside a runner acknowledges them at once.
     If that has `max_lag`, nothing is prefetched, so the bound holds at the step.
