@@ -125,6 +125,7 @@ async def test_killed_actors_are_replaced_and_the_blocks_leave_nothing(
     assert [each for each in set(threading.enumerate()) - threads if "aionet" in each.name] == []
 
 
+@pytest.mark.long
 async def test_a_cancelled_block_saves_its_rows_for_the_next_which_uses_tls(
     tmp_path, make_tables, tls
 ):
@@ -150,6 +151,7 @@ async def test_a_cancelled_block_saves_its_rows_for_the_next_which_uses_tls(
         assert await client.size("replay") == 7
 
 
+@pytest.mark.long
 async def test_a_shard_that_cannot_start_raises_its_own_error_and_ends_the_others(
     tmp_path, make_tables
 ):
@@ -160,6 +162,7 @@ async def test_a_shard_that_cannot_start_raises_its_own_error_and_ends_the_other
     assert alive(tmp_path) == []
 
 
+@pytest.mark.long
 async def test_a_restart_that_fails_is_tried_again_and_a_frozen_shard_is_killed_at_the_end(
     tmp_path, make_tables, caplog, monkeypatch
 ):
@@ -176,6 +179,7 @@ async def test_a_restart_that_fails_is_tried_again_and_a_frozen_shard_is_killed_
     assert alive(tmp_path) == []
 
 
+@pytest.mark.long
 async def test_blocks_that_are_cancelled_as_they_start_leave_no_actor_of_rays(
     tmp_path, make_tables
 ):
@@ -191,12 +195,14 @@ async def test_blocks_that_are_cancelled_as_they_start_leave_no_actor_of_rays(
     )
 
 
+@pytest.mark.long
 async def test_actors_that_finish_are_not_replaced(tmp_path, caplog):
     async with training.Actors(residents.end, 2, args=[tmp_path], engine="ray"):
         await until(lambda: len(started(tmp_path)) == 2 and not alive(tmp_path))
     assert caplog.text == ""
 
 
+@pytest.mark.long
 async def test_the_last_actors_failure_is_raised_with_its_traceback(tmp_path):
     async with training.Actors(
         residents.fail, 1, args=[tmp_path], restarts=1, engine="ray"
@@ -206,6 +212,7 @@ async def test_the_last_actors_failure_is_raised_with_its_traceback(tmp_path):
     assert len(started(tmp_path)) == 2
 
 
+@pytest.mark.long
 async def test_what_cannot_reach_a_process_is_an_error_of_the_set_up():
     lock = threading.Lock()
     with pytest.raises(TypeError, match="inside make_tables"):
@@ -232,6 +239,7 @@ asyncio.run(main(pathlib.Path(sys.argv[1])))
 """
 
 
+@pytest.mark.long
 def test_a_killed_learner_takes_its_shards_its_actors_and_their_children_along(tmp_path):
     with subprocess.Popen([sys.executable, "-c", _DRIVER, tmp_path]) as driver:
         try:
@@ -273,6 +281,7 @@ def test_the_manuals_program_runs(tmp_path):
     assert sorted(os.listdir(tmp_path / "replay")) == ["shard-0", "shard-1"]
 
 
+@pytest.mark.long
 async def test_a_shard_whose_node_has_gone_is_not_started_elsewhere(
     second_node, tmp_path, make_tables, caplog
 ):

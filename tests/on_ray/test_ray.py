@@ -10,10 +10,11 @@ from tests.on_ray.isolation import SECONDS, run_isolated
 
 
 @pytest.mark.timeout(SECONDS + 30)
-def test_shards_and_actors_on_a_cluster_of_two_nodes():
-    output = run_isolated("-m", "pytest", "-qx", "--durations=0", "tests/on_ray/on_cluster.py")
+@pytest.mark.parametrize("chosen", ["not long", pytest.param("long", marks=pytest.mark.long)])
+def test_shards_and_actors_on_a_cluster_of_two_nodes(chosen):
+    output = run_isolated("-m", "pytest", "-qxm", chosen, "tests/on_ray/on_cluster.py")
     print(output)
-    assert re.search(r"^\d+ passed in ", output, re.MULTILINE)
+    assert re.search(r"^\d+ passed, \d+ deselected in ", output, re.MULTILINE)
 
 
 @pytest.fixture

@@ -29,12 +29,12 @@ def priorities_of(scales):
     return np.repeat(scales, SIZES) * np.random.default_rng(0).uniform(0.9, 1.1, sum(SIZES))
 
 
-async def draws_from(sampler, priorities):
+async def draws_from(sampler, priorities, prefetch=0):
     tables = [table_of(sampler=sampler) for _ in SIZES]
     for table, start, stop in zip(tables, BOUNDS, BOUNDS[1:], strict=False):
         given = None if priorities is None else priorities[start:stop]
         table.buffer.extend(numbers(start, stop), priorities=given)
-    async with sharded(tables, prefetch=0) as client:
+    async with sharded(tables, prefetch=prefetch) as client:
         client._rng = np.random.default_rng(0)
         return [await client.sample("t", 4096, beta=0.7) for _ in range(60)]
 
@@ -60,6 +60,13 @@ async def test_unequal_shards_draw_as_one_table_and_equal_shares_do_not(scales, 
         lambda self, count, offers: shares(self, count, dict.fromkeys(offers, (count, 1.0))),
     )
     assert p_value(await draws_from(sampler, priorities), masses) < 1e-12
+
+
+async def test_batches_that_are_drawn_ahead_are_fair_too():
+    """Which totals they share depends on the clock, so the seed does not fix this outcome."""
+    priorities = priorities_of(SCALES)
+    batches = await draws_from(rbcore.Prioritized(alpha=1.0), priorities, prefetch=4)
+    assert p_value(batches, priorities) > 1e-6
 
 
 async def test_importance_weights_are_those_of_one_table():
@@ -170,9 +177,11 @@ async def test_windows_and_groups_stay_whole():
         table.buffer.extend({"n": np.arange(20) + 100 * n, "g": np.arange(20) // 5})
     async with sharded(tables) as client:
         windows = await client.sample_windows("t", 64, length=3, by="g")
+        padded = await client.sample_windows("t", 64, length=8, by="g", pad=True)
         groups = await client.sample_groups("t", 32, by="g")
     assert (np.diff(windows["n"]) == 1).all()
     assert set(windows["n"][:, 0] // 100) == {0, 1}
+    assert ((padded.ids == -1) == ~padded.mask).all()
     assert len(groups) == 32
     assert all(np.diff(group["n"]).tolist() == [1] * 4 for group in groups)
 
