@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description="Measure this project against its peers, in interleaved rounds.",
-        epilog="Exit status: 0 all targets met, 1 one missed or a contender broke, 2 wrong usage.",
+        epilog="Exit status: 1 for a clear miss or a missing figure, 2 for wrong usage, else 0.",
     )
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="a name, prefix or glob (default: all)")

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from bench.harness.case import Case, Contender
+from bench.harness.intervals import interval
 from bench.harness.process import Program
 from bench.harness.report import markdown, times
 from bench.harness.rounds import run_case
@@ -40,7 +41,7 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.fault is None and median(self.costs) <= TOLERANCE
+        return self.fault is None and interval(self.costs)[0] <= TOLERANCE
 
 
 def released_programs(release: Build) -> dict[str, Program]:
@@ -71,7 +72,7 @@ def compare(case: Case, released: Contender) -> Comparison:
                 return replace(comparison, fault=f"{name}: {outcome.status}: {cause}")
         pairs = list(zip(outcomes[ours.name].values, outcomes[released.name].values, strict=True))
         comparison.pairs += pairs
-        in_doubt |= not Comparison(case, pairs).passed
+        in_doubt |= median(Comparison(case, pairs).costs) > TOLERANCE
     return comparison
 
 
@@ -80,16 +81,15 @@ def _as_sent(params: Mapping[str, Any]) -> str:
 
 
 def table(release: str, comparisons: Sequence[Comparison]) -> str:
-    rows = [["Case", release, "Working tree", "Cost", "Middle half", "Pairs", "Verdict"]]
+    rows = [["Case", release, "Working tree", "Cost", "Interval", "Pairs", "Verdict"]]
     return f"### Beside the release {release}\n\n" + markdown(rows + list(map(row, comparisons)))
 
 
 def row(comparison: Comparison) -> list[str]:
-    case, costs = comparison.case, sorted(comparison.costs)
+    case, costs = comparison.case, comparison.costs
     if comparison.fault:
         return [case.name, "", "", "", "", "", f"FAILED: {comparison.fault}"]
     new, old = (case.unit.show(median(side)) for side in zip(*comparison.pairs, strict=True))
-    quarter = len(costs) // 4
-    spread = f"{costs[quarter]:.3f} to {costs[-1 - quarter]:.3f}"
-    verdict = "ok" if comparison.passed else "WORSE"
+    spread = " to ".join(f"{end:.3f}" for end in interval(costs))
+    verdict = "ok" if median(costs) <= TOLERANCE else "undecided" if comparison.passed else "WORSE"
     return [case.name, old, new, times(f"{median(costs):.3f}"), spread, str(len(costs)), verdict]

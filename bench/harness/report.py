@@ -2,12 +2,14 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib import metadata
+from statistics import median
 from typing import Any
 
-from bench.harness.case import Limit, Ratio
+from bench.harness.case import Case, Limit, Ratio
+from bench.harness.intervals import interval
 from bench.harness.results import Outcome, Result, Verdict
 from bench.harness.units import Unit, three_digits
 
@@ -17,7 +19,7 @@ JSON_VERSION = 1
 def case_table(result: Result) -> str:
     """Return a heading, one row for each contender, and the cause of each missing figure."""
     case = result.case
-    rows = [["Contender", "Median", "Spread", f"{case.ours.name} against it", "Also"]]
+    rows = [["Contender", "Median", "Interval", f"{case.ours.name} against it", "Also"]]
     rows += [_contender_row(result, name) for name in result.outcomes]
     if not any(row[-1] for row in rows[1:]):
         rows = [row[:-1] for row in rows]
@@ -37,7 +39,7 @@ def target_table(results: Sequence[Result]) -> str:
             result.case.name,
             _show_target(verdict.target, result.case.unit),
             _show_reached(verdict, result),
-            "met" if verdict.met else "NOT MET",
+            result.word_for(verdict),
         ]
         for result in results
         for verdict in result.verdicts
@@ -65,17 +67,33 @@ def _contender_row(result: Result, name: str) -> list[str]:
     if outcome.median is None:
         return [name, outcome.status, "", "", ""]
     advantage = result.advantage_over(name)
-    extras = [
-        f"{extra} {case.extra_units.get(extra, case.unit).show(value)}"
-        for extra, value in outcome.extra_medians.items()
-    ]
     return [
         name,
         case.unit.show(outcome.median),
-        f"{case.unit.show(min(outcome.values))} to {case.unit.show(max(outcome.values))}",
-        "" if advantage is None else times(three_digits(advantage)),
-        ", ".join(extras),
+        " to ".join(map(case.unit.show, interval(outcome.values))),
+        "" if advantage is None else _show_ratio(advantage, result, name),
+        ", ".join(extras_of(case, outcome)),
     ]
+
+
+def extras_of(case: Case, outcome: Outcome) -> list[str]:
+    return [
+        f"{extra} {case.extra_units.get(extra, case.unit).show(value)}"
+        for extra, value in outcome.extra_medians.items()
+    ]
+
+
+def span(values: Sequence[float], show: Callable[[float], str]) -> str:
+    """Return the interval in brackets. A single round has none."""
+    return f" ({' to '.join(map(show, interval(values)))})" if len(values) > 1 else ""
+
+
+def with_interval(values: Sequence[float], show: Callable[[float], str]) -> str:
+    return show(median(values)) + span(values, show)
+
+
+def _show_ratio(ratio: float, result: Result, name: str) -> str:
+    return times(three_digits(ratio)) + span(result.ratios_to(name), three_digits)
 
 
 def _show_target(target: Ratio | Limit, unit: Unit) -> str:
@@ -90,8 +108,8 @@ def _show_reached(verdict: Verdict, result: Result) -> str:
     if verdict.reached is None:
         return ", ".join(f"{name}: {result.outcomes[name].status}" for name in verdict.lacking)
     if verdict.best is None:
-        return result.case.unit.show(verdict.reached)
-    return f"{times(three_digits(verdict.reached))} {verdict.best}"
+        return with_interval(result.outcomes[result.case.ours.name].values, result.case.unit.show)
+    return f"{_show_ratio(verdict.reached, result, verdict.best)} {verdict.best}"
 
 
 def times(number: str) -> str:

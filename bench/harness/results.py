@@ -5,6 +5,7 @@ from statistics import median
 
 from bench.harness.case import Case, Limit, Ratio
 from bench.harness.failures import Failure, NotMeasured
+from bench.harness.intervals import interval
 
 
 @dataclass
@@ -55,7 +56,25 @@ class Result:
     @property
     def passed(self) -> bool:
         broken = any(outcome.broken for outcome in self.outcomes.values())
-        return not broken and all(verdict.met for verdict in self.verdicts)
+        return not broken and not any(map(self.is_missed, self.verdicts))
+
+    def is_missed(self, verdict: Verdict) -> bool:
+        """Whether the whole interval falls short of a target, or it has no figure at all."""
+        target = verdict.target
+        if verdict.met or verdict.lacking:
+            return not verdict.met
+        if isinstance(target, Limit):
+            ends = interval(self.outcomes[self.case.ours.name].values)
+            return all(self.case.unit.advantage(end, target.value) < 1 for end in ends)
+        return any(interval(self.ratios_to(name))[1] < target.times for name in target.against)
+
+    def word_for(self, verdict: Verdict) -> str:
+        return "met" if verdict.met else "NOT MET" if self.is_missed(verdict) else "undecided"
+
+    def ratios_to(self, name: str) -> list[float]:
+        """Return how many times better ours was than the contender `name`, round by round."""
+        ours, theirs = self.outcomes[self.case.ours.name].values, self.outcomes[name].values
+        return list(map(self.case.unit.advantage, ours, theirs))
 
     def advantage_over(self, name: str) -> float | None:
         """Return how many times better our median is than that of the contender `name`."""

@@ -1,7 +1,10 @@
 import pytest
+from scipy.stats import binom
 
+from bench import summary
 from bench.harness import BYTE_RATE, BYTES, RATE, TIME, Limit, Ratio, report
 from bench.harness.failures import Corrupt, Crashed, NotMeasured
+from bench.harness.intervals import interval
 from bench.harness.results import Outcome, Result
 from tests.bench.scripted import case, contender
 
@@ -64,6 +67,38 @@ def test_limit_is_a_ceiling_or_a_floor_by_its_unit(unit, ours, met):
 @pytest.mark.parametrize(("failure", "passed"), [(NotMeasured("x"), True), (Corrupt("x"), False)])
 def test_contender_outside_any_target_may_be_missing_but_not_broken(failure, passed):
     assert result(RATE, ours=[1], peer=failure).passed is passed
+
+
+@pytest.mark.parametrize("count", [5, 7, 8, 11, 41])
+def test_interval_is_the_narrowest_that_holds_the_median_nine_times_in_ten(count):
+    low, high = interval(range(count)[::-1])
+    assert low + high == count - 1
+    assert 1 - 2 * binom.cdf(low, count, 0.5) >= 0.9 > 1 - 2 * binom.cdf(low + 1, count, 0.5)
+
+
+@pytest.mark.parametrize("target", [Ratio(3, ["peer"]), Limit(30)])
+@pytest.mark.parametrize(
+    ("ours", "word"),
+    [([20, 30, 31], "met"), ([20, 21, 30], "undecided"), ([20, 21, 29], "NOT MET")],
+)
+def test_only_a_target_that_the_whole_interval_misses_fails(target, ours, word):
+    outcome = result(RATE, target, ours=ours, peer=[10] * 3)
+    assert cells(report.target_table([outcome]))[0][-1] == word
+    assert outcome.passed is (word != "NOT MET")
+
+
+def test_a_clear_loss_to_any_rival_fails_though_the_best_is_unsteady():
+    figures = {"ours": [10] * 3, "steady": [11] * 3, "unsteady": [5, 12, 12]}
+    assert not result(RATE, Ratio(1, ["steady", "unsteady"]), **figures).passed
+
+
+def test_the_summary_of_a_stored_run_has_intervals_targets_and_bold_losses():
+    outcome = result(RATE, Ratio(3, ["slow"]), ours=[2, 4, 6], slow=[2] * 3, fast=[8] * 3)
+    (stored,) = report.as_json([outcome])["cases"]
+    assert summary.row(summary.result_of(outcome.case, stored)).split(" | ")[1:] == [
+        "4.00 /s (2.00 /s to 6.00 /s)",
+        "slow: 2.00 (1.00 to 3.00) [target 3: undecided]<br>fast: **0.500** (0.250 to 0.750) |",
+    ]
 
 
 def test_table_shows_medians_spread_ratios_and_causes():
