@@ -1,4 +1,4 @@
-"""The Python examples in the manual run. A fragment opts out with ```python notest."""
+"""The Python examples in the manual run. Another test runs each "```python notest" block."""
 
 import re
 import subprocess
@@ -36,3 +36,23 @@ def test_each_guarantee_names_a_test_that_exists():
     rows = [line for line in page.splitlines() if line.startswith("| ") and "| Test |" not in line]
     assert [row for row in rows if not re.search(r"`test_\w+` \|$", row)] == []
     assert [name for name in re.findall(r"`(test_\w+)`", page) if f"def {name}(" not in code] == []
+
+
+def test_a_snippet_that_its_page_does_not_run_names_the_test_that_does():
+    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    unrun = [
+        f"{page.name}: {line}"
+        for page in PAGES
+        for before, line in re.findall(r"(.*)\n```python .*\n(.*)", page.read_text())
+        if not (name := re.fullmatch(r"<!-- run by (test_\w+) -->", before))
+        or f"def {name[1]}(" not in code
+    ]
+    assert unrun == []
+
+
+def test_the_table_of_formats_lists_every_fixture_and_no_other():
+    rows = re.findall(r"^\|.*?\|.*?\|(.*?)\|", (ROOT / "docs/topics/formats.md").read_text(), re.M)
+    folder = ROOT / "tests/fixtures"
+    listed = [set(folder.glob(pattern)) for pattern in re.findall("`(.*?)`", "".join(rows))]
+    assert all(listed)
+    assert {path.name for path in set(folder.iterdir()).difference(*listed)} == {"surface.txt"}
