@@ -111,3 +111,9 @@ def has_ended(process):
 def epochs_in(run_dir):
     curve = run_dir / "lc.csv"
     return curve.read_text().count("\n") - 1 if curve.exists() else 0
+
+
+def snippets(page):
+    """The blocks of a page of the manual that need a test of their own."""
+    text = (ROOT / "docs" / page).read_text()
+    return [block.partition("```")[0] for block in text.split("```python notest\n")[1:]]

@@ -25,6 +25,7 @@ from tests.training.cli.command import (
     line_with,
     result_line,
     sets,
+    snippets,
     started,
 )
 from tests.waiting import PATIENCE, wait_until
@@ -60,6 +61,12 @@ def test_the_defaults_solve_cartpole_in_a_fresh_folder(solved):
     assert result["seconds"] > 0
     assert "steps " in run.stderr
     assert "warning" not in run.stderr
+
+
+def test_the_manuals_program_plays_the_policy(solved):
+    (code,) = snippets("howto/train-a-recipe.md")
+    exec(code.replace("runs/cartpole-1", str(solved[0])), names := {})
+    assert names["steps"] > 50  # Random play lasts about 20.
 
 
 def test_load_policy_balances_the_pole(solved):

@@ -9,7 +9,7 @@ import pytest
 
 import rbcore
 import training
-from tests.training.cli.command import ROOT, aionet, assert_refused, result_line, sets, started
+from tests.training.cli.command import aionet, assert_refused, result_line, sets, snippets, started
 from tests.waiting import PATIENCE
 from training._recipes import COPYABLE, RECIPES
 
@@ -147,8 +147,18 @@ def test_a_file_that_lacks_a_part_is_refused(tmp_path, old, new, words):
 
 
 def test_the_manuals_smallest_recipe_runs(tmp_path):
-    code = (
-        (ROOT / "docs/howto/recipes.md").read_text().split("```python notest\n")[1].split("```")[0]
-    )
+    (code,) = snippets("reference/recipe-file.md")
     (tmp_path / "small.py").write_text(code)
     assert result_line(aionet("train", "small.py", cwd=tmp_path).stdout)["mean_reward"] == 1
+
+
+def test_the_manuals_other_network_learns(tmp_path):
+    line, functions = snippets("howto/recipes.md")
+    source = source_of("cartpole")
+    old_line = source[source.index("online.layers = ") :].partition("\n")[0]
+    old_function = source[source.index("def network(") : source.index("def policy(")]
+    copy_of_cartpole(tmp_path, {old_line: line, old_function: functions})
+    run = aionet("train", "mine.py", *sets(goal=100, actors=1, eval_episodes=20), cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert result_line(run.stdout)["eval_return"] >= 100
+    assert "Warning" not in run.stderr
