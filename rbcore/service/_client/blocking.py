@@ -20,19 +20,42 @@ from aionet._internal import (
 from rbcore import Batch
 from rbcore.service._client.client import ReplayClient
 from rbcore.service._client.receipts import Receipt
+from rbcore.service._help import explained_by
 from rbcore.service._table.draws import Draw, GroupDraw, TakeRequest, WindowDraw
 from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES
 from rbcore.service._weights.thawing import Filling
 
+_EVERY_CALL = """
+Raises:
+    KeyboardInterrupt: Ctrl-C, which cancels the call.
+"""
 
+
+@explained_by(ReplayClient, _EVERY_CALL)
 class BlockingReplayClient:
     """A `ReplayClient` for a plain `with` block: the same arguments and calls, without `await`.
 
     It has one thread of its own, which ends with the block. Threads may share it, but a forked
     child must make its own. Ctrl-C interrupts any wait, and cancels the call, unless that has
-    just completed. The rows of an interrupted draw or `take` are never lost.
+    just completed. The rows of an interrupted draw or `take` are never lost. Entering, leaving
+    and restarts of the server are as for `ReplayClient`.
 
     It raises `RuntimeError` rather than block the event loop that runs its own server.
+
+    Example::
+
+        import asyncio
+
+        import rbcore
+        from rbcore.service import BlockingReplayClient, ReplayServer, Table
+
+        def act(address):
+            with BlockingReplayClient(address) as client:
+                client.add("replay", {"reward": 1.0})
+
+        tables = {"replay": Table(rbcore.ReplayBuffer(1000))}
+        async with ReplayServer("tcp://127.0.0.1:0", tables) as server:
+            await asyncio.to_thread(act, server.address)
     """
 
     def __init__(
@@ -96,7 +119,8 @@ class BlockingReplayClient:
     ) -> None:
         """Check and copy one row, which leaves within a few milliseconds with no further call.
 
-        It waits only while `max_pending_rows` are unconfirmed.
+        It waits only while `max_pending_rows` are unconfirmed. If the server rejects the row, a
+        later `add` or the next `flush` raises that error.
         """
         if timeout is not None:
             check_timeout(timeout)
@@ -132,7 +156,7 @@ class BlockingReplayClient:
         self._call(extend, table, columns, priorities=priorities, stream=stream, timeout=timeout)
 
     def flush(self, *, timeout: float | None = None) -> None:
-        """Return once the rows written so far are in their tables."""
+        """Return once the rows written so far are in their tables, and in the journal if any."""
         self._call(self._client.flush, timeout=timeout)
 
     def sample(
@@ -162,7 +186,7 @@ class BlockingReplayClient:
         stride: int = 1,
         burn_in: int = 0,
     ) -> Batch:
-        """Draw windows of consecutive rows, each from one writer's group."""
+        """Draw runs of consecutive rows of one episode, as the buffer's `sample_windows` does."""
         draw = WindowDraw.of(batch_size, length, by, pad, replace, stride, burn_in)
         return self._draw(table, draw, check_amount("beta", beta), timeout)[0]
 
@@ -176,7 +200,7 @@ class BlockingReplayClient:
         replace: bool = True,
         timeout: float | None = None,
     ) -> list[Batch]:
-        """Draw whole groups, each of one writer's rows."""
+        """Draw a list of up to 1,024 batches, each with all the rows that one group holds now."""
         draw = GroupDraw.of(count, by, replace)
         return self._draw(table, draw, check_amount("beta", beta), timeout)
 
@@ -189,7 +213,7 @@ class BlockingReplayClient:
         max_tokens: int | None = None,
         missing: str | None = None,
     ) -> Batch:
-        """Lease a queue's oldest `batch_size` rows, until `ack` or `release`."""
+        """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else."""
         return self._draw(table, TakeRequest.of(batch_size, max_tokens, missing), 0.0, timeout)[0]
 
     def reserve(self, table: str, count: int, *, timeout: float | None = None) -> None:
@@ -234,7 +258,7 @@ class BlockingReplayClient:
     def scan(
         self, table: str, batch_size: int = 4096, *, timeout: float | None = None
     ) -> Iterator[Batch]:
-        """Yield the rows as a buffer's `scan` does. The arguments are those of `ReplayClient`'s."""
+        """Yield the rows as they were added, oldest first. A batch must fit one message."""
         batches = self._client.scan(table, batch_size, timeout=timeout)
 
         async def following() -> Batch | None:
@@ -286,7 +310,7 @@ class BlockingReplayClient:
         timeout: float | None = None,
         into: Any = None,
     ) -> tuple[int, Any]:
-        """Return the newest version under `name` and its weights, once there is one.
+        """Return the newest version under `name` and a copy of its weights, once there is one.
 
         The caller's own thread fills `into`, and Ctrl-C waits for a filling that has begun.
         """
@@ -297,12 +321,7 @@ class BlockingReplayClient:
     def poll_latest(
         self, name: str, *, tensors: bool = False, into: Any = None
     ) -> tuple[int, Any] | None:
-        """Return what `latest` would, if a version has arrived since the last poll, or else None.
-
-        It never waits for the server, and is cheap enough for every step. From the first call on,
-        the client's thread fetches each new version, and keeps only the newest. It logs a warning
-        if there is none within ten seconds. `into` changes only during a poll.
-        """
+        """Return what `latest` would, if a version has come since the last poll, or else None."""
         key, subscriber = (name, bool(tensors) if into is None else None), self._subscriber
         if not (self._thread.is_open and key in subscriber.followed):
             key = (check_name("the weights", name), key[1])

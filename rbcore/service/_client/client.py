@@ -29,6 +29,8 @@ from rbcore.service._client.remote_table import Checked
 from rbcore.service._client.session import ClientSession
 from rbcore.service._client.subscriber import Key, fill
 from rbcore.service._client.writer import Writer
+from rbcore.service._help import explained_by
+from rbcore.service._rollouts.queue import RolloutQueue
 from rbcore.service._table.draws import (
     Draw,
     GroupDraw,
@@ -41,45 +43,72 @@ from rbcore.service._weights.limits import DEFAULT_MESSAGE_BYTES, Limits
 
 _NO_IDS = np.empty(0, np.int64)
 
+_EVERY_CALL = """
+Args:
+    table: the table's name. An unknown one raises `KeyError`.
+    timeout: the seconds after which it raises `TimeoutError`; None for no limit.
 
+Raises:
+    aionet.PeerLost: there has been no server within reach for `peer_timeout`.
+    ServerFinished: the server's owner has called `finish`.
+"""
+
+
+@explained_by(RolloutQueue, _EVERY_CALL)  # which has every call of a `Table`
 class ReplayClient:
     """A connection to a `ReplayServer`, for an `async with` block. Tasks may share it.
+
+    It has a table's calls, with the table's name first and `size` for `len`. Its calls on one
+    table take effect in the order made, or not at all. Later calls pass only the rows and draws
+    that a limiter holds back. After a `timeout`, the server gets up to half a second to say why,
+    so `timeout=0` asks for what can be done without waiting for anyone else.
 
     Entering raises `TimeoutError` if no server answers within `connect_timeout`, and
     `aionet.Refused` if the server will not have this client.
 
-    Leaving the block normally flushes. That raises `TimeoutError` if the server takes no row for
-    `peer_timeout` seconds. Leaving with an exception drops the unconfirmed rows, and the server
-    reports the client as lost.
+    Leaving the block normally flushes, and raises what `flush` does. If the server takes no row for
+    `peer_timeout` seconds, it raises `TimeoutError` and drops the rest. Leaving with an exception,
+    or by cancelling, drops the unconfirmed rows, and the server reports the client as lost.
 
     If the server closes or dies, and another listens at its address within `peer_timeout`, the
     client carries on there, and so do its open calls. With a journal, nothing is lost or repeated.
     Without one, a `RuntimeWarning` counts the rows that are lost. Those that were sent and not
-    confirmed are never sent again, and the next `flush` reports them.
-
-    Every call raises what the buffer's call of the same name raises, and also:
-        KeyError: the server has no such table.
-        TimeoutError: `timeout` seconds passed. The server then gets up to half a second to say
-            why, so `timeout=0` asks for what can be done without waiting for anyone else.
-        aionet.PeerLost: there has been no server within reach for `peer_timeout`. Its
-            `unconfirmed` counts rows.
-        ServerFinished: the server's owner has called `finish`.
-        aionet.Error: the call is a change, and the server's journal has failed.
+    confirmed are never sent again, and the next `flush` reports them. While a server's journal has
+    failed, changes raise `aionet.Error`.
 
     Args:
         address: the server's `address`, or a list of those of up to 256 shards, which then act as
             one server. docs/howto/shards.md says how.
-        name: what the server calls this client. No two live clients may share one, but a new one
-            takes it over from one that has been disconnected for two seconds.
+        name: what the server's log and status call this client. No two live clients may share one,
+            but a new one takes it over from one that has been disconnected for two seconds.
         max_pending_rows: how many rows may be unconfirmed for each table before writing waits.
         prefetch: how many batches to draw ahead, once `sample` repeats a batch size. They count
             as drawn unless they are dropped, and do not reflect later changes by others. Only
             `Uniform` and `Prioritized` tables without `max_uses` are prefetched, and not by a
             client that writes to them.
+        queue_bytes: the bound on its queues of incoming and of outgoing messages.
+        max_message_bytes: the largest chunk of rows or batch.
+        connect_timeout: for how many seconds it retries the first connection.
+        peer_timeout: how many seconds the server may stay away. Make it longer than a restart.
+        token: the server's secret.
+        ssl: a client's TLS context.
+        shared_memory: whether large arrays may pass through shared memory, on one host without TLS.
         max_weight_bytes: the largest set of weights that it publishes or receives. By default it
             is `max_message_bytes` if that is given, and otherwise 32 GiB.
-        queue_bytes, max_message_bytes, connect_timeout, peer_timeout, token, ssl,
-            shared_memory: as for `aionet.Sender`.
+
+    Raises:
+        TypeError, ValueError: an argument is wrong.
+
+    Example::
+
+        import rbcore
+        from rbcore.service import ReplayClient, ReplayServer, Table
+
+        tables = {"replay": Table(rbcore.ReplayBuffer(1000))}
+        async with ReplayServer("tcp://127.0.0.1:0", tables) as server:
+            async with ReplayClient(server.address) as client:
+                await client.add("replay", {"reward": 1.0})
+                batch = await client.sample("replay", 32, timeout=5)
     """
 
     def __init__(
@@ -163,7 +192,8 @@ class ReplayClient:
         It waits only while `max_pending_rows` are unconfirmed, but lets other tasks run at least
         once a millisecond. A `stream` is this client's own, and ends when the client does.
 
-        If it raises or is cancelled, the row was not taken.
+        If it raises or is cancelled, the row was not taken. If the server rejects the row, a later
+        `add` or the next `flush` raises that error.
         """
         if timeout is not None:
             check_timeout(timeout)
@@ -221,11 +251,11 @@ class ReplayClient:
         """Draw a batch, once the limiter allows it and the table has the rows.
 
         If it is cancelled or times out after the batch was drawn, the next call gets those rows.
-        A queue's rows are used up only once they have arrived here.
+        A queue's rows need no `ack`, and are used up only once they have arrived here. Until then
+        they take room in the queue, but are not in its `size`.
 
         Raises:
-            ValueError: the batch could never be allowed, or has over 2**20 rows, or is larger
-                than `max_message_bytes`.
+            ValueError: the batch has over 2**20 rows, or is larger than `max_message_bytes`.
         """
         draw = Draw.of(batch_size, replace)
         return (await self._draw(table, draw, check_amount("beta", beta), timeout))[0]
@@ -244,10 +274,10 @@ class ReplayClient:
         stride: int = 1,
         burn_in: int = 0,
     ) -> Batch:
-        """Draw windows of consecutive rows, each from one writer's group.
+        """Draw runs of consecutive rows of one episode, as the buffer's `sample_windows` does.
 
-        It waits as `sample` does. If it is cancelled or times out after the draw, the next call
-        with the same arguments gets the result.
+        The limiter has to allow `batch_size * length` rows. If it is cancelled or times out after
+        the draw, the next call with the same arguments gets the result.
         """
         draw = WindowDraw.of(batch_size, length, by, pad, replace, stride, burn_in)
         return (await self._draw(table, draw, check_amount("beta", beta), timeout))[0]
@@ -262,13 +292,11 @@ class ReplayClient:
         replace: bool = True,
         timeout: float | None = None,
     ) -> list[Batch]:
-        """Draw whole groups, each of one writer's rows.
+        """Draw a list of up to 1,024 batches, each with all the rows that one group holds now.
 
-        The limiter need only allow one row for each, so a call may pass a tolerance. All the rows
-        count as drawn, and later draws wait the longer.
-
-        It waits as `sample` does. If it is cancelled or times out after the draw, the next call
-        with the same arguments gets the result.
+        The limiter need only allow one row for each. All the rows count as drawn, so a call may
+        pass a tolerance, and later draws wait the longer. If it is cancelled or times out after
+        the draw, the next call with the same arguments gets the result.
         """
         draw = GroupDraw.of(count, by, replace)
         return await self._draw(table, draw, check_amount("beta", beta), timeout)
@@ -284,20 +312,8 @@ class ReplayClient:
     ) -> Batch:
         """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else.
 
-        They go back on `release`, when this client leaves or is lost, or after the queue's `lease`.
-        If it is cancelled or times out, it holds no rows.
-
-        Args:
-            table: the table's name.
-            batch_size: how many rows. It waits for all of them.
-            timeout: how many seconds to wait; None for no limit.
-            max_tokens: for a `RolloutQueue`, stop before the group that would exceed so many.
-            missing: for a `RolloutQueue`, take from one row to `batch_size` that lack this late
-                field. The batch leaves out the late fields that any of them lacks.
-
         Raises:
-            ValueError: the limiter is no `Queue` or could never hold that many, or the server is
-                too old to lease rows.
+            ValueError: the server is too old to lease rows.
         """
         take = TakeRequest.of(batch_size, max_tokens, missing)
         return (await self._draw(table, take, 0.0, timeout))[0]
@@ -305,16 +321,8 @@ class ReplayClient:
     async def reserve(self, table: str, count: int, *, timeout: float | None = None) -> None:
         """Wait until a `RolloutQueue` wants so many more rows, which will be fresh at their turn.
 
-        Fetch the newest weights after this. Each row that this client adds uses one of its
-        reservations. If it is cancelled or times out, nothing is reserved.
-
-        Args:
-            table: the table's name.
-            count: how many rows the caller is about to make.
-            timeout: how many seconds to wait; None for no limit.
-
         Raises:
-            ValueError: it is no `RolloutQueue`, or has `max_lag` but no `rows_per_version`.
+            ValueError: the table is no `RolloutQueue`.
         """
         count, remote = check_count("count", count), self._session.table(table)
         wait = Wait(f"reserving {count} rows of table {table!r}", remote.name, timeout)
@@ -322,15 +330,7 @@ class ReplayClient:
         await (await remote.open_fetcher(wait)).reserve(count, wait)
 
     async def ack(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
-        """Remove rows that are done with from a queue, whoever holds them.
-
-        If cancelled, it does all of it or nothing.
-
-        Args:
-            table: the table's name.
-            ids: the rows. Those that have gone count in `stale_updates`.
-            timeout: how many seconds to wait; None for no limit.
-        """
+        """Remove rows that are done with from a queue, whoever holds them, even if nobody does."""
         await self._call("ack", table, timeout, lambda checker: ((checker.ids(ids),), _NO_IDS))
 
     async def release(
@@ -341,23 +341,14 @@ class ReplayClient:
         timeout: float | None = None,
         missing: str | None = None,
     ) -> None:
-        """Put rows that this client has taken back at the front of the queue.
-
-        If cancelled, it does all of it or nothing.
-
-        Args:
-            table: the table's name.
-            ids: the rows. Others' are passed over, and those that have gone count as stale.
-            timeout: how many seconds to wait; None for no limit.
-            missing: for a `RolloutQueue`, the late field that they were taken for.
-        """
+        """Put rows that this client has taken back at the front of the queue, in order."""
         more = () if missing is None else (check_missing(missing),)
         await self._call("release", table, timeout, lambda c: ((c.ids(ids), *more), _NO_IDS))
 
     async def update_priorities(
         self, table: str, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> None:
-        """Set the priorities of these rows. If cancelled, it does all of it or nothing."""
+        """Set the priorities of these rows."""
 
         def check(checker: Checker) -> Checked:
             flat, given = flat_priorities(ids, priorities)
@@ -368,7 +359,7 @@ class ReplayClient:
         await self._call("update_priorities", table, timeout, check)
 
     async def get(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
-        """Return these rows, which do not count as drawn. Cancelling it changes nothing."""
+        """Return these rows, which do not count as drawn."""
 
         def check(checker: Checker) -> Checked:
             return (checker.ids(ids), self._max_message_bytes), _NO_IDS
@@ -377,13 +368,13 @@ class ReplayClient:
         return Batch(from_portable(columns), rows, weights)
 
     async def ids(self, table: str, *, timeout: float | None = None) -> NDArray[np.int64]:
-        """Return the ids of the table's rows, oldest first. Cancelling it changes nothing."""
+        """Return the ids of the table's rows, oldest first."""
         return np.asarray(await self._call("ids", table, timeout, lambda _: ((), _NO_IDS)))
 
     async def priorities(
         self, table: str, ids: ArrayLike, *, timeout: float | None = None
     ) -> NDArray[np.float64]:
-        """Return the priorities of these rows, as a buffer does. Cancelling it changes nothing."""
+        """Return these rows' priorities, which are 1 under a sampler that ignores them."""
 
         def check(checker: Checker) -> Checked:
             return (checker.ids(ids),), _NO_IDS
@@ -393,13 +384,7 @@ class ReplayClient:
     async def scan(
         self, table: str, batch_size: int = 4096, *, timeout: float | None = None
     ) -> AsyncIterator[Batch]:
-        """Yield the rows as a buffer's `scan` does. The limiter neither holds nor counts them.
-
-        Args:
-            table: the table's name.
-            batch_size: the most rows in a batch, which must fit `max_message_bytes`.
-            timeout: how many seconds to wait for each; None for no limit.
-        """
+        """Yield the rows as they were added, oldest first. A batch must fit one message."""
         read = functools.partial(self._as_added, table, timeout=timeout)
         batch_size = check_count("batch_size", batch_size)
         async for batch in scanned(await self.ids(table, timeout=timeout), batch_size, read):
@@ -413,7 +398,7 @@ class ReplayClient:
         *,
         timeout: float | None = None,
     ) -> None:
-        """Overwrite fields of these rows. If cancelled, it does all of it or nothing."""
+        """Overwrite fields of these rows."""
 
         def check(checker: Checker) -> Checked:
             flat, given = flat_columns(ids, columns)
@@ -423,7 +408,7 @@ class ReplayClient:
         await self._call("update", table, timeout, check)
 
     async def delete(self, table: str, ids: ArrayLike, *, timeout: float | None = None) -> None:
-        """Remove these rows. If cancelled, it does all of it or nothing."""
+        """Remove these rows."""
 
         def check(checker: Checker) -> Checked:
             rows = checker.ids(ids)
@@ -432,15 +417,21 @@ class ReplayClient:
         await self._call("delete", table, timeout, check)
 
     async def clear(self, table: str, *, timeout: float | None = None) -> None:
-        """Remove every row that the table holds. If cancelled, it does all of it or nothing."""
+        """Remove every row. The limiter keeps its counts."""
         await self._call("clear", table, timeout)
 
     async def size(self, table: str, *, timeout: float | None = None) -> int:
-        """Return how many rows the table holds. Cancelling it changes nothing."""
+        """Return how many rows the table holds.
+
+        Cancelling it changes nothing.
+        """
         return int(await self._call("size", table, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """Return what `ReplayServer.status` does. Cancelling it changes nothing."""
+        """Return what `ReplayServer.status` does.
+
+        Cancelling it changes nothing.
+        """
         wait = Wait("asking for the status", None, timeout)
         connection = await self._session.begin()
         return dict(await connection.call(wait, "status"))
@@ -451,7 +442,8 @@ class ReplayClient:
         """Make a copy of `weights` the server's newest version under `name`, and return its number.
 
         Weights of over 64 MiB are copied off the loop, so leave them unchanged until it returns.
-        The client keeps its copy, and publishes that again by itself after a restart.
+        The client keeps its copy, and publishes that again by itself after a restart, unless the
+        server knows of a later one.
 
         If it is cancelled or times out, they are published whole or not at all.
 
@@ -459,7 +451,6 @@ class ReplayClient:
             name: what subscribers ask for.
             weights: anything that `aionet` can send, such as a `state_dict()`, on any device.
             version: their number, which must be above the last. By default it is the next.
-            timeout: how many seconds to wait; None for no limit.
 
         Raises:
             TypeError: the weights hold something that cannot be sent.
@@ -481,7 +472,8 @@ class ReplayClient:
     ) -> tuple[int, Any]:
         """Return the newest version published under `name`, and a copy of its weights.
 
-        Whatever a restarted server publishes counts as newer than the lost one's versions.
+        Every leaf is the caller's own, tied ones too. Whatever a restarted server publishes counts
+        as newer than the lost one's versions.
 
         Cancelling it changes nothing, except that a filling of `into` that has begun is finished.
 
@@ -490,9 +482,10 @@ class ReplayClient:
             newer_than: wait for a version above this one.
             tensors: give arrays and tensors all as tensors. Otherwise all are NumPy arrays, with
                 bfloat16 as float32.
-            timeout: how many seconds to wait; None for no limit.
             into: tensors or arrays to fill and return in place of a copy, such as a model's
-                `state_dict()`. Over 64 MiB are filled off the loop, so do not use them meanwhile.
+                `state_dict()`, on any device. Over 64 MiB are filled off the loop, so do not use
+                them meanwhile. If the weights hold plain values too, `into` needs their keys,
+                and the result is a new tree with those values beside your tensors.
 
         Raises:
             ValueError: `into` has another key, shape or dtype, and is unchanged; or the weights
@@ -514,8 +507,13 @@ class ReplayClient:
         Cancelling it loses nothing.
 
         Args:
-            name, tensors: as for `latest`.
-            into: as for `latest`. It changes only during a poll that has a version to give.
+            name: what the weights are published under.
+            tensors: give arrays and tensors all as tensors, and not as NumPy arrays.
+            into: tensors or arrays to fill, as for `latest`. They change only during a poll that
+                has a version to give.
+
+        Raises:
+            ValueError: `into` has another key, shape or dtype, and is unchanged.
         """
         key = (check_name("the weights", name), bool(tensors) if into is None else None)
         await self._follow(key)

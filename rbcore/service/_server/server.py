@@ -77,6 +77,20 @@ class ReplayServer:
         accept_weights: whether clients may `publish`. Any of them can then replace any weights.
         max_weight_bytes: the largest set of weights. By default it is `max_message_bytes` if that
             is given, and otherwise 32 GiB.
+
+    Raises:
+        TypeError, ValueError: an argument is wrong, as `journal` is without `snapshot_dir`.
+
+    Example::
+
+        import rbcore
+        from rbcore.service import ReplayServer, Table
+
+        table = Table(rbcore.ReplayBuffer(1000))
+        async with ReplayServer("tcp://127.0.0.1:0", {"replay": table}) as server:
+            print("Clients connect to", server.address)
+            await server.publish("policy", {"epsilon": 0.1})
+            await server.finish()
     """
 
     def __init__(
@@ -235,8 +249,12 @@ class ReplayServer:
 
         Cancelling it stops only the waiting.
 
+        Args:
+            timeout: how many seconds to wait; None for no limit.
+
         Raises:
             TimeoutError: some client had not heard after `timeout` seconds.
+            RuntimeError: the server is not running.
         """
         timeout = check_timeout(timeout)
         if not self._serving:
@@ -257,6 +275,7 @@ class ReplayServer:
 
         Raises:
             OSError: it could not be written. The last snapshot is whole.
+            RuntimeError: the server has no `snapshot_dir`, or is not running.
         """
         if self._folder is None:
             raise RuntimeError("this ReplayServer has nowhere to save to. Pass snapshot_dir=.")
@@ -268,8 +287,8 @@ class ReplayServer:
     def status(self) -> dict[str, Any]:
         """Return sizes, rates, memory, clients and who waits for whom, as data for JSON.
 
-        Rates are in rows a second, over about the last ten seconds. docs/howto/service.md lists the
-        keys; later releases may add more.
+        Rates are in rows a second, over about the last ten seconds. docs/reference/server.md lists
+        the keys; later releases may add more.
         """
         clients = [session.summary() for session in self._sessions]
         return {
@@ -284,7 +303,8 @@ class ReplayServer:
     async def publish(self, name: str, weights: Any, *, version: int | None = None) -> int:
         """Make a copy of `weights` the newest version under `name`, and return its number.
 
-        It never waits for clients: a slow one skips versions.
+        It never waits for clients: a slow one skips versions. A restarted server raises a number
+        if a subscriber has had other weights under it, so use the one that is returned.
 
         Weights of over 64 MiB are copied off the loop, so leave them unchanged until it returns.
         Cancelling it publishes nothing.

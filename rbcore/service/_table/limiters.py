@@ -63,7 +63,14 @@ class Limiter(ABC):
 
 
 class MinSize(Limiter):
-    """Samplers wait until the table holds `min_size` rows. Writers never wait."""
+    """Samplers wait until the table holds `min_size` rows. Writers never wait.
+
+    Args:
+        min_size: how many rows, at most the buffer's capacity.
+
+    Raises:
+        TypeError, ValueError: it is not an integer of 1 or more.
+    """
 
     def __repr__(self) -> str:
         return f"MinSize({self._min_size})"
@@ -75,13 +82,18 @@ class MinSize(Limiter):
 class SamplesPerInsert(Limiter):
     """Keeps `ratio` rows drawn for each row added, by holding back whichever side is ahead.
 
-    The rows drawn stay within `tolerance` of `ratio` times the rows added, counted from the
-    first row. The tolerance is `ratio * min_size` by default, and no batch may exceed twice it.
+    Writers pass beyond the tolerance only where both sides would otherwise wait for ever: to reach
+    `min_size`, and to supply a batch that cannot be drawn without more rows. Samplers pass beyond
+    it only in `sample_groups`, whose size is not known beforehand; later draws wait the longer.
 
-    Nothing is drawn until the table holds `min_size` rows. Writers pass beyond the tolerance
-    only where both sides would otherwise wait for ever: to reach that size, and to supply a
-    batch that cannot be drawn without more rows. Samplers pass beyond it only in
-    `sample_groups`, whose size is not known beforehand; later draws then wait the longer.
+    Args:
+        ratio: the rows drawn for each row added, counted from the first row.
+        min_size: how many rows the table must hold before anything is drawn.
+        tolerance: how far the rows drawn may be from `ratio` times the rows added. By default it
+            is `ratio * min_size`. No batch may exceed twice it.
+
+    Raises:
+        ValueError: `ratio` is not above 0, or `tolerance` is below it or below 1.
     """
 
     def __init__(self, ratio: float, *, min_size: int = 1, tolerance: float | None = None) -> None:
@@ -157,9 +169,15 @@ class Queue(Limiter):
     stay, and in the end fill the queue: draw with `pad=True` unless each group is a whole number
     of windows. Each writer may have `max_pending_rows` more waiting outside, which grow as old.
 
+    It has room for as many rows as have left it, whichever those were. Only with `n_step` above 1
+    does a held step keep the room of those that its return needs.
+
     Args:
         size: how many rows it holds, taken ones included. By default, the buffer's capacity.
         lease: the seconds after which taken rows go back. By default there is no limit.
+
+    Raises:
+        ValueError: `size` or `lease` is not above 0.
     """
 
     def __init__(self, size: int | None = None, *, lease: float | None = None) -> None:

@@ -40,16 +40,30 @@ LOCAL_NAME = "local"  # what the status calls code in the server's own process
 class Table:
     """A buffer whose writers and samplers wait for each other, as `limiter` says.
 
-    It fills the buffer that it is given. Go through the table from then on: the limiter does not
-    count what is done to the buffer directly. A table belongs to one event loop.
-
-    Writing and sampling wait for the limiter, and changes wait if they outrun the disk. A call
-    raises `TimeoutError` after `timeout` seconds of that. Otherwise all raise what the buffer's
-    calls of the same name raise.
+    Give it to a `ReplayServer` to share it. Go through the table from then on, and from one event
+    loop: the limiter does not count what is done to the buffer directly. A call's `TimeoutError`
+    gives the limiter's state.
 
     On a server with a journal, rows are on disk after `flush`. Every other change but one of
     priorities returns once it is on disk, whatever its `timeout`, and stays made if it is cancelled
     during that last wait. If the journal has failed, changes raise `aionet.Error`.
+
+    Args:
+        buffer: the `ReplayBuffer` or `TransitionBuffer` that holds the rows.
+        limiter: a `MinSize`, a `SamplesPerInsert` or a `Queue`. By default it is `MinSize(1)`.
+
+    Raises:
+        TypeError: `buffer` or `limiter` is of another kind.
+        ValueError: the limiter cannot work with this buffer.
+
+    Example::
+
+        import rbcore
+        from rbcore.service import MinSize, Table
+
+        table = Table(rbcore.ReplayBuffer(1000), limiter=MinSize(3))
+        await table.extend({"reward": [0.0, 0.5, 1.0]})
+        batch = await table.sample(32, timeout=5)
     """
 
     def __init__(self, buffer: ArrayBuffer, *, limiter: Limiter | None = None) -> None:
@@ -107,10 +121,17 @@ class Table:
     ) -> int:
         """Add one row once the limiter allows it, and return its id.
 
-        Cancelling it takes the row back, unless it has just gone in.
+        Cancelling it takes the row back, unless it has just gone in. After a time-out it is not in.
+
+        Args:
+            row: a value for each field, as for the buffer's `add`.
+            priority: by default, the largest that any row has had, or 1 at first.
+            stream: for a `TransitionBuffer`, which of this writer's environments made the step.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
 
         Raises:
-            TimeoutError: the limiter held the row back for `timeout` seconds. It was not added.
+            rbcore.SchemaError: a field does not fit the schema.
+            ValueError: the priority is negative, NaN or infinite.
         """
         timeout = check_timeout(timeout)
         if self._pacer.due():
@@ -136,10 +157,18 @@ class Table:
     ) -> NDArray[np.int64]:
         """Check all the rows, add them as fast as the limiter allows, and return their ids.
 
-        Cancelling it leaves in the table the rows that have gone in, and takes back the rest.
+        If it is cancelled or times out, the rows that have gone in stay, and the rest are taken
+        back. A time-out says how many went in.
+
+        Args:
+            columns: each field with a leading axis of rows, as for the buffer's `extend`.
+            priorities: one for each row, or one for all. The default is that of `add`.
+            stream: for a `TransitionBuffer`, the environment of each step, or one for all.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
 
         Raises:
-            TimeoutError: rows still waited after `timeout` seconds. It says how many went in.
+            rbcore.SchemaError: a field does not fit the schema. No row is added.
+            ValueError: a priority is negative, NaN or infinite. No row is added.
         """
         timeout = check_timeout(timeout)
         if self._pacer.due():
@@ -154,7 +183,7 @@ class Table:
         Cancelling it loses nothing.
 
         Args:
-            timeout: how many seconds to wait; None for no limit.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
 
         Raises:
             aionet.Error: the journal has failed.
@@ -175,39 +204,57 @@ class Table:
     ) -> Batch:
         """Lease a queue's oldest rows. They stay in the table until `ack`, for nobody else.
 
-        They go back on `release`, or after the queue's `lease`. Cancelling it holds no rows.
+        They go back to the front on `release`, when their holder leaves or is lost, or after the
+        queue's `lease`. A table's own callers are one holder, "local". If it is cancelled or times
+        out, it holds no rows.
+
+        A `RolloutQueue` gives complete groups, oldest version first, with each group's rows
+        together. It first drops those that are past `max_lag`.
 
         Args:
-            batch_size: how many rows. It waits for all of them.
-            timeout: how many seconds to wait; None for no limit.
-            max_tokens: for a `RolloutQueue`, stop before the group that would exceed so many.
+            batch_size: how many rows, a multiple of any `group_size`. It waits for all of them.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+            max_tokens: for a `RolloutQueue`, stop before the group that would pass so many
+                elements of the field "tokens". A longer group comes alone.
             missing: for a `RolloutQueue`, take from one row to `batch_size` that lack this late
-                field. The batch leaves out the late fields that any of them lacks.
+                field, oldest first. The batch leaves out the late fields that any of them lacks.
 
         Raises:
-            ValueError: the limiter is no `Queue`, or could never hold that many.
+            ValueError: the limiter is no `Queue`, or the queue could never give such a batch.
         """
         draw = self._gate.as_take(batch_size, max_tokens, missing)
         return (await self._draw(draw, 0.0, timeout, Use.TAKEN))[0]
 
     async def ack(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
-        """Remove rows that are done with from a queue, whoever holds them.
+        """Remove rows that are done with from a queue, whoever holds them, even if nobody does.
+
+        If it is cancelled or times out, it does all of it or nothing.
 
         Args:
-            ids: the rows. Those that have gone count in `stale_updates`.
-            timeout: how many seconds to wait; None for no limit.
+            ids: the rows, or in a `RolloutQueue` their whole groups. Those that have gone count
+                in `stale_updates`.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
+        Raises:
+            ValueError: the table's limiter is no `Queue`.
         """
         await self._change(timeout, self._access.ack, ids)
 
     async def release(
         self, ids: ArrayLike, *, timeout: float | None = None, missing: str | None = None
     ) -> None:
-        """Put rows that this process has taken back at the front of the queue.
+        """Put rows that this process has taken back at the front of the queue, in order.
+
+        If it is cancelled or times out, it does all of it or nothing.
 
         Args:
-            ids: the rows. Others' are passed over, and those that have gone count as stale.
-            timeout: how many seconds to wait; None for no limit.
+            ids: the rows, or for a `RolloutQueue`'s learner their whole groups. Other holders' are
+                passed over, and those that have gone count in `stale_updates`.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
             missing: for a `RolloutQueue`, the late field that they were taken for.
+
+        Raises:
+            ValueError: the table's limiter is no `Queue`.
         """
         await self._change(timeout, self._access.release, ids, missing)
 
@@ -223,9 +270,15 @@ class Table:
 
         Cancelling it draws nothing.
 
+        Args:
+            batch_size: how many rows.
+            beta: the exponent of `batch.weights`, from 0 for no correction to 1 for all of it.
+            replace: whether a row may come more than once in the batch.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
         Raises:
-            ValueError: the limiter or the buffer's capacity could never allow this batch.
-            TimeoutError: it could not be drawn within `timeout` seconds.
+            ValueError: the limiter or the capacity could never allow this batch, or the table is
+                a `RolloutQueue`.
         """
         return (await self._draw(Draw.of(batch_size, replace), beta, timeout))[0]
 
@@ -242,9 +295,27 @@ class Table:
         stride: int = 1,
         burn_in: int = 0,
     ) -> Batch:
-        """Draw windows, once the limiter allows `batch_size * length` rows. Padding is not counted.
+        """Draw runs of consecutive rows of one episode, as the buffer's `sample_windows` does.
 
-        It raises what `sample` does, and cancelling it draws nothing.
+        The limiter has to allow `batch_size * length` rows, and does not count padding. The first
+        call on a large table builds an index on a thread, and the table waits meanwhile.
+        Cancelling it draws nothing.
+
+        Args:
+            batch_size: how many windows.
+            length: the rows in each, after the burn-in.
+            by: in a `ReplayBuffer`, the integer field that an episode's rows share, or a tuple of
+                keys if it is nested. Two writers' episodes never mix.
+            pad: let a window start at any row, and end in zeros where `batch.mask` is false.
+            beta: the exponent of `batch.weights`, as for `sample`.
+            replace: whether two windows may start at the same row.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+            stride: windows start only at every nth row of an episode.
+            burn_in: how many earlier rows come first.
+
+        Raises:
+            ValueError: the limiter or the capacity could never allow this batch.
+            rbcore.SchemaError: `by` is not an integer field.
         """
         draw = WindowDraw.of(batch_size, length, by, pad, replace, stride, burn_in)
         return (await self._draw(draw, beta, timeout))[0]
@@ -258,41 +329,94 @@ class Table:
         replace: bool = True,
         timeout: float | None = None,
     ) -> list[Batch]:
-        """Draw whole groups, once the limiter allows a row for each.
+        """Draw a list of batches, each with all the rows that one group holds now.
 
-        All their rows count as drawn, so one call may pass a tolerance; the next then waits.
-        It raises what `sample` does, and cancelling it draws nothing.
+        The limiter need only allow one row for each. All the rows count as drawn, so a call may
+        pass a tolerance, and later draws wait the longer. Cancelling it draws nothing.
+
+        Args:
+            count: how many groups.
+            by: the integer field that a group's rows share, or a tuple of keys if it is nested.
+                Two writers' groups never mix.
+            beta: the exponent of each batch's `weights`, as for `sample`.
+            replace: whether a group may come more than once.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
+        Raises:
+            ValueError: the limiter or the capacity could never allow so many.
+            rbcore.SchemaError: `by` is not an integer field.
+            TypeError: the buffer is a `TransitionBuffer`.
         """
         return await self._draw(GroupDraw.of(count, by, replace), beta, timeout)
 
     async def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, timeout: float | None = None
     ) -> None:
-        """Set the priorities of these rows. Cancelling it changes nothing."""
+        """Set the priorities of these rows.
+
+        If it is cancelled or times out, it does all of it or nothing.
+
+        Args:
+            ids: of any shape. -1 is passed over, and rows that have gone count in `stale_updates`.
+            priorities: one for each id, or one for all.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
+        Raises:
+            ValueError: a priority is negative, NaN or infinite.
+        """
         await self._call(timeout, self._access.update_priorities, ids, priorities)
 
     async def get(self, ids: ArrayLike, *, timeout: float | None = None) -> Batch:
-        """Return these rows, which do not count as drawn. Cancelling it changes nothing."""
+        """Return these rows, which do not count as drawn.
+
+        Cancelling it changes nothing.
+
+        Args:
+            ids: the rows, as `batch.ids` names them.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
+        Raises:
+            KeyError: a row has gone.
+        """
         return Batch(*await self._call(timeout, self._access.get, ids))
 
     async def ids(self, *, timeout: float | None = None) -> NDArray[np.int64]:
-        """Return the ids of the rows that are held, oldest first. Cancelling it changes nothing."""
+        """Return the ids of the rows that are held, oldest first.
+
+        Cancelling it changes nothing.
+
+        Args:
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+        """
         return await self._call(timeout, self._access.ids)
 
     async def priorities(
         self, ids: ArrayLike, *, timeout: float | None = None
     ) -> NDArray[np.float64]:
-        """Return these rows' priorities, as the buffer does. Cancelling it changes nothing."""
+        """Return these rows' priorities, which are 1 under a sampler that ignores them.
+
+        Cancelling it changes nothing.
+
+        Args:
+            ids: the rows, as `batch.ids` names them.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
+        Raises:
+            KeyError: a row has gone.
+        """
         return await self._call(timeout, self._access.priorities, ids)
 
     async def scan(
         self, batch_size: int = 4096, *, timeout: float | None = None
     ) -> AsyncIterator[Batch]:
-        """Yield the rows as the buffer's `scan` does. The limiter neither holds nor counts them.
+        """Yield batches of the rows as they were added, oldest first, as the buffer's `scan` does.
+
+        The limiter neither holds them back nor counts them. Cancelling it changes nothing.
 
         Args:
             batch_size: the most rows in a batch.
-            timeout: how many seconds to wait for each; None for no limit.
+            timeout: the seconds after which a wait for one batch raises `TimeoutError`; None for
+                no limit.
         """
         read = functools.partial(self._call, timeout, self._access.as_added)
         batch_size = check_count("batch_size", batch_size)
@@ -302,15 +426,42 @@ class Table:
     async def update(
         self, ids: ArrayLike, columns: Mapping[str, Any], *, timeout: float | None = None
     ) -> None:
-        """Overwrite fields of these rows. Cancelling it changes nothing."""
+        """Overwrite fields of these rows.
+
+        In a `RolloutQueue` it gives late fields, and ends the leases on them. The first value that
+        is given stays. If it is cancelled or times out, it does all of it or nothing.
+
+        Args:
+            ids: of any shape. -1 is passed over, and rows that have gone count in `stale_updates`.
+            columns: the new values of some or all fields, whose first axes are those of `ids`.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+
+        Raises:
+            rbcore.SchemaError: a column does not fit the schema.
+            ValueError: a field of a `RolloutQueue` is not late.
+        """
         await self._change(timeout, self._access.update, ids, columns)
 
     async def delete(self, ids: ArrayLike, *, timeout: float | None = None) -> None:
-        """Remove these rows. Cancelling it changes nothing."""
+        """Remove these rows.
+
+        If it is cancelled or times out, it does all of it or nothing.
+
+        Args:
+            ids: the rows, or in a `RolloutQueue` their whole groups. Those that have gone count
+                in `stale_updates`.
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+        """
         await self._change(timeout, self._access.delete, ids)
 
     async def clear(self, *, timeout: float | None = None) -> None:
-        """Remove every row; the limiter keeps its counts. Cancelling it changes nothing."""
+        """Remove every row. The limiter keeps its counts.
+
+        If it is cancelled or times out, it does all of it or nothing.
+
+        Args:
+            timeout: the seconds after which it raises `TimeoutError`; None for no limit.
+        """
         await self._change(timeout, self._access.clear)
 
     async def _yield(self) -> None:

@@ -156,7 +156,9 @@ async def test_the_manual_lists_every_key_of_the_status(tmp_path):
         status = await client.status()
     parts = [status, status["tables"]["t"], status["clients"][0]]
     parts += [status["snapshots"], status["journal"]]
-    section = (ROOT / "docs/howto/service.md").read_text().split("## Status")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "docs/reference/server.md").read_text().split("## Status")[1].split("\n## ")[0]
+    )
     cells = re.findall(r"^\|[^|]*\|([^|]*)\|", section, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", "".join(cells))) == sorted(k for p in parts for k in p)
 

@@ -91,7 +91,7 @@ def test_the_metrics_are_the_servers_figures_and_the_manual_lists_them(page):
     assert [found[f"aionet_table_{name}", ODD] for name in names] == [7, 10, 10, 4, 3]
     assert found["aionet_weights_version", 'po"licy'] == 5
     assert (found["aionet_server_connected_clients",], found["aionet_journal_failed",]) == (1, 0)
-    manual = (Path(__file__).parents[3] / "docs/howto/service.md").read_text().splitlines()
+    manual = (Path(__file__).parents[3] / "docs/reference/server.md").read_text().splitlines()
     for name, *_ in found:
         _, part, rest = name.split("_", 2)
         assert any(f"`aionet_{part}_`" in row and f"`{rest}`" in row for row in manual), name

@@ -9,8 +9,10 @@ from training._cli.options import read_token
 from training._cli.server_config import build_tables, read_config
 from training._errors import InputError
 
-MANUAL = (ROOT / "docs/howto/service.md").read_text()
-EXAMPLE, ROLLOUTS_EXAMPLE = re.findall(r"```toml\n(.*?)```", MANUAL, re.DOTALL)
+[EXAMPLE], [ROLLOUTS_EXAMPLE], [QUEUE_EXAMPLE], [SHARD_EXAMPLE] = (
+    re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    for page in ("howto/serve.md", "howto/rollouts.md", "howto/durable-queue.md", "scaling.md")
+)
 TABLE = "[tables.t]\ncapacity = 8\n"
 ROLLOUTS = TABLE + 'buffer = "rollouts"\nschema = { version = "int64", reward = "float32" }\n'
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
@@ -20,6 +22,11 @@ def tables_of(folder, text):
     path = folder / "server.toml"
     path.write_text(text)
     return build_tables(read_config(path), path)
+
+
+def test_the_manuals_queue_and_shard_are_built(tmp_path):
+    assert tables_of(tmp_path, QUEUE_EXAMPLE)["jobs"].limiter.lease == 600
+    assert type(tables_of(tmp_path, SHARD_EXAMPLE)["replay"].buffer.sampler) is rbcore.Prioritized
 
 
 def test_the_manuals_example_builds_the_tables_that_it_describes(tmp_path):
