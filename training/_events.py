@@ -20,13 +20,17 @@ class StepEvent:
     """
 
     epoch: int
+    """The number of this epoch."""
     step: int
     """The training steps of the whole run so far, this one included."""
     batch: Any = field(repr=False)
+    """The batch that the step was given."""
     outputs: Mapping[str, Any] = field(repr=False)
+    """What the step returned."""
     stop: Callable[[], None] = field(repr=False)
     """Ends the run, as `EpochRunner.stop` does."""
     rank: int = 0
+    """The rank that runs this callback."""
     lr: float | None = None
     """The rate of this update, in the optimizer's first group."""
     grad_norm: float | None = None
@@ -38,17 +42,21 @@ class EpochEvent:
     """An epoch whose loaders have all run, and whose checkpoint is about to be written."""
 
     epoch: int
+    """The number of this epoch."""
     step: int
     """The training steps of the whole run so far."""
     row: Row
+    """This epoch's row of `lc.csv`, by column. An empty cell is `None`."""
     metrics: Mapping[str, Figures]
     """The figures of `row`, by loader and then by metric."""
     is_best: bool
     """Whether this epoch has a new best value of the runner's `best`."""
     seconds: float
+    """How long the epoch has taken."""
     stop: Callable[[], None] = field(repr=False)
     """Ends the run, as `EpochRunner.stop` does."""
     rank: int = 0
+    """The rank that runs this callback."""
 
 
 @dataclass(frozen=True, slots=True)
