@@ -24,7 +24,7 @@ from aionet._settings import (
     ChannelSettings,
 )
 from aionet._sockets.address import Address
-from aionet._sockets.memory_files import Mailbox, hand_over, memory_file
+from aionet._sockets.memory_files import Mailbox, hand_over, memfd_create, memory_file
 from aionet._tasks import (
     Line,
     PeerDeadline,
@@ -81,6 +81,7 @@ __all__ = [  # noqa: RUF022
     # Memory that processes on one host share.
     "Mailbox",
     "hand_over",
+    "memfd_create",
     "memory_file",
     "unshared",
     # Tensors as arrays, without loading torch.

@@ -1,6 +1,7 @@
 """Files in memory, and handing one to another process of the same user on the same host."""
 
 import contextlib
+import ctypes
 import fcntl
 import hmac
 import os
@@ -14,19 +15,34 @@ from typing import Self
 from aionet._errors import ProtocolError
 from aionet._sockets.link import close_in_children
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# Linux's own numbers. A Python that was built against an old C library, as conda's is, has
+# neither their names nor `os.memfd_create`.
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
+F_ADD_SEALS, F_GET_SEALS = 1033, 1034
+F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1, 2, 4
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _TICKET = re.compile(r"([0-9a-f]{32})([0-9a-f]{32})")
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
 _BACKLOG = 8
 
 
+def memfd_create(name: str) -> int:
+    """Return the descriptor of an empty file in memory, which can be sealed."""
+    descriptor: int = _LIBC.memfd_create(name.encode(), MFD_CLOEXEC | MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return descriptor
+
+
 @contextlib.contextmanager
 def memory_file(size: int) -> Iterator[int]:
     """Give the descriptor of a new file, which takes memory only as it is written."""
-    descriptor = os.memfd_create("aionet", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memfd_create("aionet")
     try:
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
         yield descriptor
     finally:
         os.close(descriptor)
@@ -105,13 +121,13 @@ class Mailbox:
 
 def _check(descriptor: int, size: int) -> None:
     try:
-        seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+        seals = fcntl.fcntl(descriptor, F_GET_SEALS)
     except OSError:
         seals = 0
     # Only a file of huge pages has a limit, beyond which a touch is a SIGBUS.
     with memory_file(0) as plain:
         is_plain = os.fstat(plain).st_dev == os.fstat(descriptor).st_dev
-    if not (is_plain and seals & fcntl.F_SEAL_SHRINK):
+    if not (is_plain and seals & F_SEAL_SHRINK):
         raise ProtocolError(
             "its shared memory is not a plain memfd that is sealed against shrinking"
         )

@@ -21,7 +21,14 @@ from hypothesis import strategies as st
 import aionet
 from aionet._codec.segment import SEGMENT_BYTES
 from aionet._sockets import memory_files
-from aionet._sockets.memory_files import Mailbox, hand_over, memory_file
+from aionet._sockets.memory_files import (
+    F_ADD_SEALS,
+    F_SEAL_SHRINK,
+    Mailbox,
+    hand_over,
+    memfd_create,
+    memory_file,
+)
 from tests.aionet import raw
 from tests.aionet.pairs import LOOPBACK, pair, received
 from tests.aionet.wire import encode
@@ -302,15 +309,15 @@ def test_a_mailbox_takes_a_file_only_with_its_secret():
 
 @pytest.mark.parametrize(
     ("size", "seals", "words"),
-    [(SEGMENT_BYTES, 0, "sealed against shrinking"), (4096, fcntl.F_SEAL_SHRINK, "4096 bytes")],
+    [(SEGMENT_BYTES, 0, "sealed against shrinking"), (4096, F_SEAL_SHRINK, "4096 bytes")],
 )
 async def test_a_server_whose_segment_is_unsafe_is_refused(size, seals, words):
     async def serve():
         reader, writer = await connection()
         _, _, keys = raw.parse_greeting(await raw.read_frame(reader))
-        with open(os.memfd_create("lie", os.MFD_ALLOW_SEALING), "wb") as file:
+        with open(memfd_create("lie"), "wb") as file:
             file.truncate(size)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+            fcntl.fcntl(file, F_ADD_SEALS, seals)
             hand_over(file.fileno(), keys["mailbox"])
         writer.write(raw.welcome(shared_memory=True))
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import anyio
 
-from aionet._internal import to_the_end
+from aionet._internal import memfd_create, to_the_end
 from training._actors.engine import ONE_THREAD, Failure, pack_call
 
 _WATCH_SECONDS = 0.05
@@ -36,7 +36,7 @@ class LocalEngine:
 
     async def run(self, index: int, name: str) -> Failure | None:
         try:
-            with open(os.memfd_create("aionet-actor-report"), "rb") as report:  # noqa: ASYNC230
+            with open(memfd_create("aionet-actor-report"), "rb") as report:  # noqa: ASYNC230
                 order = {
                     "parent": os.getpid(),
                     "report": report.fileno(),
