@@ -1,4 +1,4 @@
-"""The answering end of numbered calls. docs/howto/calls.md describes the messages."""
+"""The answering end of numbered calls. docs/reference/wire-protocol.md has the messages."""
 
 import asyncio
 import contextlib

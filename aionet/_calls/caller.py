@@ -1,4 +1,4 @@
-"""The calling end of numbered calls. docs/howto/calls.md describes the messages."""
+"""The calling end of numbered calls. docs/reference/wire-protocol.md has the messages."""
 
 import itertools
 from collections import defaultdict

@@ -7,7 +7,7 @@ import aionet
 from tests.aionet.pairs import LOOPBACK
 from tests.waiting import until
 
-OPEN_CALLS = 256  # the bound that docs/howto/calls.md gives
+OPEN_CALLS = 256  # the bound that docs/topics/memory.md gives
 
 
 def echo(value):

@@ -141,9 +141,8 @@ async def test_on_a_unix_socket_the_certificate_must_name_localhost(tls, tmp_pat
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="the recipe needs the openssl command")
 def test_the_manuals_recipe_for_a_certificate_and_a_token_works(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "transport.md").read_text()
-    section = page.partition("\n## Safety\n")[2]
-    recipe, example = re.findall(r"^```\w.*?\n(.*?)^```$", section, re.DOTALL | re.MULTILINE)[:2]
+    page = (Path(__file__).parents[2] / "docs/howto/secure.md").read_text()
+    recipe, example = re.findall(r"^```\w.*?\n(.*?)^```$", page, re.DOTALL | re.MULTILINE)
     for command in (["sh", "-ec", recipe], [sys.executable, "-W", "error", "-c", example]):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
