@@ -154,7 +154,7 @@ class SelfPlayLoader:
 
     @property
     def address(self) -> str | None:
-        """Where `SelfPlayWorker`s connect, with the port that was bound."""
+        """Where each `SelfPlayWorker` connects, with the port that was bound."""
         return None if self._workers is None else self._workers.address
 
     @property
