@@ -26,7 +26,8 @@ class Run:
         settings: the recipe's `Settings`, checked.
         folder: the run folder, which only rank 0 may touch.
         resume: whether `--resume` was given.
-        rank, ranks: this learner's number under torchrun, and how many there are.
+        rank: this learner's number under torchrun, from 0.
+        ranks: how many learners there are.
     """
 
     def __init__(self, run: RecipeRun[Any], recipe: "FileRecipe") -> None:
