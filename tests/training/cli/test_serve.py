@@ -230,9 +230,9 @@ def test_status_needs_the_servers_token_and_certificate(tmp_path, tls):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
 def test_the_manuals_openssl_commands_make_files_that_work(tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.DOTALL)
-    script = next(block for block in blocks if "openssl" in block)
-    subprocess.run(["sh", "-ec", script.replace("10.0.0.1", "127.0.0.1")], cwd=tmp_path, check=True)
+    page = (ROOT / "docs/howto/secure.md").read_text()
+    (script,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
     files, token = 'tls_cert = "cert.pem"\ntls_key = "key.pem"\n', ("--token-file", "token")
     with serving(tmp_path, files + TABLE, *token) as (_, address):
         assert status(address, *token, "--tls-ca", "cert.pem", cwd=tmp_path).returncode == 0
