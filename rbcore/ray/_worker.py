@@ -10,6 +10,7 @@ import functools
 import importlib
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -21,6 +22,8 @@ _T = TypeVar("_T")
 
 _END_SECONDS = 30.0  # Ray gives a stopped process five before it sends SIGKILL
 _POLL_SECONDS = 0.005
+_PLACE_SECONDS = 30.0
+_PLACE_PAUSE_SECONDS = 0.1
 _creating = threading.Lock()  # the first use of a class also sends it to the cluster
 
 
@@ -76,8 +79,7 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._ask(self._create)
-            self.place = await self.call("place")
+            self.place = await self._start()
         except BaseException:
             await to_the_end(self._kill())
             raise
@@ -106,9 +108,25 @@ class Worker:
             raise WorkerLost("Ray has been shut down. Leave the block before ray.shutdown().")
         return await on_thread(request)  # it may wait for Ray's head node
 
-    def _create(self) -> None:
-        near = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        where = near(self._node or _node_in_turn(self._turn), soft=self._node is None)
+    async def _start(self) -> Place:
+        """Ray refuses a live node too, until every other node has heard of it."""
+        deadline = time.monotonic() + _PLACE_SECONDS
+        while True:
+            node = self._node or await self._ask(lambda: _node_in_turn(self._turn))
+            await self._ask(functools.partial(self._create, node))
+            try:
+                place: Place = await self.call("place")
+                return place
+            except NodeLost as error:
+                if self._node and all(n["NodeID"] != node for n in await self._ask(_live_nodes)):
+                    raise
+                if time.monotonic() > deadline:
+                    raise WorkerLost(str(error)) from None
+            await asyncio.sleep(_PLACE_PAUSE_SECONDS)
+
+    def _create(self, node: str) -> None:
+        # A soft choice may put a shard on another node than its files.
+        where = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False)
         with _creating:
             remote = _remote_class(self._resident)
             self._handle = remote.options(scheduling_strategy=where, **self._options).remote()
@@ -154,9 +172,13 @@ def pack(value: object) -> bytes:
     return bytes(load_ray().cloudpickle.dumps(value))
 
 
+def _live_nodes() -> list[dict[str, Any]]:
+    return [node for node in load_ray().nodes() if node["Alive"]]
+
+
 def _node_in_turn(turn: int) -> str:
     """Ray's "SPREAD" may put on one node all the processes that reserve nothing."""
-    alive = [node for node in load_ray().nodes() if node["Alive"]]
+    alive = _live_nodes()
     working = [node for node in alive if node["Resources"].get("CPU")] or alive
     ordered = sorted((node["NodeManagerAddress"], node["NodeID"]) for node in working)
     return str(ordered[turn % len(ordered)][1])

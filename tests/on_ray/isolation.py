@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.namespaces import lone_host, require_namespaces
-from tests.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 360
@@ -73,10 +72,4 @@ def two_nodes(second_ip):
         second = node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
         stack.callback(second.kill_all_processes, check_alive=False, allow_graceful=True, wait=True)
         services.wait_for_node(address, second.plasma_store_socket_name)
-        # The head goes on taking the work of a new node until it has heard of its resources.
-        near = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(second.node_id, True)
-        where = ray.remote(num_cpus=0, scheduling_strategy=near)(
-            lambda: ray.get_runtime_context().get_node_id()
-        )
-        wait_until(lambda: ray.get(where.remote()) == second.node_id)
         yield second

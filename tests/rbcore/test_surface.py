@@ -33,7 +33,7 @@ def test_only_the_documented_modules_are_public_and_each_lists_its_names():
     def public(package):
         return {m.name for m in pkgutil.iter_modules(package.__path__) if m.name[0] != "_"}
 
-    assert public(rbcore) == {"buffer", "middleware", "sb3", "service", "utils"}
+    assert public(rbcore) == {"buffer", "middleware", "ray", "sb3", "service", "utils"}
     for name in public(rbcore) | {f"middleware.{name}" for name in public(middleware)}:
         module = importlib.import_module(f"rbcore.{name}")
         assert all(hasattr(module, exported) for exported in module.__all__)
