@@ -49,8 +49,9 @@ class Caster:
         elif array.dtype.kind in "biufc":
             result, lost = _cast(array, field.dtype)
         else:
+            fix = "For text, give it str in the schema. " if array.dtype.kind == "U" else ""
             raise SchemaError(
-                f"{label(field.path)} holds {excerpt(array.dtype)}, not numbers. {_UNCHANGED}"
+                f"{label(field.path)} holds {excerpt(array.dtype)}, not numbers. {fix}{_UNCHANGED}"
             )
         if lost.any():
             where = np.unravel_index(lost.argmax(), lost.shape)

@@ -171,7 +171,8 @@ def _parse_field(path: Path, entry: Any) -> Field:
     except (TypeError, ValueError, SyntaxError):
         raise SchemaError(
             f"the schema gives {excerpt(repr(entry))} for {label(path)}. "
-            "Give a dtype, or a dtype and a shape, such as ('float32', (4,))."
+            "Give a dtype such as 'int64', 'str' for text, or a dtype and a shape, such as "
+            "['float32', [4]]."
         ) from None
     return _checked_field(path, dtype.base, shape + dtype.shape)
 

@@ -49,14 +49,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: must be false. That saving is always made.
         handle_timeout_termination: bootstrap at a time limit, rather than count it as the end.
         n_steps: how many rewards to sum. SB3 does not pass on the algorithm's own `n_steps`.
-        gamma: the discount within that sum. Give the algorithm's.
+        gamma: the algorithm's discount, which SB3 does not pass on either. `n_steps` needs it.
         compress: `["obs"]` to compress observations without loss, or `[("obs", key)]` for one
             entry of a Dict.
         storage_dir: a folder for scratch files that hold the rows, so that they may exceed memory.
         refused: any other option is an error, which says what to do.
 
     Raises:
-        ValueError: an option is out of range, or asks for HER or `optimize_memory_usage`.
+        ValueError: an option is missing or out of range, or is for HER or for saving memory.
         TypeError: an option is unknown, or of the wrong type.
         OSError: `storage_dir` cannot be used.
 
@@ -81,13 +81,19 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         compress: Collection[str | tuple[str, ...]] = (),
         storage_dir: str | os.PathLike[str] | None = None,
         **refused: Any,
     ) -> None:
         _refuse(refused, optimize_memory_usage)
-        if not 0 <= gamma <= 1:
+        self.n_steps = check_count("n_steps", n_steps)
+        if gamma is None and self.n_steps > 1:
+            raise ValueError(
+                "n_steps needs the algorithm's gamma, which SB3 does not pass on. "
+                'Add it to replay_buffer_kwargs, as in {"n_steps": 3, "gamma": 0.99}.'
+            )
+        if gamma is not None and not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, not {gamma}.")
         n_envs = check_count("n_envs", n_envs)
         size = max(check_count("buffer_size", buffer_size) // n_envs, 1)
@@ -95,8 +101,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = check_count("n_steps", n_steps)
-        self.gamma = gamma
+        self.gamma = 1.0 if gamma is None else gamma  # one reward is never discounted
         shape: Any = self.obs_shape
         self._obs_type: Any = (observation_space.dtype, shape)
         if isinstance(observation_space, spaces.Dict):

@@ -254,7 +254,7 @@ def model_of(setup, **options):
 def test_an_algorithm_ends_on_the_same_weights_as_with_its_own_buffer(setup, tmp_path):
     n_steps = SETUPS[setup][3]
     theirs = model_of(setup, n_steps=n_steps).learn(96)
-    options = {"n_steps": n_steps, "compress": ["obs"], "storage_dir": tmp_path}
+    options = {"n_steps": n_steps, "gamma": 0.99, "compress": ["obs"], "storage_dir": tmp_path}
     ours = model_of(setup, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs=options).learn(96)
     assert ours._n_updates > 0
     assert_same(ours.policy.state_dict(), theirs.policy.state_dict())
@@ -280,7 +280,7 @@ def test_a_saved_model_and_buffer_load_and_go_on(setup, tmp_path):
 
 
 def filled(kind, **options):
-    buffer = kind(20, STACK, ACTIONS[0], "cpu", 2, n_steps=3, **options)
+    buffer = kind(20, STACK, ACTIONS[0], "cpu", 2, n_steps=3, gamma=0.99, **options)
     # RandomState's numbers never change, unlike a Generator's.
     state = np.random.RandomState(0)
     obs = np.zeros((2, 4, 5, 6), np.uint8)
@@ -314,6 +314,7 @@ def test_a_newer_or_damaged_saved_buffer_is_refused():
         ({"compress": ["observations"]}, ValueError, "observations"),
         ({"compress": True}, TypeError, "compress"),
         ({"n_steps": 0}, ValueError, "n_steps"),
+        ({"n_steps": 3}, ValueError, "the algorithm's gamma"),
         ({"gamma": 2}, ValueError, "gamma"),
         ({"storage_dir": __file__}, OSError, "test_sb3"),
     ],

@@ -18,8 +18,8 @@ _COMMAND_TERMS = {
     "journal=True": "journal = true",
 }
 _TRACEBACK = "\nTraceback (most recent call last):"
-# Whole words only, so that a path or a value that holds one is left as it is.
-_PYTHON_TERM = re.compile(rf"(?<= )({'|'.join(_COMMAND_TERMS)})(?=[ .,;'\"]|$)")
+# Whole words only, so that a path, or a log's field such as table='jobs', is left as it is.
+_PYTHON_TERM = re.compile(rf"(?<= )({'|'.join(_COMMAND_TERMS)})(?=[.,;]|['\"]?(?: |$))")
 
 
 def print_result(figures: Mapping[str, object]) -> None:

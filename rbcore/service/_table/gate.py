@@ -131,6 +131,11 @@ class Gate:
             text += "; it is paused while it is restored or indexed"
         elif (drawable := self.contents.core.drawable) < self.size:
             text += f"; only {drawable} of its rows can be drawn"
+        if self.queue is not None and not self.paused:
+            if self.queue._room(self.counts(), False, self.contents.core) <= 0:
+                text += "; a full queue waits for rows to leave"
+            elif self.size:
+                text += "; a queue gives only whole batches"
         if taken := self.contents.leases.taken().total():
             text += f"; {taken} are taken"
         if self._without_gaps is not None and self._without_gaps == self.counts():

@@ -223,6 +223,3 @@ class Queue(Limiter):
                 f"{self!r} can never hold a batch of {least} rows. "
                 "Draw smaller batches, or use a larger queue."
             )
-
-    def _describe(self, counts: Counts) -> str:
-        return f"{super()._describe(counts)}; a full queue waits for rows to leave"

@@ -28,6 +28,14 @@ async def test_a_queue_gives_each_row_once_and_in_order(size):
     assert drawn == list(range(200))
 
 
+async def test_a_queue_with_too_few_rows_does_not_claim_to_be_full():
+    table = queue_of(4)
+    await table.add({"n": 0})
+    with pytest.raises(TimeoutError, match="only whole batches") as caught:
+        await table.take(2, timeout=0)
+    assert "full" not in str(caught.value)
+
+
 async def test_a_queue_does_not_overwrite_its_oldest_row_when_later_ones_go():
     table = queue_of(4)
     ids = await table.extend(numbers(0, 4))
