@@ -4,7 +4,7 @@ from libc.float cimport DBL_MAX, DBL_MIN
 from libc.math cimport INFINITY, pow
 from libc.stdint cimport int64_t, uint64_t
 
-from rbcore._primitives.kernels cimport random_unit
+from rbcore._primitives.kernels cimport prefetch, random_unit
 from rbcore._primitives.slotset cimport contains
 from rbcore._samplers.base cimport Selector
 from rbcore._samplers.sumtree cimport SumTree
@@ -95,6 +95,8 @@ cdef class PrioritizedSelector(Selector):
 
     cdef void withdraw_many(self, const int64_t* slots, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t index
+        for index in range(count):  # so that the cache misses overlap
+            prefetch(self.masses + slots[index])
         for index in range(count):
             self.set_leaf(slots[index], 0)
         self.tree.sum_slots(slots, count)

@@ -8,6 +8,7 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy, memset
 
+from rbcore._primitives.kernels cimport prefetch
 from rbcore._primitives.shadow cimport touch
 from rbcore._primitives.slotset cimport contains, size_of
 from rbcore._store.id_runs cimport Run
@@ -103,7 +104,10 @@ cdef class Ledger:
 
     cdef Py_ssize_t delete(self, int64_t* ids, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t index, removed = 0
-        cdef int64_t slot
+        cdef int64_t slot, oldest = self.next_id - self.ring.filled
+        for index in range(count):  # so that the cache misses overlap
+            if oldest <= ids[index] < self.next_id:
+                prefetch(self.status + slot_from_head(self, self.next_id - ids[index]))
         for index in range(count):
             slot = self.slot_to_change(ids[index])
             if slot >= 0:
