@@ -260,8 +260,11 @@ async def test_a_filling_that_is_cancelled_or_interrupted_is_finished(monkeypatc
         monkeypatch.setattr(thawing, "_fill", fill)
         raise KeyboardInterrupt
 
+    async def cancel():
+        filling.cancel()
+
     def cancelled(*copy):
-        loop.call_soon_threadsafe(filling.cancel)
+        asyncio.run_coroutine_threadsafe(cancel(), loop).result(30)
         fill(*copy)
 
     fill, loop = thawing._fill, asyncio.get_running_loop()
